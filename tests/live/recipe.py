@@ -16,8 +16,8 @@ class Recipe:
 
     model: str = "tiny"  # or gpt2, a transformers model
     # tied, frozen (two parameters), frozen_embedding, scalar (zero-dimensional), unused (never gets a gradient),
-    # dropout (so losses depend on the RNG state), wrapped (under the attribute lm, as always with Lightning),
-    # zero_init (built under deepspeed.zero.Init). gpt2 has no scalar or unused parameter.
+    # wrapped (under the attribute lm, as always with Lightning), zero_init (built under deepspeed.zero.Init), dropout
+    # (losses depend on the RNG state, which only Trainer and Accelerate save). gpt2 has no scalar or unused parameter.
     features: tuple = ("tied",)
     seed: int | None = None  # of the initial weights: 0, or 1 when resuming, so that a tensor left unloaded shows
 

@@ -18,10 +18,14 @@ from tests.live import cpu, rank
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# Also what the frameworks import on first use, which every rank would otherwise pay for.
+# Also what the frameworks import on first use, which every rank would otherwise pay for. Older releases lack some.
 PRELOADED = (
     "pytest",
     "torch._dynamo",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "s3fs",  # Lightning tries it
     "safetensors.torch",
     "transformers.trainer",
     "transformers.models.auto.modeling_auto",
@@ -135,7 +139,8 @@ def main():
     cpu.shim_hugging_face()
     cpu.shim_lightning()
     for name in PRELOADED:
-        importlib.import_module(name)
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
     gc.freeze()  # DeepSpeed calls gc.collect() often; each call would walk, and so copy, every inherited page
     gc.enable()
     launch = _serve(Connection(int(sys.argv[1])))

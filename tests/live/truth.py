@@ -26,7 +26,7 @@ class Truth:
         return weights | {alias: weights[name] for alias, name in self.tied.items()}
 
     def differences(self, other, *, ignore=()):
-        """The places where two truths differ, such as ``state/gain/exp_avg``. ``ignore`` lists prefixes to leave out."""
+        """The places where two truths differ, such as ``state/gain/exp_avg``. ``ignore`` lists prefixes to skip."""
         mine, theirs = ({part.name: getattr(truth, part.name) for part in fields(truth)} for truth in (self, other))
         return [place for place in differences(mine, theirs) if not place.startswith(tuple(ignore))]
 
