@@ -1,0 +1,1 @@
+"""Benchmarks on real DeepSpeed checkpoints. Each module here is one: it has ``run(settings) -> list[Target]``."""

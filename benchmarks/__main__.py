@@ -1,0 +1,47 @@
+"""``python -m benchmarks [NAME...]``: Markdown on stdout, progress on stderr, exit status 1 if a target is missed."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+import benchmarks
+from benchmarks.support import report
+from benchmarks.support.measure import Settings
+
+
+def main() -> int:
+    found = pkgutil.iter_modules(benchmarks.__path__)
+    names = [module.name for module in found if not module.ispkg and not module.name.startswith("_")]
+    work = os.environ.get("SHARDWRIGHT_BENCH_WORK", Path(__file__).parents[1] / "build" / "bench")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run benchmarks and print Markdown.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)} (default: all)")
+    parser.add_argument(
+        "--work",
+        type=Path,
+        default=work,
+        help="where checkpoints are kept and outputs written (default: $SHARDWRIGHT_BENCH_WORK, else build/bench)",
+    )
+    parser.add_argument("--repeats", type=int, default=5, help="runs of each contender (default: 5)")
+    parser.add_argument("--stage", type=int, choices=(2, 3), action="append", help="ZeRO stage (default: both)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"no benchmark named {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+
+    settings = Settings(arguments.work.resolve(), arguments.repeats, arguments.stage or (2, 3))
+    print(f"{report.machine()}. Runs of each contender: {settings.repeats}.\n")
+    all_met = True
+    for name in arguments.names or names:
+        print(f"## {name}\n")
+        targets = importlib.import_module(f"benchmarks.{name}").run(settings)
+        report.print_targets(targets)
+        all_met &= all(target.met for target in targets)
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""What the benchmarks share: the checkpoints, the measuring and the tables."""

@@ -1,0 +1,21 @@
+"""Real checkpoints for the benchmarks, written by DeepSpeed once and then kept in the work folder."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.live.harness import Jobs
+
+WORLD_SIZE = 2
+
+
+def checkpoint(work: Path, stage: int) -> Path:
+    """The run folder of ``benchmarks.support.job`` after one step. Making it takes about 15 GiB of memory."""
+    folder = work / f"zero{stage}"
+    if not folder.exists():
+        print(f"Making a ZeRO-{stage} checkpoint in {folder}", file=sys.stderr)
+        work.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=work) as name, Jobs(None, Path(name, "run"), Path(name)) as jobs:
+            jobs.torchrun(["-m", "benchmarks.support.job", stage], WORLD_SIZE, timeout=1800).results()
+            jobs.folder.rename(folder)
+    return folder

@@ -1,0 +1,58 @@
+"""The benchmarks' training job: a 335M-parameter Llama in bf16. Under torchrun: ``-m benchmarks.support.job STAGE``."""
+
+import sys
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from tests.live import cpu
+
+CONFIG = LlamaConfig(
+    vocab_size=32_000,
+    hidden_size=1024,
+    intermediate_size=2816,
+    num_hidden_layers=21,
+    num_attention_heads=16,
+    tie_word_embeddings=False,
+    use_cache=False,
+    architectures=["LlamaForCausalLM"],
+)
+
+
+def make_engine(stage: int) -> Any:
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(CONFIG)
+    groups = [
+        {"params": [param for param in model.parameters() if param.ndim > 1], "weight_decay": 0.1},
+        {"params": [param for param in model.parameters() if param.ndim <= 1], "weight_decay": 0.0},
+    ]
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000},
+    }
+    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-4), config=config)[0]
+
+
+def step(engine: Any) -> None:
+    generator = torch.Generator().manual_seed(100 * engine.global_steps + dist.get_rank())
+    tokens = torch.randint(CONFIG.vocab_size, (1, 4), generator=generator)
+    engine.backward(engine(input_ids=tokens, labels=tokens).loss)
+    engine.step()
+
+
+def main(stage: int) -> None:
+    cpu.start(frameworks=False, timeout=1200)
+    engine = make_engine(stage)
+    step(engine)
+    engine.save_checkpoint(".")
+    if dist.get_rank() == 0:
+        CONFIG.save_pretrained(".")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
