@@ -10,7 +10,7 @@ WORLD_SIZE = 2
 
 
 def checkpoint(work: Path, stage: int) -> Path:
-    """The run folder of ``benchmarks.support.job`` after one step. Making it takes about 15 GiB of memory."""
+    """The run folder of ``benchmarks.support.job`` after one step."""
     folder = work / f"zero{stage}"
     if not folder.exists():
         print(f"Making a ZeRO-{stage} checkpoint in {folder}", file=sys.stderr)
