@@ -1,0 +1,1 @@
+"""What transformers' `from_pretrained` expects of a folder, known without importing it."""
