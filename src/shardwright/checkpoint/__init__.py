@@ -1,0 +1,1 @@
+"""The lazy handle that `open_checkpoint` returns."""

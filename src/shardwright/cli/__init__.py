@@ -1,0 +1,1 @@
+"""The command line: parses arguments, calls an operation, and renders its result."""

@@ -1,0 +1,71 @@
+"""All that a command prints: text or JSON on stdout, and notes and errors on stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import click
+
+from shardwright.errors import ShardwrightError, UsageError
+from shardwright.text import printable
+
+#: In every JSON object. It rises only if a field goes or changes its meaning.
+JSON_VERSION = 1
+
+
+class Output:
+    """Every line is made printable here, because names come from files that anyone may have written."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+
+    def result(self, result: Any, lines: Iterable[str]) -> None:
+        """A dataclass as JSON, or else `lines`."""
+        if self.as_json:
+            self._json(dataclasses.asdict(result))
+        else:
+            for line in lines:
+                click.echo(printable(line))
+
+    def note(self, text: str, label: str = "Note") -> None:
+        click.echo(f"{click.style(label + ':', fg='yellow')} {printable(text)}", err=True)
+
+    def fail(self, error: ShardwrightError, status: int) -> NoReturn:
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            if self.as_json:
+                self._json({"error": {key: getattr(error, key) for key in ("code", "file", "cause", "advice")}})
+            click.echo(f"{click.style('Error:', fg='red', bold=True)} {printable(error.summary)}", err=True)
+            if error.advice:
+                click.echo(printable(error.advice), err=True)
+        sys.exit(status)
+
+    def _json(self, fields: dict[str, Any]) -> None:
+        click.echo(json.dumps({"version": JSON_VERSION, **fields}, indent=2, default=str))
+
+
+def with_output(function: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command `--json` and an Output as its first argument, and turns our errors into exit statuses."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+    @functools.wraps(function)
+    def command(as_json: bool, **options: Any) -> None:
+        output = Output(as_json)
+        try:
+            function(output, **options)
+        except ShardwrightError as error:
+            if os.environ.get("SHARDWRIGHT_DEBUG"):
+                raise
+            output.fail(error, 2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt as interrupt:
+            stopped = ShardwrightError("interrupted", advice="Nothing is left half written.", code="interrupted")
+            output.fail(stopped, 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+
+    return command

@@ -1,0 +1,50 @@
+"""Progress on stderr: a bar on a terminal, and whole lines anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+from shardwright.text import format_size
+from shardwright.transfer.executor import Progress
+
+_FIRST_LINE, _BETWEEN_LINES = 2.0, 10.0  # seconds
+
+
+@contextlib.contextmanager
+def showing_progress(label: str) -> Iterator[Progress]:
+    with _bar(label) if sys.stderr.isatty() else contextlib.nullcontext(_Lines(label)) as progress:
+        yield progress
+
+
+@contextlib.contextmanager
+def _bar(label: str) -> Iterator[Progress]:
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    display = progress.Progress(
+        label, *columns, progress.TimeRemainingColumn(), console=console.Console(stderr=True), transient=True
+    )
+    with display:
+        task = display.add_task(label, total=None)
+        yield lambda done, total: display.update(task, completed=done, total=total)
+
+
+class _Lines:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._start = time.monotonic()
+        self._due = self._start + _FIRST_LINE
+
+    def __call__(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if now >= self._due and done:
+            self._due = now + _BETWEEN_LINES
+            rate = done / (now - self._start)
+            left = timedelta(seconds=round((total - done) / rate))
+            line = f"{self._label}: {format_size(done)} of {format_size(total)}, {format_size(rate)}/s, {left} left"
+            with contextlib.suppress(OSError):  # a closed log is no reason to stop
+                print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""`torch.save` and safetensors files, read and written without torch."""

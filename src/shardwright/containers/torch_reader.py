@@ -1,0 +1,232 @@
+"""Opens a `torch.save` file, zip or legacy, reading only its pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import zipfile
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from shardwright.containers import unpickler
+from shardwright.containers.inert import Global, Storage
+from shardwright.containers.pickled_tensors import storage_dtype
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.storage.places import Place
+from shardwright.tensors import Source
+from shardwright.transfer.executor import read
+from shardwright.transfer.ledger import Record
+from shardwright.transfer.sources import Stored
+
+_ZIP_START = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+class TorchFile:
+    """The pickled value of a file, with every class left inert and every tensor left on disk.
+
+    Attributes:
+        value: See `containers.inert`.
+        checksummed: False for the legacy container, and for a zip written with CRC-32 switched off.
+        saved_as: The file's stem when it was saved, where the container records it.
+    """
+
+    value: Any = None
+    checksummed = False
+    saved_as: str | None = None
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._storages: dict[str, Storage] = {}
+
+    def records(self) -> Iterator[Record]:
+        """Everything that the file stores, but for the container's own headers."""
+        raise NotImplementedError
+
+    def _record(self, key: str) -> Record:
+        raise NotImplementedError
+
+    def _storage(self, saved: Any) -> Any:
+        if saved[0] == "module":  # the legacy container notes the source code of each nn.Module class
+            return saved[1]
+        tag, kind, key, _device, numel, *view = saved
+        if tag != "storage" or not isinstance(kind, Global) or type(key) is not str or type(numel) is not int:
+            raise ValueError("not a storage")
+        if any(view):
+            raise ValueError("a view of a storage, which torch stopped writing in 0.4")
+        return self._storages.setdefault(key, Storage(kind, numel, partial(self._open, key)))
+
+    def _open(self, key: str) -> Source:
+        record, storage = self._record(key), self._storages[key]
+        dtype = storage_dtype(storage.kind)
+        if dtype and record.size != storage.numel * dtype.itemsize:
+            raise DamagedError(f"record {record.name} has not the size that the pickle gives it", file=self.place)
+        return Stored(record)
+
+
+def open_torch_file(place: Place) -> TorchFile:
+    with interpreting(place):
+        return _ZipFile(place) if _is_zip(place) else _LegacyFile(place)
+
+
+def check_ends(place: Place) -> None:
+    """Raise if a file is plainly not whole. For a zip, that takes its two ends alone."""
+    if not _is_zip(place):
+        open_torch_file(place)
+    else:
+        with place.open() as stream:
+            if not zipfile.is_zipfile(stream):
+                raise _cut(place)
+
+
+@contextlib.contextmanager
+def interpreting(place: Place) -> Iterator[None]:
+    """Blame the file for a value of the wrong type or size, wherever in the block it turns up."""
+    try:
+        yield
+    except ShardwrightError:
+        raise
+    except unpickler.PickleLimitError as error:
+        advice = "Save large client state as tensors, or in a file of its own."
+        cause = f"its pickle is past the limit: it has {error}"
+        raise UnsupportedError(cause, file=place, advice=advice, code="over-limit") from error
+    except unpickler.PickleError as error:
+        raise DamagedError(f"its pickle is damaged: {error}", file=place, code="file-corrupt") from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
+        detail = f"it has no entry {str(error)[:100]}" if isinstance(error, KeyError) else str(error)[:200]
+        raise DamagedError(f"does not hold what it should: {detail}", file=place, code="file-corrupt") from error
+
+
+def _is_zip(place: Place) -> bool:
+    head = place.read(0, min(place.size(), 64))
+    if head.startswith(_ZIP_START) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head):
+        return head.startswith(_ZIP_START)
+    if not head:
+        raise DamagedError("is empty", file=place, code="file-empty")
+    if head.startswith(b"version https://git-lfs"):
+        advice = "Fetch the real file with `git lfs pull`."
+        raise DamagedError("is a Git LFS pointer, not the file itself", file=place, advice=advice, code="lfs-pointer")
+    if not any(head):
+        raise DamagedError("starts with zeros: its data never reached the disk", file=place, code="file-zeroed")
+    if len(head) < 32 and head[:1] in (b"P", b"\x80"):
+        raise _cut(place)
+    raise DamagedError("is not a torch.save file, or its start was overwritten", file=place, code="file-corrupt")
+
+
+def _cut(place: Place) -> DamagedError:
+    cause = f"is cut short: its {place.size():,} bytes stop before the end of the archive"
+    return DamagedError(cause, file=place, code="file-cut")
+
+
+def _big_endian(place: Place) -> UnsupportedError:
+    advice = "Load it and save it again with torch on a little-endian machine."
+    return UnsupportedError("was saved on a big-endian machine", file=place, advice=advice)
+
+
+class _ZipFile(TorchFile):
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        with place.open() as stream:
+            try:
+                members = zipfile.ZipFile(stream).infolist()
+            except (zipfile.BadZipFile, OSError, NotImplementedError) as error:
+                if "not a zip file" in str(error):
+                    raise _cut(place) from error
+                raise self._broken() from error
+        if not members:
+            raise self._broken()
+        self.saved_as = members[0].filename.partition("/")[0]
+        self.checksummed = any(member.CRC for member in members)
+        self._members = {member.filename.partition("/")[2]: member for member in members}
+        if "data.pkl" not in self._members or len(self._members) != len(members):
+            raise self._broken()
+        if self._members["data.pkl"].file_size > unpickler.MOST_BYTES:
+            raise unpickler.PickleLimitError(f"more than {unpickler.MOST_BYTES >> 20} MiB")
+        if "byteorder" in self._members and self._members["byteorder"].file_size == len("big"):
+            self._read("byteorder")
+            raise _big_endian(place)
+        self.value = unpickler.loads(self._read("data.pkl"), self._storage)[0]
+
+    def records(self) -> Iterator[Record]:
+        for key in self._storages:
+            if f"data/{key}" not in self._members:
+                raise self._broken()
+        return map(self._member, self._members)
+
+    def _record(self, key: str) -> Record:
+        return self._member(f"data/{key}")
+
+    def _read(self, name: str) -> bytes:
+        return bytes(read(Stored(self._member(name))))
+
+    def _member(self, name: str) -> Record:
+        member = self._members.get(name)
+        if member is None or member.header_offset < 0:
+            raise self._broken()
+        if member.compress_type != zipfile.ZIP_STORED:
+            advice = "Use the file as it was saved, or load it and save it again with torch."
+            raise UnsupportedError("has been compressed since it was saved", file=self.place, advice=advice)
+        size = self.place.size()
+        if member.header_offset + _LOCAL_HEADER.size > size:
+            raise self._broken()
+        # The data starts after the local header, whose padding the directory does not know.
+        signature, *lengths = _LOCAL_HEADER.unpack(self.place.read(member.header_offset, _LOCAL_HEADER.size))
+        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        if signature != _ZIP_START or start + member.file_size > size:
+            raise self._broken()
+        return Record(self.place, start, member.file_size, member.CRC if self.checksummed else None, name)
+
+    def _broken(self) -> DamagedError:
+        return DamagedError("its zip directory does not match its contents", file=self.place, code="file-corrupt")
+
+
+class _LegacyFile(TorchFile):
+    """Five pickles, then each storage as a count of elements and its bytes."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        size = place.size()
+        (_magic, _version, system, self.value, keys), position = self._pickles(size)
+        if not system["little_endian"]:
+            raise _big_endian(place)
+        self._records: dict[str, Record] = {}
+        for key in keys:
+            storage = self._storages[key]
+            dtype = storage_dtype(storage.kind)
+            if dtype is None or storage.numel < 0:
+                raise ValueError(f"a storage of the unknown type {storage.kind}")
+            record = self._records[key] = Record(place, position + 8, storage.numel * dtype.itemsize, None, key)
+            if record.start + record.size > size:
+                raise _cut(place)
+            # FastPersist counts bytes here, where torch counts elements.
+            if int.from_bytes(place.read(position, 8), "little") not in (storage.numel, record.size):
+                raise ValueError(f"storage {key} has not the size that the pickle gives it")
+            position = record.start + record.size
+        if self._records.keys() != self._storages.keys():
+            raise ValueError("its list of storages is incomplete")
+
+    def _pickles(self, size: int) -> tuple[list[Any], int]:
+        """Nothing says where the pickles end, so read more until they do."""
+        length = 1 << 18
+        while True:
+            data = self.place.read(0, min(length, size))
+            values, position = [], 0
+            try:
+                for _ in range(5):
+                    value, position = unpickler.loads(data, self._storage, position)
+                    values.append(value)
+                return values, position
+            except unpickler.PickleCutError as error:
+                if length >= size:
+                    raise _cut(self.place) from error
+                if length >= unpickler.MOST_BYTES:
+                    raise unpickler.PickleLimitError(f"more than {unpickler.MOST_BYTES >> 20} MiB") from error
+                length *= 4
+
+    def records(self) -> Iterator[Record]:
+        return iter(self._records.values())
+
+    def _record(self, key: str) -> Record:
+        return self._records[key]

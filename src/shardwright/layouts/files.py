@@ -1,0 +1,119 @@
+"""The names of the files in a tag folder, and which ranks they stand for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from shardwright.containers.torch_reader import TorchFile, open_torch_file
+from shardwright.errors import DamagedError, UnsupportedError
+from shardwright.storage.places import Place
+from shardwright.text import counted, format_ranks
+
+#: More ranks than this in a file or its name is damage, not a job.
+MOST_RANKS = 1 << 20
+
+# "pp" is the data-parallel rank. FastPersist adds "-WRITER.WRITERS" to files that are each complete.
+_COPY = r"(?:-\d+\.\d+)?"
+_MODEL = re.compile(rf"(?:zero_pp_rank_(?P<rank>\d{{1,6}})_)?mp_rank_(?P<mp>\d+)_model_states\.pt{_COPY}")
+_OPTIMIZER = re.compile(
+    rf"(?P<bf16>bf16_)?zero_pp_rank_(?P<rank>\d{{1,6}})_mp_rank_(?P<mp>\d+)_?optim_states\.pt{_COPY}"
+)
+_OTHER = re.compile(rf"(?:layer_\d+[-_]|expert_\d+_|expp_rank_\d+_).*_states\.pt{_COPY}")
+
+
+def model_file_name(rank: int | None) -> str:
+    """`rank` is None below stage 3, where one file serves all ranks."""
+    return f"{'' if rank is None else f'zero_pp_rank_{rank}_'}mp_rank_00_model_states.pt"
+
+
+def optimizer_file_name(rank: int, bf16: bool) -> str:
+    return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+
+
+def is_shard_name(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in (_MODEL, _OPTIMIZER, _OTHER))
+
+
+@dataclass
+class Shards:
+    """The files of one data-parallel group. A job with no model parallelism has one such group."""
+
+    folder: Place
+    model: Place | None = None  # stages 0 to 2
+    rank_models: dict[int, Place] = field(default_factory=dict)  # stage 3
+    optimizers: dict[bool, dict[int, Place]] = field(default_factory=dict)  # by whether the name has "bf16_"
+
+
+@dataclass
+class TagFolder:
+    """What a listing tells. No file has been opened."""
+
+    folder: Place
+    groups: dict[int, Shards]  # by model-parallel rank
+    others: list[Place]  # everything else, stray files included
+
+    @classmethod
+    def scan(cls, folder: Place) -> TagFolder:
+        found = cls(folder, {}, [])
+        for entry in folder.iterdir():  # sorted, so a plain name comes before its FastPersist copies
+            match = _MODEL.fullmatch(entry.name) or _OPTIMIZER.fullmatch(entry.name)
+            if match is None:
+                found.others.append(entry)
+                continue
+            shards = found.groups.setdefault(int(match["mp"]), Shards(folder))
+            if match.re is _OPTIMIZER:
+                shards.optimizers.setdefault(bool(match["bf16"]), {}).setdefault(int(match["rank"]), entry)
+            elif match["rank"]:
+                shards.rank_models.setdefault(int(match["rank"]), entry)
+            else:
+                shards.model = shards.model or entry
+        return found
+
+
+def require_ranks(files: Mapping[int, Place], world_size: int, folder: Place, kind: str) -> list[Place]:
+    """The files of ranks 0 to `world_size` - 1. Those of higher ranks are left over from an earlier, larger job."""
+    if not 0 < world_size <= MOST_RANKS:
+        raise ValueError(f"a world size of {world_size}")
+    absent = [rank for rank in range(world_size) if rank not in files]
+    if absent:
+        raise missing_shards(folder, kind, absent, world_size, files.values())
+    return [files[rank] for rank in range(world_size)]
+
+
+def missing_shards(folder: Place, kind: str, ranks: list[int], world_size: int, like: Iterable[Place]) -> DamagedError:
+    sibling = next(iter(like), None)
+    name = re.sub(r"(?<=pp_rank_)\d+", str(ranks[0]), sibling.name) if sibling else f"*_{kind[:5]}_states.pt"
+    which = f"file of rank {ranks[0]} is" if len(ranks) == 1 else f"files of ranks {format_ranks(ranks)} are"
+    return DamagedError(
+        f"the {kind} {which} missing ({name}); the job had {counted(world_size, 'rank')}",
+        file=folder,
+        advice="If the job had no shared filesystem, the rest is on its other nodes: copy it here.",
+        code="shards-missing",
+    )
+
+
+def open_shard(place: Place) -> TorchFile:
+    """Open a rank's file, and refuse one that was saved under another rank's name."""
+    file = open_torch_file(place)
+    for pattern in (_MODEL, _OPTIMIZER):
+        then, now = pattern.fullmatch(f"{file.saved_as}.pt"), pattern.fullmatch(place.name)
+        if then and now and now["rank"] and then["rank"] and then.group("rank", "mp") != now.group("rank", "mp"):
+            advice = "Give the files their original names, or copy them again."
+            raise DamagedError(f"was saved as {file.saved_as}.pt", file=place, advice=advice, code="shards-mixed")
+    return file
+
+
+def mixed(file: Place, what: str, here: object, there: object, other: Place) -> DamagedError:
+    return DamagedError(
+        f"is from another save than {other.name}: its {what} is {here}, not {there}",
+        file=file,
+        advice="Bring together the files of one save, or use an earlier checkpoint.",
+        code="shards-mixed",
+    )
+
+
+def unknown_layout(place: Place, what: str) -> UnsupportedError:
+    advice = "Load it in the job that wrote it, and save the weights from there."
+    return UnsupportedError(f"holds {what}, which Shardwright cannot read", file=place, advice=advice)

@@ -1,0 +1,142 @@
+"""ZeRO-3: each parameter is cut into one equal piece for each rank, and a rank's pieces lie end to end."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardwright.containers.inert import as_dict
+from shardwright.containers.pickled_tensors import as_tensor
+from shardwright.containers.torch_reader import interpreting
+from shardwright.layouts.contents import Trained
+from shardwright.layouts.files import mixed
+from shardwright.layouts.model_file import ModelFile, shapes_of
+from shardwright.layouts.optimizer_files import OptimizerFiles
+from shardwright.storage.places import Place
+from shardwright.tensors import Shape, Source, Tensor
+from shardwright.transfer.ledger import Record
+from shardwright.transfer.sources import Chain, Slice, Stored, Striped, Zeros
+
+
+def piece_numel(shape: Shape, world_size: int) -> int:
+    return -(-math.prod(shape) // world_size)
+
+
+def piece(source: Source, itemsize: int, world_size: int, rank: int) -> Source:
+    """A rank's piece of one parameter, padded with zeros."""
+    size = piece_numel((source.size // itemsize,), world_size) * itemsize
+    start = min(rank * size, source.size)
+    real = Slice(source, start, min(size, source.size - start))
+    return real if real.size == size else Chain([real, Zeros(size - real.size)])
+
+
+@dataclass(frozen=True)
+class SubGroup:
+    """The arithmetic of one flat buffer, in elements."""
+
+    shapes: Mapping[str, Shape]
+    world_size: int
+
+    @cached_property
+    def partition(self) -> int:
+        """The same on every rank."""
+        return sum(piece_numel(shape, self.world_size) for shape in self.shapes.values())
+
+    def split(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Tensors by name, from each rank's buffer. Padding is uninitialised memory, and is left out."""
+        dtype, parts = partitions[0].dtype, [part.source for part in partitions]
+        tensors, offset = {}, 0
+        for name, shape in self.shapes.items():
+            stripe = piece_numel(shape, self.world_size) * dtype.itemsize
+            tensors[name] = Tensor(dtype, shape, Striped(parts, offset, stripe, math.prod(shape) * dtype.itemsize))
+            offset += stripe
+        return tensors
+
+    def join(self, sources: Mapping[str, Source], itemsize: int, rank: int) -> Source:
+        """One rank's buffer, from each parameter's bytes: `split` backwards."""
+        return Chain(piece(sources[name], itemsize, self.world_size, rank) for name in self.shapes)
+
+
+def sub_groups(shapes: Mapping[str, Shape], world_size: int, sub_group_size: float) -> list[SubGroup]:
+    """How DeepSpeed divides one group of one dtype: a sub-group closes once its pieces reach `sub_group_size`."""
+    if sub_group_size >= SubGroup(shapes, world_size).partition:
+        return [SubGroup(shapes, world_size)]
+    members: list[dict[str, Shape]] = []
+    filled = sub_group_size
+    for name, shape in shapes.items():
+        if filled >= sub_group_size:
+            members.append({})
+            filled = 0
+        members[-1][name] = shape
+        filled += piece_numel(shape, world_size)
+    return [SubGroup(each, world_size) for each in members]
+
+
+def read_zero3(files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]]) -> Trained:
+    groups = [SubGroup(each, len(files.places)) for each in shapes]
+    return files.cut(
+        shapes,
+        lambda index, _rank, numel: numel == groups[index].partition,
+        lambda index, parts: groups[index].split(parts),
+    )
+
+
+def read_frozen(first: ModelFile, places: Sequence[Place]) -> dict[str, Tensor]:
+    """Frozen parameters, of which each rank's model file has a piece. `places` are those files, by rank."""
+    shapes = shapes_of(first.state.get("frozen_param_shapes"))
+    dtypes = {name: as_tensor(value).dtype for name, value in _fragments(first).items()}
+    pieces = {name: _Pieces(places, name) for name in shapes if name in dtypes}
+    for rank, place in enumerate(places if pieces else ()):
+        model = ModelFile(place) if rank else first
+        if model.step != first.step:
+            raise mixed(place, "step", model.step, first.step, first.place)
+        with interpreting(place):
+            fragments = _fragments(model)
+            for name, found in pieces.items():
+                fragment = as_tensor(fragments[name])
+                here = (fragment.dtype.name, fragment.numel)
+                wanted = (dtypes[name].name, piece_numel(shapes[name], len(places)))
+                if here != wanted:
+                    raise mixed(place, f"piece of {name}", here, wanted, first.place)
+                found.append(fragment.source)
+    tensors = {}
+    for name, found in pieces.items():
+        shape, width = shapes[name], dtypes[name].itemsize
+        stripe = piece_numel(shape, len(places)) * width
+        tensors[name] = Tensor(dtypes[name], shape, Striped(found, 0, stripe, math.prod(shape) * width))
+    return tensors
+
+
+def _fragments(model: ModelFile) -> dict[str, object]:
+    return as_dict(model.state.get("frozen_param_fragments"))
+
+
+class _Pieces(Sequence[Source]):
+    """Where one frozen parameter's pieces are, as rows of numbers: there can be a million in a checkpoint."""
+
+    _UNCHECKED = -1
+
+    def __init__(self, places: Sequence[Place], name: str) -> None:
+        self._places, self._name = places, f"of {name}"
+        self._rows = array("q")
+        self._unusual: dict[int, Source] = {}
+
+    def append(self, source: Source) -> None:
+        if isinstance(source, Slice) and isinstance(source.source, Stored) and source.size == source.source.size:
+            record = source.source.record
+            self._rows.extend((record.start, record.size, self._UNCHECKED if record.crc is None else record.crc))
+        else:
+            self._unusual[len(self)] = source
+            self._rows.extend((0, 0, 0))
+
+    def __len__(self) -> int:
+        return len(self._rows) // 3
+
+    def __getitem__(self, rank: int) -> Source:  # type: ignore[override]
+        if rank in self._unusual:
+            return self._unusual[rank]
+        place, (start, size, crc) = self._places[rank], self._rows[3 * rank : 3 * rank + 3]
+        return Stored(Record(place, start, size, None if crc == self._UNCHECKED else crc, self._name))

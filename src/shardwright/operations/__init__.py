@@ -1,0 +1,1 @@
+"""One module or package for each command. They return typed results and never print."""

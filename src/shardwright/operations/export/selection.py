@@ -1,0 +1,108 @@
+"""Which tensors an export holds, and under which names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from shardwright.checkpoint.names import own_names, under_prefix
+from shardwright.errors import MissingWeightsError, UsageError
+from shardwright.layouts.contents import Contents
+from shardwright.pretrained.base import fill_from_base
+from shardwright.storage.places import Place
+from shardwright.tensors import Tensor
+from shardwright.text import counted, some
+
+
+@dataclass
+class Selection:
+    """Everything is under the names that the output will have.
+
+    Attributes:
+        missing: Names that belong in the output and have no data.
+        nameless_missing: Frozen parameters were left out, and the files do not say which.
+        partial: Only some of the checkpoint is wanted.
+    """
+
+    tensors: dict[str, Tensor]
+    tied: dict[str, str]
+    state: dict[str, dict[str, Tensor]]
+    extras: dict[str, Any]
+    missing: list[str]
+    nameless_missing: bool
+    partial: bool
+    notes: list[str] = field(default_factory=list)
+
+    def keep(self, wanted: Callable[[str], bool]) -> None:
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if wanted(name)}
+        self.state = {name: state for name, state in self.state.items() if wanted(name)}
+        self.extras = {name: value for name, value in self.extras.items() if wanted(name)}
+        self.missing = list(filter(wanted, self.missing))
+        self.partial = True
+
+
+def select(contents: Contents, strip_prefix: str | None) -> Selection:
+    weights, every = contents.weights, own_names(contents)
+    names = under_prefix(every, strip_prefix)
+    owners: dict[str, str] = {}  # an owner outside the prefix hands over to its first alias inside
+    for name in sorted(names, key=lambda name: name in weights.tied):
+        owners.setdefault(weights.tied.get(name, name), names[name])
+    selection = Selection(
+        tensors={names[name]: tensor for name, tensor in weights.tensors.items() if name in names},
+        tied={names[a]: owners[o] for a, o in weights.tied.items() if a in names and owners[o] != names[a]},
+        state={owners[name]: state for name, state in contents.trained.state.items() if name in owners},
+        extras={names[name]: value for name, value in weights.extras.items() if name in names},
+        missing=[names[name] for name in weights.missing if name in names],
+        nameless_missing=weights.frozen_saved is False,
+        partial=len(names) < len(every),
+    )
+    if outside := [every[name] for name in weights.tensors if name not in names]:
+        selection.notes.append(f"Left out {counted(len(outside), 'tensor')} outside {strip_prefix}: {some(outside)}.")
+    return selection
+
+
+def add_base(selection: Selection, contents: Contents, base: Place) -> None:
+    """Take from the base model what the checkpoint never saved."""
+    open_ended = not contents.weights.frozen_saved
+    added = fill_from_base(selection.tensors, selection.missing, open_ended, selection.tied, base)
+    selection.tensors |= added
+    selection.missing = [name for name in selection.missing if name not in added]
+    selection.nameless_missing = False
+    if added:
+        selection.notes.append(f"Took {counted(len(added), 'tensor')} from {base}: {some(added)}.")
+
+
+def apply_patterns(selection: Selection, include: Sequence[str], exclude: Sequence[str], prefix: str | None) -> None:
+    """Shell-style patterns, tried on each name with and without the stripped prefix."""
+    start = f"{prefix.rstrip('.')}." if prefix else ""
+
+    def matches(name: str, patterns: Sequence[str]) -> bool:
+        return any(p in (name, start + name) or fnmatchcase(name, p) or fnmatchcase(start + name, p) for p in patterns)
+
+    names = [*selection.tensors, *selection.missing, *selection.extras]
+    for pattern in (*include, *exclude):
+        if not any(matches(name, [pattern]) for name in names):
+            advice = f"A pattern must match a whole name, as '*.bias' does. The names are {some(names)}."
+            if pattern in include:
+                raise UsageError(f"--include {pattern!r} matches no tensor", advice=advice)
+            selection.notes.append(f"--exclude {pattern!r} matches no tensor. {advice}")
+    if include or exclude:
+        selection.keep(lambda name: (not include or matches(name, include)) and not matches(name, exclude))
+        if not selection.tensors and not selection.missing:
+            raise UsageError("the patterns leave no tensor", advice="Loosen --include or --exclude.")
+
+
+def account_for_missing(selection: Selection, folder: Place, allow_missing: bool) -> None:
+    """Weights that were left out are an error unless the user has said otherwise."""
+    if selection.nameless_missing:
+        cause = "was saved without its frozen parameters (exclude_frozen_parameters)"
+    elif selection.missing:
+        cause = f"has no data for {counted(len(selection.missing), 'tensor')}: {some(selection.missing)}"
+    else:
+        return
+    if not allow_missing or not selection.tensors:
+        advice = "Give --base MODEL to take them from the model that the run started from"
+        raise MissingWeightsError(cause, file=folder, advice=f"{advice}, or --allow-missing to export the rest.")
+    selection.notes.append(f"The export is incomplete: the checkpoint {cause}.")

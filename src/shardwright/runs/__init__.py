@@ -1,0 +1,1 @@
+"""What lies around the shards: run folders, `latest`, and the files of each framework."""

@@ -1,0 +1,119 @@
+"""Lists the saves under a path, oldest first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardwright.errors import ShardwrightError
+from shardwright.layouts.files import TagFolder, is_shard_name
+from shardwright.layouts.model_file import ModelFile
+from shardwright.storage.places import Place
+
+# Lightning's default is the deepest: lightning_logs/version_0/checkpoints/NAME.ckpt/checkpoint.
+_MOST_DEPTH = 5
+_MOST_FOLDERS = 20_000
+_DEFAULT_TAG = re.compile(r"global_step\d+")
+_FRAMEWORK_ROOT = re.compile(r"checkpoint[-_]\d+")  # Trainer's and Accelerate's
+
+
+@dataclass(frozen=True, eq=False)
+class Save:
+    """One call of `save_checkpoint`, finished or not.
+
+    Attributes:
+        root: The folder that the call was given: it has `latest` and the framework's files.
+        folder: The tag folder, with the shards. It is `root` itself for a save that never got that far.
+    """
+
+    root: Place
+    folder: Place
+
+    @classmethod
+    def at(cls, folder: Place) -> Save:
+        return cls(folder.parent, folder)
+
+    @property
+    def tag(self) -> str:
+        return self.folder.name
+
+    @cached_property
+    def step(self) -> int | None:
+        """As a model file records it. None if the first two cannot be read."""
+        try:
+            groups = TagFolder.scan(self.folder).groups.values()
+        except ShardwrightError:
+            return None
+        for place in [p for shards in groups for p in (shards.model, *shards.rank_models.values()) if p][:2]:
+            try:
+                return ModelFile(place).step
+            except ShardwrightError:
+                continue
+        return None
+
+    @property
+    def number(self) -> int | None:
+        """The number in the folder's name, which is usually the step."""
+        for name in (self.folder.name, self.root.name):
+            numbers = re.findall(r"step[=_-]?(\d{1,18})", name) or re.findall(r"\d{1,18}", name)
+            if numbers and not name.startswith("pytorch_model"):
+                return int(numbers[-1])
+        return None
+
+
+def holds_shards(folder: Place) -> bool:
+    return folder.is_dir() and any(is_shard_name(entry.name) for entry in folder.iterdir())
+
+
+def list_saves(place: Place) -> list[Save]:
+    """Every save at or below `place`, by step, with the number in the name breaking ties.
+
+    A save whose step cannot be read must not slip behind older ones, so then the names decide.
+    """
+    saves = list(find_saves(place))
+    if len(saves) < 2:
+        return saves
+    if all(save.step is not None for save in saves):
+        return sorted(saves, key=lambda save: (save.step, save.number or 0, str(save.folder)))
+    if all(save.number is not None for save in saves):
+        return sorted(saves, key=lambda save: (save.number, save.step or 0, str(save.folder)))
+    return sorted(saves, key=lambda save: (_likely_step(save), save.number or 0, str(save.folder)))
+
+
+def _likely_step(save: Save) -> float:
+    if save.step is not None:
+        return save.step
+    names_the_step = "step" in save.tag + save.root.name or save.tag.startswith("checkpoint-")
+    return save.number if names_the_step and save.number is not None else float("inf")
+
+
+def find_saves(place: Place) -> Iterator[Save]:
+    """As `list_saves`, in no order and with no file opened. Hidden and `tmp-checkpoint-*` folders are passed over."""
+    budget = iter(range(_MOST_FOLDERS))
+
+    def below(folder: Place, depth: int) -> Iterator[Save]:
+        entries = folder.iterdir()
+        if any(is_shard_name(entry.name) for entry in entries) or _DEFAULT_TAG.fullmatch(folder.name):
+            yield Save.at(folder)
+            return
+        found = False
+        for entry in entries if depth < _MOST_DEPTH else ():
+            if (
+                not entry.name.startswith((".", "tmp-checkpoint-"))
+                and entry.is_dir()
+                and next(budget, None) is not None
+            ):
+                try:
+                    for save in below(entry, depth + 1):
+                        found = True
+                        yield save
+                except ShardwrightError:  # such as lost+found; but a save that we may not read is still the newest
+                    if _DEFAULT_TAG.fullmatch(entry.name) or _FRAMEWORK_ROOT.fullmatch(entry.name):
+                        found = True
+                        yield Save.at(entry)
+        if not found and _FRAMEWORK_ROOT.fullmatch(folder.name):
+            yield Save(folder, folder)
+
+    return below(place, 0)

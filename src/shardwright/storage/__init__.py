@@ -1,0 +1,1 @@
+"""Bytes: where they are read from, and the one way that they are committed."""

@@ -1,0 +1,95 @@
+"""Every call that changes a local disk. Callers write `disk.sync(...)`, so that a test can fail or drop any one."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+import sys
+from pathlib import Path
+
+# How a filesystem says that it has no such operation. Network and FUSE mounts differ in their choice.
+_ABSENT = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD, _RENAME_EXCHANGE, _SYNC_FILE_RANGE_WRITE = -100, 2, 2
+
+
+def _linux_call(name: str, *arguments: object) -> bool:
+    """Call what the `os` module lacks. False where this system or filesystem lacks it too."""
+    function = getattr(_LIBC, name, None)
+    if function is None:
+        return False
+    if function(*arguments) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in _ABSENT or code == errno.EINTR:
+        return False
+    raise OSError(code, os.strerror(code))
+
+
+def make_folder(path: Path) -> None:
+    os.mkdir(path)
+
+
+def create(path: Path) -> int:
+    """A descriptor for a new file, with the mode that the umask gives."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Claim the space now, where that is cheap. `os.posix_fallocate` would write every block where it is not."""
+    if size:
+        _linux_call("fallocate", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def write(descriptor: int, offset: int, data: memoryview) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
+def start_writeback(descriptor: int, offset: int, size: int) -> None:
+    """Have the disk start on these bytes, so that the closing sync finds little left to do."""
+    _linux_call("sync_file_range", descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder durable, on filesystems that can."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _ABSENT | {errno.EACCES, errno.EBADF}:
+            raise
+
+
+def rename(old: Path, new: Path) -> None:
+    os.replace(old, new)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step. False, with nothing done, where the filesystem cannot."""
+    return _linux_call("renameat2", _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,0 +1,196 @@
+"""A file or folder to read from, wherever it is."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+#: The most that `read_bytes` takes into memory unless told otherwise.
+SMALL_FILE = 256 << 20
+
+
+class Place(ABC):
+    """The little of `pathlib.Path` that reading a checkpoint takes. Failures are ShardwrightErrors.
+
+    `str(place)` names it for people and tells places apart.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> Place: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Place: ...
+
+    @abstractmethod
+    def is_dir(self) -> bool: ...
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def iterdir(self) -> list[Place]:
+        """What this folder holds, sorted by name."""
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill all of `out`, or raise. Safe to call from several threads."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_bytes(self, limit: int = SMALL_FILE) -> bytes:
+        """The whole of a small file."""
+        size = self.size()
+        if size > limit:
+            raise UnsupportedError(
+                f"has {size:,} bytes, and the limit for a file of its kind is {limit:,}",
+                file=self,
+                advice="Check that this is the right file.",
+                code="over-limit",
+            )
+        return self.read(0, size)
+
+    def read_text(self, limit: int = SMALL_FILE) -> str:
+        """A text file as editors and shells save it: UTF-8 or UTF-16, any byte-order mark, any line ends."""
+        data = self.read_bytes(limit)
+        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            text = data.decode("utf-16", "replace")
+        else:
+            text = data.decode("utf-8-sig", "surrogateescape")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def open(self) -> io.BufferedReader:
+        """A seekable stream, for libraries that want one."""
+        return io.BufferedReader(_Stream(self))
+
+
+class LocalPlace(Place):
+    """A path on a mounted filesystem.
+
+    No descriptor is kept between reads, so any number of shards can be open. Instead each read checks
+    that the file is still the one that the first read saw.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._text = str(self.path)
+        self._seen: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"LocalPlace({self._text!r})"
+
+    @property
+    def name(self) -> str:
+        return self._named().name
+
+    @property
+    def parent(self) -> LocalPlace:
+        return LocalPlace(self._named().parent)
+
+    def _named(self) -> Path:
+        return self.path.resolve() if self.path.name in ("", "..") else self.path
+
+    def __truediv__(self, name: str) -> LocalPlace:
+        return LocalPlace(self.path / name)
+
+    def is_dir(self) -> bool:
+        return os.path.isdir(self._text)
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self._text)
+
+    def iterdir(self) -> list[Place]:
+        try:
+            return [self / name for name in sorted(os.listdir(self._text))]
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def size(self) -> int:
+        try:
+            status = os.stat(self._text)
+        except OSError as error:
+            raise self._failure(error) from error
+        self._check(status)
+        return status.st_size
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        try:
+            descriptor = os.open(self._text, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not hold us up
+            try:
+                while out and (count := os.preadv(descriptor, [out], offset)):
+                    out, offset = out[count:], offset + count
+                self._check(os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._failure(error) from error
+        if out:
+            raise DamagedError(f"is cut short: it ends before byte {offset + len(out):,}", file=self, code="file-cut")
+
+    def _check(self, status: os.stat_result) -> None:
+        if not stat.S_ISREG(status.st_mode):
+            raise DamagedError("is not a regular file", file=self, code="not-a-file")
+        now = (status.st_size, status.st_mtime_ns)
+        if self._seen is None:
+            self._seen = now
+        elif self._seen != now:
+            advice = "Wait until the job or the copy has finished with it, then try again."
+            raise DamagedError("changed while it was being read", file=self, advice=advice, code="file-changed")
+
+    def _failure(self, error: OSError) -> ShardwrightError:
+        if isinstance(error, FileNotFoundError):
+            cause = "is a link to a file that is gone" if os.path.islink(self._text) else "is missing"
+            return DamagedError(cause, file=self, code="file-missing")
+        advice = "Check its permissions and the disk that holds it."
+        return ShardwrightError(f"cannot be read: {error.strerror}", file=self, advice=advice, code="unreadable")
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, place: Place) -> None:
+        self._place, self._size, self._position = place, place.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        out = memoryview(buffer)[: max(self._size - self._position, 0)]
+        self._place.read_into(self._position, out)
+        self._position += len(out)
+        return len(out)
+
+
+def locate(where: str | os.PathLike[str] | Place) -> Place:
+    """The place that a user's path stands for."""
+    return where if isinstance(where, Place) else LocalPlace(os.path.expanduser(where))

@@ -1,0 +1,93 @@
+"""Where the executor puts bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardwright.errors import OutputError
+from shardwright.storage import disk
+
+
+class Sink:
+    """Takes one source's bytes. This base class drops them, which is all that checking them needs.
+
+    The calls are `open`, then `write` for each window, from several threads and in roughly rising order,
+    then `close`. After a failure anywhere, `abort` comes in place of `close`, or after a `close` that raised.
+    """
+
+    def open(self, size: int) -> None:
+        pass
+
+    def memory(self, offset: int, size: int) -> memoryview | None:
+        """The bytes' final home, if they can be read straight into it."""
+        return None
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """`data` is only good until this returns."""
+
+    def close(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        pass
+
+
+class MemorySink(Sink):
+    """Fills a buffer that the caller owns."""
+
+    def __init__(self, buffer: memoryview) -> None:
+        self._buffer = buffer
+
+    def memory(self, offset: int, size: int) -> memoryview:
+        return self._buffer[offset : offset + size]
+
+
+class FileSink(Sink):
+    """A new local file, synced when closed. Errors name `shown`, the path that the user asked for."""
+
+    def __init__(self, path: Path, shown: object) -> None:
+        self._path, self._shown = path, shown
+        self._descriptor = -1
+
+    def open(self, size: int) -> None:
+        with writing(self._shown):
+            self._descriptor = disk.create(self._path)
+            disk.reserve(self._descriptor, size)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with writing(self._shown):
+            disk.write(self._descriptor, offset, data)
+            disk.start_writeback(self._descriptor, offset, len(data))
+
+    def close(self) -> None:
+        with writing(self._shown):
+            disk.sync(self._descriptor)
+            self._release()
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            self._release()
+
+    def _release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(output: object) -> Iterator[None]:
+    """Turn the system's errors into one that names the output."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise OutputError(
+            f"cannot be written: {error.strerror or error}",
+            file=output,
+            advice="Free some space, or write to another disk." if full else "Choose a place that you can write to.",
+            code="disk-full" if full else None,
+        ) from error

@@ -1,0 +1,156 @@
+"""The one executor: threads that move windows of bytes from sources to sinks, checking them on the way."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardwright.storage.sinks import MemorySink, Sink
+from shardwright.tensors import Source
+from shardwright.transfer.ledger import Ledger
+from shardwright.transfer.reader import Reader, new_buffer
+from shardwright.transfer.sources import Slice, Stored
+
+#: Bytes that a thread holds at a time. Windows start at multiples of this, so none splits an element.
+WINDOW = 2 << 20
+
+#: Called with the bytes done and the bytes in all, on the thread that started the work.
+Progress = Callable[[int, int], None]
+
+
+class Move(NamedTuple):
+    """One step of a plan: all of a source, into a sink."""
+
+    source: Source
+    sink: Sink
+
+
+def run(
+    plan: Iterable[Move],
+    *,
+    ledger: Ledger | None = None,
+    partial: bool = False,
+    progress: Progress | None = None,
+    total: int | None = None,
+    threads: int | None = None,
+) -> Ledger:
+    """Carry out a plan, then read what is left of each record that it used, so that its checksum is checked.
+
+    Args:
+        plan: Taken one move at a time if `total` gives its size, so it can be a generator of any length.
+        ledger: To share checks between calls.
+        partial: The plan is a slice or a filter: leave unchecked the records that it mostly skips.
+    """
+    ledger = ledger or Ledger()
+    if total is None:
+        plan = list(plan)
+        total = sum(move.source.size for move in plan)
+    _Transfer(plan, ledger, total).run(progress, threads)
+    rest = [Move(Slice(Stored(record), a, b - a), Sink()) for record, a, b in ledger.remainders(partial)]
+    if rest:
+        _Transfer(rest, ledger, sum(move.source.size for move in rest)).run(None, threads)
+    return ledger
+
+
+def read(source: Source, *, ledger: Ledger | None = None, partial: bool = True) -> bytearray:
+    """All of a source, in memory."""
+    data = bytearray(source.size)
+    run([Move(source, MemorySink(memoryview(data)))], ledger=ledger, partial=partial)
+    return data
+
+
+def _default_threads() -> int:
+    """More threads than cores keep a slow disk busy; more than eight would break the memory bound."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(8, max(4, cores))
+
+
+@dataclass(eq=False)
+class _Open:
+    """A move whose sink is open."""
+
+    move: Move
+    windows_left: int
+
+
+class _Transfer:
+    def __init__(self, plan: Iterable[Move], ledger: Ledger, total: int) -> None:
+        self._windows = self._cut(plan)
+        self._ledger, self._total, self._done = ledger, total, 0
+        self._open: set[_Open] = set()
+        self._taking, self._counting = threading.Lock(), threading.Lock()
+        self._stop = threading.Event()
+        self._errors: list[BaseException] = []
+
+    def run(self, progress: Progress | None, threads: int | None) -> None:
+        try:
+            if self._total <= WINDOW:
+                self._work(Reader(self._ledger))
+            else:
+                self._run_threads(progress, threads or _default_threads())
+        finally:
+            for unfinished in self._open:
+                unfinished.move.sink.abort()
+        if progress:
+            progress(self._done, self._total)
+
+    def _run_threads(self, progress: Progress | None, count: int) -> None:
+        finished: list[threading.Event] = []  # Thread.join is not safe to interrupt and call again
+        try:
+            for _ in range(count):
+                event = threading.Event()
+                threading.Thread(target=self._thread, args=(event,), name="shardwright-transfer").start()
+                finished.append(event)
+            for event in finished:
+                while not event.wait(0.1):
+                    if progress:
+                        progress(self._done, self._total)
+        finally:
+            self._stop.set()
+            for event in finished:
+                event.wait()
+        if self._errors:
+            raise self._errors[0]
+
+    def _thread(self, finished: threading.Event) -> None:
+        try:
+            self._work(Reader(self._ledger, self._stop))
+        except BaseException as error:
+            self._errors.append(error)
+            self._stop.set()
+        finally:
+            finished.set()
+
+    def _cut(self, plan: Iterable[Move]) -> Iterator[tuple[_Open, int]]:
+        for move in plan:
+            starts = range(0, max(move.source.size, 1), WINDOW)
+            opened = _Open(move, len(starts))
+            self._open.add(opened)
+            move.sink.open(move.source.size)
+            for start in starts:
+                yield opened, start
+
+    def _work(self, reader: Reader) -> None:
+        buffer = new_buffer(WINDOW)
+        while not self._stop.is_set():
+            with self._taking:
+                taken = next(self._windows, None)
+            if taken is None:
+                return
+            opened, start = taken
+            source, sink = opened.move
+            size = min(WINDOW, source.size - start)
+            if size:
+                window = sink.memory(start, size) or buffer[:size]
+                reader.fill(source, start, window)
+                sink.write(start, window)
+            with self._counting:
+                self._done += size
+                opened.windows_left -= 1
+                last = not opened.windows_left
+            if last:
+                sink.close()
+                self._open.remove(opened)

@@ -1,0 +1,74 @@
+"""Which stored bytes have been read, and whether they match their checksums."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardwright.checksums import Tally, crc32
+from shardwright.errors import DamagedError
+from shardwright.storage.places import Place
+
+# So little that reading it to complete a check costs no more than the seek did.
+_TRIFLE = 64 << 10
+
+
+class Record(NamedTuple):
+    """A stretch of a file that has one checksum, or none."""
+
+    file: Place
+    start: int
+    size: int
+    crc: int | None
+    name: str
+
+
+class Ledger:
+    """Checks each record once all of its bytes have gone by. Shared by the threads of a transfer.
+
+    Attributes:
+        unchecked: Files that gave bytes which no checksum covers.
+    """
+
+    def __init__(self) -> None:
+        self.unchecked: set[Place] = set()
+        self._tallies: dict[Record, Tally] = {}
+        self._fresh: dict[Record, int] = {}  # for records read since the last `remainders`: what was covered before
+
+    def add(self, record: Record, offset: int, data: memoryview) -> None:
+        if record.crc is None:
+            if record.name:
+                self.unchecked.add(record.file)
+        elif len(data) == record.size:
+            self.check(record, crc32(data))
+        else:
+            tally = self._tallies.get(record) or self._tallies.setdefault(record, Tally(record.size))
+            self._fresh.setdefault(record, tally.covered)
+            tally.add(offset, data)
+            if tally.complete:
+                self.check(record, tally.crc)
+
+    def check(self, record: Record, crc: int) -> None:
+        if crc != record.crc:
+            raise DamagedError(
+                f"was altered after it was saved: record {record.name} has checksum {crc:08x}, not {record.crc:08x}",
+                file=record.file,
+                code="checksum-mismatch",
+            )
+
+    def remainders(self, partial: bool) -> Iterator[tuple[Record, int, int]]:
+        """The stretches (record, start, stop) still to read before the records just used can be checked.
+
+        With `partial`, a record is left unchecked if finishing it would more than double what was read of it.
+        """
+        fresh, self._fresh = self._fresh, {}
+        for record, before in fresh.items():
+            tally = self._tallies[record]
+            if not partial or tally.size - tally.covered <= max(tally.covered - before, _TRIFLE):
+                for start, stop in tally.gaps(0, tally.size):
+                    yield record, start, stop
+
+    def unproven_files(self) -> list[str]:
+        """Files from which some bytes were used without a check."""
+        partly = {record.file for record, tally in self._tallies.items() if not tally.complete}
+        return sorted({str(file) for file in self.unchecked | partly})

@@ -1,0 +1,118 @@
+"""One thread's reads: collected for a whole window, then made file by file with neighbours joined."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from collections.abc import Callable
+from operator import itemgetter
+
+from shardwright.storage.places import Place
+from shardwright.tensors import Source
+from shardwright.transfer.ledger import Ledger, Record
+
+_SMALL = 128 << 10  # a longer read goes straight into its target
+_GAP = 4 << 10  # reading through a gap this short beats another call
+_JOINED = 1 << 20
+_MOST_PENDING = 16_384  # bounds memory when a window has a million tiny pieces
+_ARENA = 16 << 20
+
+_Read = tuple[int, Record, memoryview]  # position in the file, record, target
+
+
+class StoppedError(Exception):
+    """Another thread failed, so this one gives up."""
+
+
+def new_buffer(size: int) -> memoryview:
+    """Page-aligned memory that takes no room until it is touched."""
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+
+
+class Reader:
+    """What a Source talks to while it fills a window."""
+
+    def __init__(self, ledger: Ledger, stop: threading.Event | None = None) -> None:
+        self._ledger, self._stop = ledger, stop
+        self._reads: dict[Place, list[_Read]] = {}
+        self._pending = 0
+        self._steps: list[Callable[[], None]] = []
+        self._joined, self._arena, self._used = new_buffer(_JOINED), new_buffer(_ARENA), 0
+
+    def fill(self, source: Source, start: int, out: memoryview) -> None:
+        """Make `out` hold the source's bytes from `start` on, now. Scratch memory taken meanwhile is given back."""
+        used = self._used
+        source.fill(start, out, self)
+        self.flush()
+        self._used = used
+
+    def read(self, record: Record, offset: int, out: memoryview) -> None:
+        """Ask for stored bytes."""
+        if offset + len(out) > record.size:
+            raise ValueError(f"a read passes the end of record {record.name} in {record.file}")
+        if out:
+            self._reads.setdefault(record.file, []).append((record.start + offset, record, out))
+            self._pending += 1
+            if self._pending >= _MOST_PENDING:
+                self.flush()
+
+    def then(self, step: Callable[[], None]) -> None:
+        """Run `step` after all that has been asked for so far. A step must ask for nothing more."""
+        self._steps.append(step)
+
+    def scratch(self, size: int) -> memoryview:
+        """Memory that is good until the window is full."""
+        start, stop = self._used, self._used + size
+        if stop > _ARENA:
+            return new_buffer(size)
+        self._used = stop + -stop % 64
+        return self._arena[start:stop]
+
+    def wait_for_others(self) -> None:
+        """Let threads that hold earlier windows get on."""
+        if self._stop is None:
+            raise RuntimeError("a file with checksums in it must be produced from its start")
+        if self._stop.wait(0.0002):
+            raise StoppedError
+
+    def flush(self) -> None:
+        reads, steps = self._reads, self._steps
+        self._reads, self._steps, self._pending = {}, [], 0
+        for file, wanted in reads.items():
+            self._read_file(file, sorted(wanted, key=itemgetter(0)))
+        for step in steps:
+            step()
+
+    def _read_file(self, file: Place, wanted: list[_Read]) -> None:
+        run: list[_Read] = []
+        end = 0
+        for read in wanted:
+            position, record, out = read
+            stop = position + len(out)
+            if len(out) > _SMALL:
+                file.read_into(position, out)
+                self._ledger.add(record, position - record.start, out)
+                continue
+            if run and (position > end + _GAP or stop > run[0][0] + _JOINED):
+                self._read_run(file, run, end)
+                run = []
+            end = max(end, stop) if run else stop
+            run.append(read)
+        if run:
+            self._read_run(file, run, end)
+
+    def _read_run(self, file: Place, run: list[_Read], end: int) -> None:
+        """One read for many small neighbours, and one entry in the ledger for each record among them."""
+        base = run[0][0]
+        data = self._joined[: end - base]
+        file.read_into(base, data)
+        spans: dict[Record, list[int]] = {}
+        for position, record, out in run:
+            start = position - base
+            stop = start + len(out)
+            out[:] = data[start:stop]
+            span = spans.setdefault(record, [start, stop])
+            if stop > span[1]:
+                span[1] = stop
+        for record, (start, stop) in spans.items():
+            self._ledger.add(record, base + start - record.start, data[start:stop])

@@ -1,0 +1,43 @@
+"""The vector arithmetic behind casts."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.tensors import BF16, FP32, DType
+
+_BLOCK = 128 << 10  # elements at a time, so that the passes over them stay in the processor's cache
+
+
+def convert(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
+    """Fill `out` with `data`, rounded to nearest, ties to even. True if a finite number overflowed fp16."""
+    source = np.frombuffer(data, old.numpy or "<u2")
+    target = np.frombuffer(out, new.numpy or "<u2")
+    work = np.empty(min(len(source), _BLOCK), np.uint32)
+    overflows: list[object] = []
+    with np.errstate(all="ignore", over="call", call=lambda *what: overflows.append(what)):
+        for start in range(0, len(source), _BLOCK):
+            block, result = source[start : start + _BLOCK], target[start : start + _BLOCK]
+            if old == BF16:
+                wide = result.view(np.uint32) if new == FP32 else np.empty(len(block), np.uint32)
+                block = np.left_shift(block, 16, out=wide, dtype=np.uint32).view(np.float32)
+                if new == FP32:
+                    continue
+            if new == BF16:
+                _round_to_bf16(block.astype(np.float32, copy=False), result, work[: len(block)])
+            else:
+                np.copyto(result, block, casting="same_kind")
+    return bool(overflows)
+
+
+def _round_to_bf16(numbers: NDArray[np.float32], out: NDArray[np.uint16], work: NDArray[np.uint32]) -> None:
+    bits = numbers.view(np.uint32)
+    np.right_shift(bits, 16, out=work)
+    work &= 1
+    work += bits
+    work += 0x7FFF
+    work >>= 16
+    np.copyto(out, work, casting="unsafe")
+    if np.isnan(numbers.max()):  # the carry can turn a NaN into zero or infinity
+        out[np.isnan(numbers)] = 0x7FC0

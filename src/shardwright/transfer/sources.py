@@ -1,0 +1,144 @@
+"""Sources that only choose and arrange bytes."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+
+from shardwright.checksums import Tally
+from shardwright.storage.places import Place
+from shardwright.tensors import Source
+from shardwright.transfer.ledger import Record
+from shardwright.transfer.reader import Reader
+
+
+class Stored(Source):
+    """One record of a file."""
+
+    __slots__ = ("record",)
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.size = record, record.size
+
+    @classmethod
+    def whole(cls, file: Place) -> Stored:
+        """A file for which we hold no checksum."""
+        return cls(Record(file, 0, file.size(), None, ""))
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        reader.read(self.record, start, out)
+
+
+class Raw(Source):
+    """Bytes that are already in memory."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self.data, self.size = data, len(data)
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        out[:] = memoryview(self.data)[start : start + len(out)]
+
+
+class Zeros(Source):
+    """Padding."""
+
+    __slots__ = ()
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        out[:] = bytes(len(out))
+
+
+class Slice(Source):
+    """A stretch of another source."""
+
+    __slots__ = ("offset", "source")
+
+    def __init__(self, source: Source, offset: int, size: int) -> None:
+        if offset < 0 or size < 0 or offset + size > source.size:
+            raise ValueError(f"bytes {offset} to {offset + size} lie outside a source of {source.size}")
+        self.source, self.offset, self.size = source, offset, size
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        self.source.fill(self.offset + start, out, reader)
+
+
+class Chain(Source):
+    """Sources end to end. Every byte of it comes from exactly one of them."""
+
+    __slots__ = ("parts", "starts")
+
+    def __init__(self, parts: Iterable[Source]) -> None:
+        self.parts = [part for part in parts if part.size]
+        self.starts = list(accumulate((part.size for part in self.parts), initial=0))
+        self.size = self.starts[-1]
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        index = bisect_right(self.starts, start) - 1
+        start -= self.starts[index]
+        while out:
+            part = self.parts[index]
+            count = part.size - start
+            part.fill(start, out[:count], reader)
+            out, start, index = out[count:], 0, index + 1
+
+
+class Striped(Source):
+    """The `stripe` bytes at `offset` of each part in turn, cut off at `size`.
+
+    This is a ZeRO-3 parameter. All parameters share one list of parts, so a thousand ranks cost no more than one.
+    """
+
+    __slots__ = ("offset", "parts", "stripe")
+
+    def __init__(self, parts: Sequence[Source], offset: int, stripe: int, size: int) -> None:
+        if size > stripe * len(parts):
+            raise ValueError(f"{len(parts)} stripes of {stripe} bytes cannot hold {size}")
+        self.parts, self.offset, self.stripe, self.size = parts, offset, stripe, size
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        if not out:
+            return
+        index, start = divmod(start, self.stripe)
+        while out:
+            count = self.stripe - start
+            self.parts[index].fill(self.offset + start, out[:count], reader)
+            out, start, index = out[count:], 0, index + 1
+
+
+class Summed(Source):
+    """Another source, whose CRC-32 builds up in `tally` as it goes by."""
+
+    __slots__ = ("source", "tally")
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.size, self.tally = source, source.size, Tally(source.size)
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        self.source.fill(start, out, reader)
+        reader.then(lambda: self.tally.add(start, out))
+
+
+class Trailer(Source):
+    """Bytes made from the CRC-32 of something earlier in the same file, so that the file is written in one pass.
+
+    The executor hands out windows in order, so whatever is awaited here is already in another thread's hands.
+    """
+
+    __slots__ = ("make", "tally")
+
+    def __init__(self, tally: Tally, make: Callable[[int], bytes]) -> None:
+        self.tally, self.make, self.size = tally, make, len(make(0))
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        def finish() -> None:
+            while not self.tally.complete:
+                reader.wait_for_others()
+            out[:] = self.make(self.tally.crc)[start : start + len(out)]
+
+        reader.then(finish)
