@@ -70,25 +70,34 @@ def staged(output: Path, *, folder: bool, size: int = 0, force: bool = False) ->
 
 
 def publish(staged: Path, target: Path) -> None:
-    """Give a synced file or folder its name. What had the name before is deleted only after that is durable."""
-    if not (staged.is_dir() and _occupied(target)):
-        old = None
-        disk.rename(staged, target)
-    elif disk.exchange(staged, target):
-        old = staged
-    else:
-        old = scratch_name(target)
-        try:
-            disk.rename(target, old)
+    """Give a synced file or folder its name. A folder that had the name is deleted only once that is durable.
+
+    After a failure the names are as they were, except that a file which has been replaced stays replaced.
+    """
+    old = None
+    with contextlib.ExitStack() as undo:
+        if staged.is_dir() and _occupied(target):
+            if disk.exchange(staged, target):
+                old = staged
+                undo.callback(disk.exchange, staged, target)
+            else:
+                old = scratch_name(target)
+                undo.callback(_rename_back, old, target)
+                disk.rename(target, old)
+        if old != staged:
+            if not _occupied(target):
+                undo.callback(_rename_back, target, staged)
             disk.rename(staged, target)
-        except BaseException:
-            if old.exists() and not target.exists():
-                disk.rename(old, target)
-            raise
-    disk.sync_folder(target.parent)
+        disk.sync_folder(target.parent)
+        undo.pop_all()
     if old is not None:
         with contextlib.suppress(OSError):  # the output is whole; a hidden leftover is no reason to say otherwise
             disk.remove(old)
+
+
+def _rename_back(new: Path, old: Path) -> None:
+    if new.exists() and not old.exists():
+        disk.rename(new, old)
 
 
 def write_file(output: Path, data: bytes) -> None:

@@ -1,0 +1,69 @@
+"""Every real checkpoint, against the live engine's values."""
+
+import pytest
+from safetensors.torch import load_file
+
+import shardwright
+from tests.cases import all_cases, assert_identical, case, each_case
+
+OTHER_LAYOUTS = {
+    "universal": "universal",
+    "moe": "MoE",
+    "pipe": "pipeline",
+    "autotp": "tensor-parallel",
+    "nvme": "NVMe",
+}
+UNDECIDABLE = "ds0.3.16-z3-fp16-w3"
+PLAIN = [c for c in all_cases() if not c.has(*OTHER_LAYOUTS, "lora", UNDECIDABLE)]
+
+
+@each_case(PLAIN)
+def test_export_equals_the_truth(case, tmp_path):
+    by_number = case.has("z0-fp32")
+    out = tmp_path / "model.safetensors"
+    result = shardwright.export(case.checkpoint, out, optimizer=not by_number, allow_missing=case.lacks_frozen)
+    assert_identical(load_file(out), case.weights())
+    if not by_number:
+        assert_identical(load_file(tmp_path / "optimizer.safetensors"), case.state())
+    assert bool(result.unchecked) == case.has("legacy")
+
+
+@each_case(PLAIN)
+def test_handle_gives_the_facts_and_the_values(case):
+    checkpoint = shardwright.open_checkpoint(case.checkpoint)
+    for fact in ("stage", "world_size", "step", "tag", "tied"):
+        assert getattr(checkpoint, fact) == case.facts[fact]
+    for name, value in case.weights().items():
+        assert (checkpoint.weights[name].numpy() == value.numpy()).all()
+        assert checkpoint.weights[name].torch().to(value.dtype).equal(value)
+    for name, state in checkpoint.optimizer_state.items():
+        for key, tensor in state.items():
+            assert tensor.torch().float().equal(case.truth[f"{key}/{name}"])
+
+
+@each_case([c for c in all_cases() if c.has(*OTHER_LAYOUTS)])
+def test_other_layouts_are_refused_by_name(case):
+    name = next(name for word, name in OTHER_LAYOUTS.items() if case.has(word))
+    with pytest.raises(shardwright.UnsupportedError, match=name):
+        shardwright.open_checkpoint(case.checkpoint)
+
+
+def test_files_that_do_not_say_enough_are_refused():
+    with pytest.raises(shardwright.UnsupportedError, match=r"DeepSpeed 0\.3"):
+        shardwright.open_checkpoint(case(UNDECIDABLE).checkpoint)
+
+
+def test_stage_0_state_is_named_only_where_the_files_prove_it(tmp_path):
+    source = case("ds0.20-z0-fp32-w1")
+    checkpoint = shardwright.open_checkpoint(source.checkpoint)
+    assert set(checkpoint.optimizer_state) == {"embed.weight", "gain", "mix"}  # each has a shape of its own
+    with pytest.raises(KeyError, match="do not prove"):
+        checkpoint.optimizer_state["blocks.0.up.weight"]
+    with pytest.raises(shardwright.UnsupportedError, match="do not prove"):
+        shardwright.export(source.checkpoint, tmp_path / "out", optimizer=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_that_deepspeed_wrote_corrupt_is_refused():
+    with pytest.raises(shardwright.DamagedError, match="mp_rank_00_model_states"):
+        shardwright.open_checkpoint(case("ds0.20-z2-bf16-w2-pywriter").checkpoint)
