@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import shardwright
 from shardwright.containers.weights import read_weights, sharded_files
 from shardwright.errors import MissingWeightsError
 from shardwright.pretrained.base import fill_from_base
@@ -16,13 +17,14 @@ from shardwright.pretrained.ties import FAMILIES, declared_ties
 from shardwright.storage.places import LocalPlace
 from shardwright.tensors import FP32
 from shardwright.transfer.executor import read
+from tests.live.recipe import Recipe
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SMALL | {"vocab_size": 37, "num_key_value_heads": 2}
-T5 = {"vocab_size": 37, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+T5 = {"vocab_size": 37, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "decoder_start_token_id": 0}
 BART = {"vocab_size": 37, "d_model": 16, "encoder_layers": 2, "decoder_layers": 2}
 VISION = SMALL | {"image_size": 8, "patch_size": 4}
 MODELS = {
@@ -220,3 +222,33 @@ def test_experts_are_split_only_where_transformers_joins_them_again():
 
     for model_types, loaded_above in ((NAMED_EXPERTS, "qwen3_moe"), (NUMBERED_EXPERTS, "mixtral")):
         assert [kind for kind in model_types if described(kind) != described(loaded_above)] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage", "trained"), [("mixtral", 3, "."), ("gpt2", 3, r"\.1\."), ("t5", 2, r"\.1\.")]
+)
+def test_a_trainer_run_exports_to_a_folder_that_loads(jobs, kind, stage, trained):
+    model = build(kind)
+    model.save_pretrained(jobs.folder / "base")
+    model_class = type(model)
+
+    def job():
+        from unittest.mock import patch
+
+        from tests.live.runs import base, train
+
+        start = model_class.from_pretrained("base")
+        for name, param in start.named_parameters():
+            param.requires_grad_(bool(re.search(trained, name)))
+        with patch.object(base.Run, "build_model", lambda run: start):
+            recipe = Recipe("trainer", stage, steps=2, save_at=(2,))
+            return train(recipe, after=save_without_frozen).end.weights
+
+    def save_without_frozen(run):
+        run.engine.save_checkpoint("lean", exclude_frozen_parameters=True)
+
+    model.load_state_dict(jobs.run(job, 2)[0])
+    shardwright.export(jobs.folder / "run", jobs.folder / "whole")
+    assert_loads_as(model, jobs.folder / "whole")
+    shardwright.export(jobs.folder / "lean", jobs.folder / "filled", base=str(jobs.folder / "base"))
+    assert_loads_as(model, jobs.folder / "filled")

@@ -63,7 +63,10 @@ def fill_from_base(
         raise _refusal(base, f"does not have {some(absent)}, which the checkpoint lacks too")
     if open_ended:
         added = _the_rest(weights, wanted, published) | added
-        _refuse_unknown_names(weights, tied, published, added, base)
+        # DeepSpeed leaves out a frozen tensor's first name only, and the base model's files hold just that one.
+        aliases = {name for name in weights.keys() - published if published.keys() & _twins(name, ties, published)}
+        others = {name: tensor for name, tensor in weights.items() if name not in aliases}
+        _refuse_unknown_names(others, tied, published, added, base)
     _refuse_other_shapes(weights, published, added, base)
     return added
 
@@ -139,7 +142,7 @@ def _refuse_unknown_names(
     """
     patterns = {_NUMBER.sub("N", name) for name in published}
     layers = {match[0] for name in added if (match := _NUMBER.search(name))}
-    placed = {tied.get(name, name) for name in weights if _plain(name) in published}
+    placed = {tied.get(name, name) for name in (*weights, *added) if _plain(name) in published}
     for name, tensor in weights.items():
         if _plain(name) in published or tied.get(name, name) in placed or _is_stale(name, tensor):
             continue
