@@ -1,0 +1,1 @@
+"""One thin adapter for each framework, and `attach`, which picks among them."""

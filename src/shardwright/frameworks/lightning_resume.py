@@ -1,0 +1,11 @@
+"""Resuming."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shardwright.training.attachment import Attachment
+
+
+def install(x: Any, attachment: Attachment) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Inside a job: saving, resuming and watching a DeepSpeed engine."""

@@ -1,0 +1,152 @@
+"""How ranks agree: small values through the job's c10d store, with no collective call and in bounded time.
+
+Each rank posts a value, rank 0 reads them all and posts one answer. That is a constant number of store calls for each
+rank. Nobody blocks inside the store, so Ctrl-C works and a shared connection is never held.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shardwright.errors import ShardwrightError
+from shardwright.text import format_ranks
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PIECE = 4 << 20  # the store refuses values over 8 MiB
+_LONGEST_NAP = 0.1
+
+
+class Channel:
+    """Every rank must make the same calls on a channel, in the same order, from one thread at a time."""
+
+    def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
+        self._store, self._rank, self._world_size = store, rank, world_size
+        self.timeout = timeout
+        self._round = 0
+
+    def gather(self, value: T, what: str) -> list[T]:
+        """Each rank's value, by rank. `what` names the step in errors, as in "writing run/checkpoint-4"."""
+        return self.decide(lambda: value, list, what)
+
+    def run(self, work: Callable[[], T], what: str) -> list[T]:
+        """Each rank's result of `work`. If it raises on any rank, the same error is raised on all."""
+        return self.decide(work, list, what)
+
+    def together(self, work: Callable[[], T], what: str) -> T:
+        """As `run`, but the result stays on its rank, so it may be large."""
+        mine: list[T] = []
+        self.decide(lambda: mine.append(work()), len, what)
+        return mine[0]
+
+    def decide(self, work: Callable[[], T], choose: Callable[[list[T]], R], what: str) -> R:
+        """Run `work` on every rank and `choose` on rank 0, with all the results. Every rank gets the choice."""
+        own: Exception | None = None
+        try:
+            posted = pickle.dumps((what, work(), None))
+        except Exception as error:
+            own, posted = error, pickle.dumps((what, None, _describe(error)))
+        self._round += 1
+        try:
+            choice, failure = pickle.loads(self._exchange(f"{self._round}/", posted, choose, what))
+        except RuntimeError as error:  # torch's store errors
+            advice = "The rank or launcher that hosts the store has ended. Look for the first error in its log."
+            cause = f"lost contact with the other ranks while {what}: {str(error).splitlines()[0]}"
+            raise ShardwrightError(cause, advice=advice, code="ranks-lost") from own or error
+        if failure:
+            kind, cause, details = failure
+            raise kind(cause, **details) from own
+        return choice  # type: ignore[no-any-return]
+
+    def _exchange(self, base: str, posted: bytes, choose: Callable[[list[Any]], Any], what: str) -> bytes:
+        store, ranks = self._store, range(self._world_size)
+        self._post(f"{base}{self._rank}", posted)
+        if store.add(f"{base}posted", 1) == self._world_size:
+            store.set(f"{base}go", "1")
+        if not self._await(base + ("go" if self._rank == 0 else "verdict"), self.timeout):
+            self._give_up(base, what)
+        elif self._rank == 0 and not store.check([f"{base}verdict"]):
+            self._post(f"{base}answer", _answer([self._fetch(f"{base}{rank}") for rank in ranks], choose))
+            store.compare_set(f"{base}verdict", "", "answer")
+        verdict = store.get(f"{base}verdict").decode()
+        answer = self._fetch(base + verdict)
+        if store.add(f"{base}read", 1) == self._world_size:
+            store.set(f"{base}over", "1")
+        # Rank 0 may host the store, so it leaves last. After a timeout the keys stay, for the ranks that are late.
+        if self._rank == 0 and self._await(f"{base}over", self.timeout if verdict == "answer" else 1):
+            for name in (*ranks, "answer"):
+                self._delete(f"{base}{name}")
+            for name in ("posted", "go", "verdict", "read", "over"):
+                store.delete_key(base + name)
+        return answer
+
+    def _give_up(self, base: str, what: str) -> None:
+        """Propose a timeout as the answer. The first proposal stands, so all ranks fail alike or none does."""
+        if not self._store.check([f"{base}verdict"]):
+            late = [rank for rank in range(self._world_size) if not self._store.check([f"{base}{rank}"])] or [0]
+            error = ShardwrightError(
+                f"{_ranks(late)} did not answer within {self.timeout:g} s while {what}",
+                advice="Every rank must make this call. If it is only slow, raise attach's timeout.",
+                code="ranks-late",
+            )
+            self._post(f"{base}late{self._rank}", pickle.dumps((None, _describe(error))))
+            self._store.compare_set(f"{base}verdict", "", f"late{self._rank}")
+            self._store.set(f"{base}go", "1")
+
+    def _await(self, key: str, timeout: float) -> bool:
+        start = time.monotonic()
+        while not self._store.check([key]):
+            waited = time.monotonic() - start
+            if waited > timeout:
+                return False
+            time.sleep(min(_LONGEST_NAP, 0.0002 + waited / 16))
+        return True
+
+    def _post(self, key: str, data: bytes) -> None:
+        starts = range(_PIECE, len(data), _PIECE)
+        for index, start in enumerate(starts):
+            self._store.set(f"{key}+{index}", data[start : start + _PIECE])
+        self._store.set(key, len(starts).to_bytes(4, "big") + data[:_PIECE])
+
+    def _fetch(self, key: str) -> bytes:
+        first = self._store.get(key)
+        more = range(int.from_bytes(first[:4], "big"))
+        return b"".join([first[4:], *(self._store.get(f"{key}+{index}") for index in more)])
+
+    def _delete(self, key: str) -> None:
+        self._store.delete_key(key)
+        index = 0
+        while self._store.delete_key(f"{key}+{index}"):
+            index += 1
+
+
+_Failure = tuple[type[ShardwrightError], str, dict[str, Any]]
+
+
+def _describe(error: Exception) -> _Failure:
+    if isinstance(error, ShardwrightError):
+        kind = type(error) if type(error).__module__ == ShardwrightError.__module__ else ShardwrightError
+        return kind, error.cause, {"file": error.file, "advice": error.advice, "code": error.code}
+    return ShardwrightError, f"{type(error).__name__}: {error}", {"advice": "That rank's log has the traceback."}
+
+
+def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> bytes:
+    try:
+        whats, values, failures = zip(*map(pickle.loads, posted), strict=True)
+        if failed := [rank for rank, failure in enumerate(failures) if failure]:
+            kind, cause, details = failures[failed[0]]
+            if len(failed) < len(posted) or any(failure != failures[0] for failure in failures):
+                also = f"; {_ranks(failed[1:])} failed too" if failed[1:] else ""
+                cause = f"{cause} (on rank {failed[0]}, while {whats[failed[0]]}{also})"
+            return pickle.dumps((None, (kind, cause, details)))
+        return pickle.dumps((choose(list(values)), None))
+    except Exception as error:
+        return pickle.dumps((None, _describe(error)))
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
