@@ -1,0 +1,81 @@
+"""The global batch of a save, and how another number of ranks can keep it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardwright.containers.inert import as_dict, is_dict
+from shardwright.layouts.model_file import ModelFile
+from shardwright.runs.ds_config import DeepSpeedConfig
+from shardwright.text import counted
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each of `ranks` takes `micro` samples at a time, `accumulation` times in each step."""
+
+    micro: int
+    accumulation: int
+    ranks: int
+
+    @property
+    def total(self) -> int:
+        return self.micro * self.accumulation * self.ranks
+
+    def __str__(self) -> str:
+        return f"{counted(self.ranks, 'rank')} x micro-batch {self.micro} x accumulation {self.accumulation}"
+
+
+def saved_config(model: ModelFile) -> DeepSpeedConfig | None:
+    """The job's config. None if the job was given a path, since DeepSpeed then saves only the path."""
+    saved = model.state.get("ds_config")
+    return DeepSpeedConfig(as_dict(saved), str(model.place)) if is_dict(saved) else None
+
+
+def saved_batch(model: ModelFile, micro: int | None = None) -> Batch | None:
+    """How the job made its batch, or None if the file cannot tell.
+
+    Without a config the counters give only the total. It then counts as one micro-batch, unless `micro` is known.
+    """
+    config, ranks = saved_config(model), max(model.world_size, 1)
+    total = accumulation = None
+    if config:
+        total, accumulation = _positive(config.train_batch_size), _positive(config.gradient_accumulation_steps)
+        micro = _positive(config.micro_batch_size) or micro
+        if micro and not total:
+            return Batch(micro, accumulation or 1, ranks)
+    samples = _positive(model.state.get("global_samples"))
+    if not total and samples and model.step > 0 and samples % model.step == 0:
+        total = samples // model.step
+    if not total:
+        return None
+    if micro and accumulation and total % (micro * accumulation) == 0:  # sequence-parallel ranks share their samples
+        return Batch(micro, accumulation, total // (micro * accumulation))
+    micro = micro or total // (ranks * (accumulation or 1))
+    return Batch(micro, total // (micro * ranks), ranks) if micro and total % (micro * ranks) == 0 else None
+
+
+def advise(old: Batch, ranks: int, micro: int | None = None) -> Batch:
+    """The batch for `ranks` with the old total, or else the nearest total.
+
+    The micro-batch is the largest that fits, and no larger than `micro` (default: the old one), since memory limits it.
+    """
+    each = max((2 * old.total + ranks) // (2 * ranks), 1)
+    size = next(size for size in range(min(micro or old.micro, each, 1 << 20), 0, -1) if each % size == 0)
+    return Batch(size, each // size, ranks)
+
+
+def consequences(old: Batch, new: Batch) -> str | None:
+    """What changes for the run when the total does. None if it stays."""
+    if new.total == old.total:
+        return None
+    return (
+        f"The global batch changes from {old.total:,} to {new.total:,} samples. A job that finds its place in the data "
+        f"from the step count will {'skip' if new.total > old.total else 'repeat'} samples once, and a step holds "
+        f"other samples than before. A schedule set in steps now covers {new.total / old.total:.0%} as many samples; "
+        "one set in epochs gets another length, so the learning rate jumps."
+    )
+
+
+def _positive(value: object) -> int | None:
+    return value if type(value) is int and value > 0 else None
