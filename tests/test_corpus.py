@@ -6,46 +6,39 @@ from safetensors.torch import load_file
 import shardwright
 from tests.cases import all_cases, assert_identical, case, each_case
 
-OTHER_LAYOUTS = {
-    "universal": "universal",
-    "moe": "MoE",
-    "pipe": "pipeline",
-    "autotp": "tensor-parallel",
-    "nvme": "NVMe",
-}
 UNDECIDABLE = "ds0.3.16-z3-fp16-w3"
-PLAIN = [c for c in all_cases() if not c.has(*OTHER_LAYOUTS, "lora", UNDECIDABLE)]
+READABLE = [c for c in all_cases() if not c.has("lora", UNDECIDABLE)]
 
 
-@each_case(PLAIN)
+def as_named(tensors):
+    """A pipeline's truth has the optimizer's name for the tied module, which is layers 0 and 4."""
+    return {key.replace("tied_modules.embed", layer): value for key, value in tensors.items() for layer in "04"}
+
+
+@each_case(READABLE)
 def test_export_equals_the_truth(case, tmp_path):
     by_number = case.has("z0-fp32")
     out = tmp_path / "model.safetensors"
     result = shardwright.export(case.checkpoint, out, optimizer=not by_number, allow_missing=case.lacks_frozen)
-    assert_identical(load_file(out), case.weights())
+    assert_identical(load_file(out), as_named(case.weights()))
     if not by_number:
-        assert_identical(load_file(tmp_path / "optimizer.safetensors"), case.state())
-    assert bool(result.unchecked) == case.has("legacy")
+        assert_identical(load_file(tmp_path / "optimizer.safetensors"), as_named(case.state()))
+    assert bool(result.unchecked) == case.has("legacy", "nvme")
 
 
-@each_case(PLAIN)
+@each_case(READABLE)
 def test_handle_gives_the_facts_and_the_values(case):
     checkpoint = shardwright.open_checkpoint(case.checkpoint)
-    for fact in ("stage", "world_size", "step", "tag", "tied"):
+    for fact in ("stage", "step", "tag", "tied"):
         assert getattr(checkpoint, fact) == case.facts[fact]
-    for name, value in case.weights().items():
+    model_parallel = case.facts.get("tensor_parallel_size", 1) * case.facts.get("pipeline_parallel_size", 1)
+    assert checkpoint.world_size == case.facts["world_size"] // model_parallel
+    for name, value in as_named(case.weights()).items():
         assert (checkpoint.weights[name].numpy() == value.numpy()).all()
         assert checkpoint.weights[name].torch().to(value.dtype).equal(value)
     for name, state in checkpoint.optimizer_state.items():
         for key, tensor in state.items():
-            assert tensor.torch().float().equal(case.truth[f"{key}/{name}"])
-
-
-@each_case([c for c in all_cases() if c.has(*OTHER_LAYOUTS)])
-def test_other_layouts_are_refused_by_name(case):
-    name = next(name for word, name in OTHER_LAYOUTS.items() if case.has(word))
-    with pytest.raises(shardwright.UnsupportedError, match=name):
-        shardwright.open_checkpoint(case.checkpoint)
+            assert tensor.torch().float().equal(as_named(case.truth)[f"{key}/{name}"])
 
 
 def test_files_that_do_not_say_enough_are_refused():

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from shardwright.containers.torch_reader import TorchFile, open_torch_file
 from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.storage.places import Place
-from shardwright.text import counted, format_ranks
+from shardwright.text import counted, format_ranks, some
 
 #: More ranks than this in a file or its name is damage, not a job.
 MOST_RANKS = 1 << 20
@@ -20,12 +20,20 @@ _MODEL = re.compile(rf"(?:zero_pp_rank_(?P<rank>\d{{1,6}})_)?mp_rank_(?P<mp>\d+)
 _OPTIMIZER = re.compile(
     rf"(?P<bf16>bf16_)?zero_pp_rank_(?P<rank>\d{{1,6}})_mp_rank_(?P<mp>\d+)_?optim_states\.pt{_COPY}"
 )
+_LAYER = re.compile(rf"layer_(?P<layer>\d{{1,6}})(?:-model_(?P<mp>\d{{1,6}}))?-model_states\.pt{_COPY}")
+_EXPERT = re.compile(
+    rf"(?:layer_(?P<layer>\d{{1,6}})_)?expert_(?P<expert>\d{{1,6}})_mp_rank_(?P<mp>\d+)_model_states\.pt{_COPY}"
+)
+_EXPERT_OPTIMIZER = re.compile(rf"expp_rank_(?P<rank>\d{{1,6}})_mp_rank_(?P<mp>\d+)_optim_states\.pt{_COPY}")
 _OTHER = re.compile(rf"(?:layer_\d+[-_]|expert_\d+_|expp_rank_\d+_).*_states\.pt{_COPY}")
 
 
-def model_file_name(rank: int | None) -> str:
+UNIVERSAL_FOLDER, SWAP_FOLDER = "zero", "offloaded_tensors"
+
+
+def model_file_name(rank: int | None, mp_rank: int = 0) -> str:
     """`rank` is None below stage 3, where one file serves all ranks."""
-    return f"{'' if rank is None else f'zero_pp_rank_{rank}_'}mp_rank_00_model_states.pt"
+    return f"{'' if rank is None else f'zero_pp_rank_{rank}_'}mp_rank_{mp_rank:02}_model_states.pt"
 
 
 def optimizer_file_name(rank: int, bf16: bool) -> str:
@@ -44,6 +52,14 @@ class Shards:
     model: Place | None = None  # stages 0 to 2
     rank_models: dict[int, Place] = field(default_factory=dict)  # stage 3
     optimizers: dict[bool, dict[int, Place]] = field(default_factory=dict)  # by whether the name has "bf16_"
+    experts: dict[tuple[int | None, int], Place] = field(default_factory=dict)  # by layer (None before 0.6), expert
+    expert_optimizers: dict[int, Place] = field(default_factory=dict)  # without ZeRO, by expert-parallel rank
+    mp_rank: int = 0
+    sequence_parallel: bool = False  # gathered from the files of several "mp" ranks
+
+    def files(self) -> list[Place]:
+        numbered = (self.rank_models, *self.optimizers.values(), self.experts, self.expert_optimizers)
+        return [*([self.model] if self.model else ()), *(place for each in numbered for place in each.values())]
 
 
 @dataclass
@@ -52,24 +68,67 @@ class TagFolder:
 
     folder: Place
     groups: dict[int, Shards]  # by model-parallel rank
-    others: list[Place]  # everything else, stray files included
+    others: list[Place]  # what is no part of any layout that we know
+    layers: dict[int, dict[int, Place]] = field(default_factory=dict)  # a pipeline's: by tensor-parallel rank, layer
+    universal: Place | None = None
+    offloaded: Place | None = None
 
     @classmethod
     def scan(cls, folder: Place) -> TagFolder:
         found = cls(folder, {}, [])
         for entry in folder.iterdir():  # sorted, so a plain name comes before its FastPersist copies
-            match = _MODEL.fullmatch(entry.name) or _OPTIMIZER.fullmatch(entry.name)
-            if match is None:
-                found.others.append(entry)
-                continue
-            shards = found.groups.setdefault(int(match["mp"]), Shards(folder))
-            if match.re is _OPTIMIZER:
-                shards.optimizers.setdefault(bool(match["bf16"]), {}).setdefault(int(match["rank"]), entry)
-            elif match["rank"]:
-                shards.rank_models.setdefault(int(match["rank"]), entry)
-            else:
-                shards.model = shards.model or entry
+            found._add(entry)
         return found
+
+    def _add(self, entry: Place) -> None:
+        patterns = (_MODEL, _OPTIMIZER, _LAYER, _EXPERT, _EXPERT_OPTIMIZER)
+        match = next(filter(None, (pattern.fullmatch(entry.name) for pattern in patterns)), None)
+        if match is None:
+            if entry.name == UNIVERSAL_FOLDER and entry.is_dir():
+                self.universal = entry
+            elif entry.name == SWAP_FOLDER and entry.is_dir():
+                self.offloaded = entry
+            else:
+                self.others.append(entry)
+            return
+        mp_rank = int(match["mp"] or 0)
+        if match.re is _LAYER:
+            self.layers.setdefault(mp_rank, {}).setdefault(int(match["layer"]), entry)
+            return
+        shards = self.groups.setdefault(mp_rank, Shards(self.folder, mp_rank=mp_rank))
+        if match.re is _OPTIMIZER:
+            shards.optimizers.setdefault(bool(match["bf16"]), {}).setdefault(int(match["rank"]), entry)
+        elif match.re is _EXPERT:
+            shards.experts.setdefault((int(match["layer"]) if match["layer"] else None, int(match["expert"])), entry)
+        elif match.re is _EXPERT_OPTIMIZER:
+            shards.expert_optimizers.setdefault(int(match["rank"]), entry)
+        elif match["rank"]:
+            shards.rank_models.setdefault(int(match["rank"]), entry)
+        else:
+            shards.model = shards.model or entry
+
+    @property
+    def plain(self) -> bool:
+        """Whether the names are those of a job that was split by data alone, and kept its state in memory."""
+        experts = any(shards.experts or shards.expert_optimizers for shards in self.groups.values())
+        return not (set(self.groups) - {0} or experts or self.layers or self.universal or self.offloaded)
+
+    def files(self) -> list[Place]:
+        """Every `torch.save` file of the save that is there."""
+        shards = [place for shards in self.groups.values() for place in shards.files()]
+        layers = [place for layers in self.layers.values() for place in layers.values()]
+        return [*shards, *layers, *_below(self.universal, ".pt")]
+
+    def swap_files(self) -> list[Place]:
+        """The NVMe state. These are raw bytes, with no checksum."""
+        return _below(self.offloaded, ".swp")
+
+
+def _below(folder: Place | None, suffix: str) -> list[Place]:
+    """The files in a folder and in the folders that it holds."""
+    entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")] if folder else []
+    entries = [inner for entry in entries for inner in (entry.iterdir() if entry.is_dir() else [entry])]
+    return [entry for entry in entries if entry.name.endswith(suffix) and not entry.name.startswith(".")]
 
 
 def require_ranks(files: Mapping[int, Place], world_size: int, folder: Place, kind: str) -> list[Place]:
@@ -94,12 +153,25 @@ def missing_shards(folder: Place, kind: str, ranks: list[int], world_size: int, 
     )
 
 
+def missing_files(folder: Place, what: str, names: Collection[str]) -> DamagedError:
+    """`what` is a kind of file, as in "expert file"."""
+    return DamagedError(
+        f"{counted(len(names), what)} are missing ({some(names, 5)})"
+        if len(names) > 1
+        else f"the {what} {some(names)} is missing",
+        file=folder,
+        advice="If the job had no shared filesystem, the rest is on its other nodes: copy it here.",
+        code="shards-missing",
+    )
+
+
 def open_shard(place: Place) -> TorchFile:
     """Open a rank's file, and refuse one that was saved under another rank's name."""
     file = open_torch_file(place)
-    for pattern in (_MODEL, _OPTIMIZER):
+    for pattern in (_MODEL, _OPTIMIZER, _LAYER, _EXPERT, _EXPERT_OPTIMIZER):
         then, now = pattern.fullmatch(f"{file.saved_as}.pt"), pattern.fullmatch(place.name)
-        if then and now and now["rank"] and then["rank"] and then.group("rank", "mp") != now.group("rank", "mp"):
+        numbers = [key for key in pattern.groupindex if key != "bf16"]
+        if then and now and any(then[key] and now[key] and then[key] != now[key] for key in numbers):
             advice = "Give the files their original names, or copy them again."
             raise DamagedError(f"was saved as {file.saved_as}.pt", file=place, advice=advice, code="shards-mixed")
     return file

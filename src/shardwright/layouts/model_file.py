@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ ENGINE_KEYS = frozenset(
         *("param_shapes", "frozen_param_shapes", "frozen_param_fragments", "shared_params"),
         *("global_steps", "skipped_steps", "global_samples", "dp_world_size", "mp_world_size"),
         *("csr_tensor_module_names", "sparse_tensor_module_names", "ds_config", "ds_version"),
-        *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
+        *("checkpoint_parallel_dimensions", "universal_checkpoint_info", "ds_autoep_layers"),
     )
 )
 
@@ -38,6 +39,14 @@ class ModelFile:
             self.step = as_int(self.state["global_steps"])
         version = self.state.get("ds_version")
         self.version = version if isinstance(version, str) else None
+
+    def with_module(self, module: dict[str, Any]) -> ModelFile:
+        """The same file with another state dict, for layouts that keep part of it in other files."""
+        other = copy.copy(self)
+        other.module = module
+        for derived in ("views", "precision"):
+            other.__dict__.pop(derived, None)
+        return other
 
     @cached_property
     def release(self) -> tuple[int, ...]:

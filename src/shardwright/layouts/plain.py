@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,14 +17,13 @@ from shardwright.containers.pickled_tensors import View, as_tensor, as_view
 from shardwright.layouts.contents import Group, Trained
 from shardwright.layouts.model_file import ModelFile
 from shardwright.layouts.optimizer_files import is_scalar
+from shardwright.layouts.samples import sample
 from shardwright.storage.sinks import Sink
 from shardwright.tensors import Tensor
 from shardwright.text import counted
 from shardwright.transfer.casts import cast
-from shardwright.transfer.executor import Move, read, run
+from shardwright.transfer.executor import Move, run
 from shardwright.transfer.sources import Slice, Summed
-
-_SAMPLE = 4096  # bytes that nearly always tell two weights apart
 
 
 @dataclass(eq=False)
@@ -72,6 +71,29 @@ def read_plain(model: ModelFile, saved: Any, prove: bool) -> Trained:
             f"{counted(len(lost), 'fp32 master')} cannot be told apart by value; the 16-bit weights stand in for them."
         )
     return trained
+
+
+def read_copied(
+    model: ModelFile, saved: Sequence[Any], prove: bool, may_tie: Callable[[str], bool]
+) -> tuple[ModelFile, list[Trained]]:
+    """Several optimizers, for a state dict whose tensors were each copied before saving, which hides the ties.
+
+    Equal matrices are taken as tied if that leaves exactly one master for them in an optimizer, and none with two.
+    """
+    candidates = [(view.tensor(), {name: view}) for name, view in model.views.items() if len(view.shape) > 1]
+    entries: list[_Entry] = [(tensor, views) for tensor, views in candidates if all(map(may_tie, views))]
+    alike = _narrow(_narrow([entries] if prove else [], lambda t: (t.dtype, t.shape), True), sample, True)
+    ties = [
+        [name for _, views in same if isinstance(views, dict) for name in views]
+        for same in _narrow(alike, _checksum, True)
+    ]
+    while True:
+        tied = model.with_module(model.module | {name: model.module[names[0]] for names in ties for name in names})
+        found = [read_plain(tied, each, prove) for each in saved]
+        proved = [names for names in ties if any(names[0] in trained.masters for trained in found)]
+        if proved == ties:
+            return tied, found
+        ties = proved
 
 
 def _slots(wrapper: Mapping[str, Any], trained: Trained) -> list[_Slot]:
@@ -140,7 +162,7 @@ def _match_masters(slots: list[_Slot], weights: Mapping[str, View], flat: bool) 
         ]
     dtypes = {tensor.dtype for tensor, _ in candidates}
     entries: list[_Entry] = [*candidates, *((cast(s.master, dtype), s) for s in slots if s.master for dtype in dtypes)]
-    for alike in _narrow(_narrow([entries], lambda tensor: (tensor.dtype, tensor.shape), always=True), _sample, True):
+    for alike in _narrow(_narrow([entries], lambda tensor: (tensor.dtype, tensor.shape), always=True), sample, True):
         for same in _narrow([alike], _checksum, always=False):
             owners = [owner for _, owner in same]
             if len(owners) == 2 and isinstance(owners[0], dict) and isinstance(owners[1], _Slot):
@@ -161,10 +183,6 @@ def _narrow(classes: Iterable[list[_Entry]], key: Callable[[Tensor], Hashable], 
             parts[key(entry[0]) if always or len(entries) > 2 else None].append(entry)
         narrowed += [part for part in parts.values() if len(part) > 1]
     return narrowed
-
-
-def _sample(tensor: Tensor) -> bytes:
-    return bytes(read(Slice(tensor.source, 0, min(tensor.nbytes, _SAMPLE))))
 
 
 def _checksum(tensor: Tensor) -> int:
