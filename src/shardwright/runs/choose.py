@@ -35,7 +35,7 @@ def choose_save(place: Place, tag: str | None = None) -> Choice:
     if not saves:
         advice = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
         raise NotFoundError("holds no DeepSpeed checkpoint", file=place, advice=advice)
-    _refuse_several_runs(place, saves)
+    refuse_several_runs(place, saves)
     return _by_latest(saves[-1].root) or Choice(saves[-1], "the highest step" if saves[1:] else "the only save")
 
 
@@ -107,13 +107,8 @@ def _offer(saves: list[Save]) -> str:
     return f"Choose one of the saves that are there with --tag: {some([save.tag for save in saves], 5)}."
 
 
-def _refuse_several_runs(place: Place, saves: list[Save]) -> None:
+def refuse_several_runs(place: Place, saves: list[Save]) -> None:
     """Steps of different runs cannot be compared."""
-    runs = {str(_run_folder(save)) for save in saves}
+    runs = {str(save.run) for save in saves}
     if len(runs) > 1:
         raise NotFoundError("holds the saves of several runs", file=place, advice=f"Name one: {some(sorted(runs))}.")
-
-
-def _run_folder(save: Save) -> Place:
-    one_save_each = save.tag.startswith(_FRAMEWORK_TAGS) or save.root.name.startswith("checkpoint-")
-    return save.root.parent if one_save_each else save.root

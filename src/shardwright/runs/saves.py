@@ -17,6 +17,7 @@ _MOST_DEPTH = 5
 _MOST_FOLDERS = 20_000
 _DEFAULT_TAG = re.compile(r"global_step\d+")
 _FRAMEWORK_ROOT = re.compile(r"checkpoint[-_]\d+")  # Trainer's and Accelerate's
+_OWN_ROOT = re.compile(r"(?:tmp-)?checkpoint[-_]\d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,17 @@ class Save:
     @property
     def tag(self) -> str:
         return self.folder.name
+
+    @property
+    def path(self) -> Place:
+        """What to resume from: the framework's folder for this save alone, or else the tag folder."""
+        own = self.tag == "checkpoint" or self.tag.startswith("pytorch_model") or _OWN_ROOT.match(self.root.name)
+        return self.root if own else self.folder
+
+    @property
+    def run(self) -> Place:
+        """The folder that holds this save and the run's others."""
+        return self.path.parent
 
     @cached_property
     def step(self) -> int | None:

@@ -1,0 +1,226 @@
+"""All that is wrong with one save's structure. `read_contents` stops at the first fault, and this does not."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardwright.containers.inert import as_int, dig
+from shardwright.containers.pickled_tensors import as_number
+from shardwright.containers.torch_reader import interpreting
+from shardwright.containers.weights import weight_files
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.layouts.contents import Contents
+from shardwright.layouts.detect import read_contents
+from shardwright.layouts.files import MOST_RANKS, TagFolder, is_shard_name, open_shard
+from shardwright.layouts.model_file import ModelFile
+from shardwright.runs import manifest as manifests
+from shardwright.runs.health import shard_set
+from shardwright.runs.health.findings import Finding, GoodFor, finding, from_error, good_for
+from shardwright.runs.health.framework_files import TRAINER_STATE, framework_of, resume_findings
+from shardwright.runs.health.proof import check_manifest
+from shardwright.runs.health.thinned import Thinned, read_thinned
+from shardwright.runs.saves import Save
+from shardwright.storage.places import Place
+from shardwright.tensors import BF16
+from shardwright.text import command, counted, some
+from shardwright.transfer.ledger import Record
+
+
+class Survey:
+    """Looks at a save when it is made. Damage goes into `findings`, and is never raised.
+
+    Attributes:
+        model: Any model file that could be read, rank 0's if possible.
+        contents: None if the layout could not be read.
+        manifest: None unless there is one that describes these shards.
+        world_size: The number of data-parallel ranks, or 0 if no file tells.
+        records: What each file that opened stores.
+        broken: The names of the shards that did not open.
+        stale: Shards that an earlier job left under this tag.
+    """
+
+    def __init__(self, save: Save, *, prove: bool = False) -> None:
+        """`prove` is that of `read_contents`."""
+        self.save = save
+        self.findings: list[Finding] = []
+        self.tag = TagFolder(save.folder, {}, [])
+        self.model: ModelFile | None = None
+        self.contents: Contents | None = None
+        self.manifest: manifests.Manifest | None = None
+        self.thinned: Thinned | None = None
+        self.world_size = 0
+        self.records: dict[Place, list[Record]] = {}
+        self.broken: set[str] = set()
+        self.stale: list[Place] = []
+        self.framework = "DeepSpeed"
+        self.earlier = command("latest", save.run)
+        try:
+            self.tag = TagFolder.scan(save.folder)
+            self._look(prove)
+        except ShardwrightError as error:
+            self.findings.append(from_error(error, save.folder, self.earlier, "nothing"))
+
+    @property
+    def good_for(self) -> GoodFor:
+        return good_for(self.findings)
+
+    @property
+    def step(self) -> int | None:
+        return self.model.step if self.model else self.manifest.step if self.manifest else None
+
+    def cost_of(self, file: object) -> GoodFor:
+        """What damage to a file leaves. Below stage 3, the model file has all the weights in the training precision."""
+        whole_model = self.model is not None and not any(shards.rank_models for shards in self.tag.groups.values())
+        return "weights" if whole_model and "optim_states" in str(file).rpartition("/")[2] else "nothing"
+
+    def _look(self, prove: bool) -> None:
+        shards = [entry for entry in self.save.folder.iterdir() if is_shard_name(entry.name)]
+        self.model = self._any_model()
+        refusal = None
+        try:
+            self.contents = read_contents(self.save.folder, prove=prove)
+        except ShardwrightError as error:
+            refusal = error
+        self.framework = framework = framework_of(self.save, self.contents)
+        self.world_size = min(max(self.model.world_size, 0), MOST_RANKS) if self.model else 0
+        faults = [refusal] if refusal else list(self.contents.defects) if self.contents else []
+        if faults and (thinned := read_thinned(self.save)):
+            self._thinned(thinned)
+            return
+        if not shards and not self.contents:
+            self._without_shards()
+            return
+
+        bf16 = self.model is not None and self.model.precision == BF16
+        self.stale = shard_set.stale_files(self.tag, self.world_size, bf16) if self.world_size else []
+        if self.stale:
+            self.findings.append(shard_set.stale_finding(self.stale, self.world_size))
+        stale = {file.name for file in self.stale}
+        universal = self._universal_files()
+        self._open_each([*(file for file in shards if file.name not in stale), *universal])
+        if faults and not universal:
+            self._look_closer(bf16)
+        self.manifest, departures = check_manifest(self.save, self.broken | stale)
+        self._add_new(departures)
+        self._add_new([self._from_fault(fault) for fault in faults])
+        if self.contents:
+            self.findings += self._doubts(self.contents)
+        ranks = self.world_size * max(len(self.tag.groups), 1)
+        self._add_new(list(resume_findings(self.save, framework, self.contents, ranks)))
+
+    def _any_model(self) -> ModelFile | None:
+        for shards in self.tag.groups.values():
+            for place in filter(None, (shards.model, *dict(sorted(shards.rank_models.items())).values())):
+                try:
+                    return ModelFile(place)
+                except ShardwrightError:
+                    continue
+        return None
+
+    def _universal_files(self) -> list[Place]:
+        zero = self.save.folder / "zero"
+        entries = zero.iterdir() if (zero / "optimizer_state.pt").is_file() else []
+        files = [file for entry in entries for file in (entry.iterdir() if entry.is_dir() else [entry])]
+        return [file for file in files if file.name.endswith(".pt") and not file.name.startswith(".")]
+
+    def _open_each(self, files: list[Place]) -> None:
+        steps: dict[Place, dict[str, object]] = {}
+        for place in files:
+            try:
+                file = self.model.file if self.model and str(place) == str(self.model.place) else open_shard(place)
+                with interpreting(place):
+                    self.records[place] = list(file.records())
+                    if (step := dig(file.value, "global_steps")) is not None:
+                        steps[place] = {"step": as_int(step)}
+            except ShardwrightError as error:
+                self.broken.add(place.name)
+                self.findings.append(from_error(error, place, self._remedy(error), self.cost_of(place)))
+        self.findings += shard_set.strangers(steps, self._optimizer_step(), self.earlier, "nothing")
+
+    def _look_closer(self, bf16: bool) -> None:
+        """The layout has one fault, and may have more."""
+        if self.world_size:
+            model = self.model
+            sharded = model is not None and model.state.get("param_shapes") is not None
+            for kind, found in shard_set.missing_ranks(self.save, self.tag, self.world_size, bf16, sharded):
+                usable = kind == "model" and self.contents is not None
+                self.findings.append(replace(found, leaves="weights" if usable else self.cost_of(f"{kind[:5]}_states")))
+        opened = {file.name for file in self.records}
+        for shards in self.tag.groups.values():
+            files = [file for each in shards.optimizers.values() for _, file in sorted(each.items())]
+            facts = shard_set.fingerprints(file for file in files if file.name in opened)
+            self.findings += shard_set.strangers(facts, self.step, self.earlier, self.cost_of("optim_states"))
+
+    def _from_fault(self, fault: ShardwrightError) -> Finding:
+        if isinstance(fault, UnsupportedError):
+            advice = "Its files can be checked against their checksums, but not their tensors or sizes."
+            return finding("unsupported", fault.file or self.save.folder, fault.cause, advice, self.earlier)
+        leaves = "weights" if self.contents else self.cost_of(fault.file)
+        return from_error(fault, self.save.folder, self._remedy(fault), leaves)
+
+    def _add_new(self, findings: list[Finding]) -> None:
+        """One fault shows in several ways. Keep the first, which is the most exact."""
+        files = {each.file for each in self.findings if each.severity == "error"}
+        seen = {each.code for each in self.findings}
+        for each in findings:
+            folder_wide = each.file == str(self.save.folder)
+            repeat = (
+                each.code in seen and ("has no model file" not in each.cause) if folder_wide else each.file in files
+            )
+            if not repeat and not (each.code == "shards-mixed" and "shards-mixed" in seen and not self.manifest):
+                self.findings.append(each)
+
+    def _remedy(self, error: ShardwrightError) -> str:
+        if error.code == "lfs-pointer":
+            return shlex.join(["git", "-C", str(self.save.folder), "lfs", "pull"])
+        return self.earlier
+
+    def _optimizer_step(self) -> int | None:
+        groups = self.contents.trained.groups if self.contents else []
+        try:
+            with interpreting(self.save.folder):
+                steps = [as_number(each.get("step")) for group in groups for each in (group.scalars, group.settings)]
+                return max((int(step) for step in steps if step), default=None)
+        except ShardwrightError:  # the pass over the data finds what is wrong with it
+            return None
+
+    def _doubts(self, contents: Contents) -> Iterator[Finding]:
+        model, weights, step = contents.model, contents.weights, self._optimizer_step()
+        skipped = model.state.get("skipped_steps")
+        least = model.step - (skipped if isinstance(skipped, int) else 0)
+        if step is not None and not self.manifest and not least <= step <= model.step + 1:  # start-up may take a step
+            cause = f"is at step {model.step}, and the optimizer has taken {counted(step, 'step')}"
+            advice = "The files are from different saves, unless the run once resumed without its optimizer state."
+            yield finding("step-mismatch", model.place, cause, advice, self.earlier)
+        if not contents.defects and (weights.frozen_saved is False or weights.missing):
+            names = f" ({some(weights.missing)})" if weights.missing else ""
+            cause = f"frozen weights were left out when it was saved{names}"
+            advice = "That is usual with LoRA. Keep the base model: a resume or a full export takes them from there."
+            fix = command("export", self.save.folder, "OUT", "--base", "MODEL")
+            yield finding("frozen-not-saved", self.save.folder, cause, advice, fix)
+
+    def _thinned(self, thinned: Thinned) -> None:
+        self.thinned, self.contents, file = thinned, None, thinned.file(self.save)
+        cause = f"was reduced to its weights by prune --thin. They are in {file}"
+        fix = self.earlier
+        self.findings.append(finding("thinned", self.save.folder, cause, "Resume from a later save.", fix, "weights"))
+        if (size := file.size()) != thinned.size:
+            cause = f"has {size:,} bytes, and was written with {thinned.size:,}"
+            raise DamagedError(cause, file=file, code="file-cut" if size < thinned.size else "file-corrupt")
+        self.records[file] = [thinned.record(self.save)._replace(file=file)]
+
+    def _without_shards(self) -> None:
+        root, folder = self.save.root, self.save.folder
+        if manifests.unfinished(root) and str(root) == str(self.save.path):
+            cause = "is still being written, or its job died while writing it"
+            advice = "Wait for the job, or use an earlier checkpoint."
+            self.findings.append(finding("save-unfinished", root, cause, advice, self.earlier, "nothing"))
+        elif str(root) == str(folder) and weight_files(root) and (root / TRAINER_STATE).is_file():
+            cause = "has weights and no DeepSpeed shards: it was saved with save_only_model, or they were deleted"
+            advice = "Trainer cannot resume from it. Start a new run from its weights, or use another checkpoint."
+            self.findings.append(finding("save-only-model", root, cause, advice, self.earlier, "weights"))
+        else:
+            advice = "The save stopped before its first shard, or they are on other nodes. Use an earlier checkpoint."
+            raise DamagedError("holds no DeepSpeed shards", file=folder, advice=advice, code="shards-missing")
