@@ -3,6 +3,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from shardwright.cli.main import cli as command_line
+from tests import servers
 
 pytest.register_assert_rewrite("tests.cases")
 
@@ -22,3 +23,16 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch):
+    for name, value in servers.s3_environment(s3_port).items():
+        monkeypatch.setenv(name, value)
+    return servers.Bucket(s3_port)

@@ -12,30 +12,72 @@ if TYPE_CHECKING:
     from shardwright.checkpoint.handle import Checkpoint, open_checkpoint
     from shardwright.checkpoint.lazy import LazyTensor
     from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+    from shardwright.frameworks.attach import Attachment, attach, save_model, wait
+    from shardwright.operations.diff import DiffResult, diff
     from shardwright.operations.export import ExportResult, export
+    from shardwright.operations.gather import GatherResult, gather
+    from shardwright.operations.inspect import InspectResult, inspect
+    from shardwright.operations.latest import LatestResult, latest
     from shardwright.operations.load_into import LoadResult, load_into
+    from shardwright.operations.prune import PruneResult, prune
+    from shardwright.operations.reshard import ReshardResult, reshard
+    from shardwright.operations.verify import VerifyResult, verify
+    from shardwright.preflight.doctor import DoctorResult, doctor
+    from shardwright.preflight.status import StatusResult, status
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attachment",
     "Checkpoint",
     "DamagedError",
+    "DiffResult",
+    "DoctorResult",
     "ExportResult",
+    "GatherResult",
+    "InspectResult",
+    "LatestResult",
     "LazyTensor",
     "LoadResult",
+    "PruneResult",
+    "ReshardResult",
     "ShardwrightError",
+    "StatusResult",
     "UnsupportedError",
+    "VerifyResult",
+    "attach",
+    "diff",
+    "doctor",
     "export",
+    "gather",
+    "inspect",
+    "latest",
     "load_into",
     "open_checkpoint",
+    "prune",
+    "reshard",
+    "save_model",
+    "status",
+    "verify",
+    "wait",
 ]
 
 _HOMES = {
     "checkpoint.handle": ("Checkpoint", "open_checkpoint"),
     "checkpoint.lazy": ("LazyTensor",),
     "errors": ("DamagedError", "ShardwrightError", "UnsupportedError"),
+    "frameworks.attach": ("Attachment", "attach", "save_model", "wait"),
+    "operations.diff": ("DiffResult", "diff"),
     "operations.export": ("ExportResult", "export"),
+    "operations.gather": ("GatherResult", "gather"),
+    "operations.inspect": ("InspectResult", "inspect"),
+    "operations.latest": ("LatestResult", "latest"),
     "operations.load_into": ("LoadResult", "load_into"),
+    "operations.prune": ("PruneResult", "prune"),
+    "operations.reshard": ("ReshardResult", "reshard"),
+    "operations.verify": ("VerifyResult", "verify"),
+    "preflight.doctor": ("DoctorResult", "doctor"),
+    "preflight.status": ("StatusResult", "status"),
 }
 
 

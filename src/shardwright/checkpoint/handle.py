@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from shardwright.checkpoint.lazy import LazyTensor
@@ -60,12 +60,15 @@ class Checkpoint:
         return f"Checkpoint({self.path!r}, stage={self.stage}, world_size={self.world_size}, step={self.step})"
 
 
-def open_checkpoint(path: str | os.PathLike[str], *, tag: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    path: str | os.PathLike[str], *, tag: str | None = None, also: Sequence[str | os.PathLike[str]] = ()
+) -> Checkpoint:
     """Open a run folder, a checkpoint folder, a tag folder or a shard. Needs neither torch nor DeepSpeed.
 
-    The save is the one named by `tag`, else by `latest`, else the one with the highest step.
+    The save is the one named by `tag`, else by `latest`, else the one with the highest step. `also` are
+    folders with more of its shards.
     """
-    return Checkpoint(open_save(path, tag))
+    return Checkpoint(open_save(path, tag, also=also))
 
 
 class _NotThereError(MissingWeightsError, KeyError):

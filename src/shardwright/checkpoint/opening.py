@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shardwright.errors import DamagedError, ShardwrightError
@@ -12,9 +11,8 @@ from shardwright.layouts.contents import Contents
 from shardwright.layouts.detect import read_contents
 from shardwright.runs.choose import choose_save
 from shardwright.runs.saves import Save, list_saves
-from shardwright.storage.places import Place, locate
-
-Where = str | os.PathLike[str] | Place
+from shardwright.storage.addresses import Where, locate
+from shardwright.storage.places import Place
 
 
 @dataclass(frozen=True)
@@ -27,9 +25,11 @@ class Opened:
     contents: Contents
 
 
-def open_save(where: Where, tag: str | None = None, *, tolerate_defects: bool = False) -> Opened:
+def open_save(
+    where: Where, tag: str | None = None, *, also: Sequence[Where] = (), tolerate_defects: bool = False
+) -> Opened:
     """Open the save that a path means. If it is damaged, fail: another is named, never taken in its place."""
-    given = locate(where)
+    given = locate(where, also)
     with naming_a_whole_save(given):
         save, reason = choose_save(given, tag)
     with naming_a_whole_save(given, save):

@@ -12,3 +12,6 @@ tag = click.option(
     "--tag", metavar="TAG", help="The save to take. Default: what `latest` names, else the highest step."
 )
 force = click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+also = click.option(
+    "--also", metavar="SOURCE", multiple=True, help="Another folder or host:path with more of the shards. Repeatable."
+)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import click
 
+from shardwright.cli.launcher import as_team
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.text import printable
 
@@ -26,9 +27,12 @@ class Output:
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
+        self.speaks = True  # in a team, only rank 0 prints results and notes
 
     def result(self, result: Any, lines: Iterable[str]) -> None:
         """A dataclass as JSON, or else `lines`."""
+        if not self.speaks:
+            return
         if self.as_json:
             self._json(dataclasses.asdict(result))
         else:
@@ -36,11 +40,12 @@ class Output:
                 click.echo(printable(line))
 
     def note(self, text: str, label: str = "Note") -> None:
-        click.echo(f"{click.style(label + ':', fg='yellow')} {printable(text)}", err=True)
+        if self.speaks:
+            click.echo(f"{click.style(label + ':', fg='yellow')} {printable(text)}", err=True)
 
     def fail(self, error: ShardwrightError, status: int) -> NoReturn:
         with contextlib.suppress(OSError):  # the terminal may be gone
-            if self.as_json:
+            if self.as_json and self.speaks:
                 self._json({"error": {key: getattr(error, key) for key in ("code", "file", "cause", "advice")}})
             click.echo(f"{click.style('Error:', fg='red', bold=True)} {printable(error.summary)}", err=True)
             if error.advice:
@@ -67,5 +72,17 @@ def with_output(function: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt as interrupt:
             stopped = ShardwrightError("interrupted", advice="Nothing is left half written.", code="interrupted")
             output.fail(stopped, 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
+
+    return command
+
+
+def in_a_team(function: Callable[..., None]) -> Callable[..., None]:
+    """For a command whose work a launcher's processes can share. It goes below `with_output`."""
+
+    @functools.wraps(function)
+    def command(output: Output, **options: Any) -> None:
+        with as_team() as team:
+            output.speaks = team.rank == 0
+            function(output, **options)
 
     return command

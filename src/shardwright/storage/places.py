@@ -6,6 +6,7 @@ import io
 import os
 import stat
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,11 @@ class Place(ABC):
     @abstractmethod
     def read_into(self, offset: int, out: memoryview) -> None:
         """Fill all of `out`, or raise. Safe to call from several threads."""
+
+    @property
+    def layers(self) -> list[Place]:
+        """The places that this one is made of: itself, unless it is an overlay."""
+        return [self]
 
     def read(self, offset: int, size: int) -> bytes:
         buffer = bytearray(size)
@@ -191,6 +197,8 @@ class _Stream(io.RawIOBase):
         return len(out)
 
 
-def locate(where: str | os.PathLike[str] | Place) -> Place:
-    """The place that a user's path stands for."""
-    return where if isinstance(where, Place) else LocalPlace(os.path.expanduser(where))
+def locate(where: str | os.PathLike[str] | Place, also: Sequence[str | os.PathLike[str]] = ()) -> Place:
+    """The place that a user's path stands for. With `also`, those folders' files seem to be in it too."""
+    from shardwright.storage.addresses import locate
+
+    return locate(where, also)

@@ -19,6 +19,9 @@ class Sink:
     then `close`. After a failure anywhere, `abort` comes in place of `close`, or after a `close` that raised.
     """
 
+    #: Set by a sink that can only append: its windows then come one at a time, in order.
+    ordered = False
+
     def open(self, size: int) -> None:
         pass
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from shardwright.storage.sinks import MemorySink, Sink
@@ -36,6 +38,9 @@ def run(
     progress: Progress | None = None,
     total: int | None = None,
     threads: int | None = None,
+    window: int | None = None,
+    lanes: int = 1,
+    settle: bool = True,
 ) -> Ledger:
     """Carry out a plan, then read what is left of each record that it used, so that its checksum is checked.
 
@@ -43,15 +48,20 @@ def run(
         plan: Taken one move at a time if `total` gives its size, so it can be a generator of any length.
         ledger: To share checks between calls.
         partial: The plan is a slice or a filter: leave unchecked the records that it mostly skips.
+        window: A larger multiple of WINDOW, where each read has a high cost.
+        lanes: How many moves take turns, window by window, where their sources are on different hosts.
+        settle: False leaves partly read records to the caller, for when other processes read the rest.
     """
     ledger = ledger or Ledger()
     if total is None:
         plan = list(plan)
         total = sum(move.source.size for move in plan)
-    _Transfer(plan, ledger, total).run(progress, threads)
+    _Transfer(plan, ledger, total, window or WINDOW, lanes).run(progress, threads)
+    if not settle:
+        return ledger
     rest = [Move(Slice(Stored(record), a, b - a), Sink()) for record, a, b in ledger.remainders(partial)]
     if rest:
-        _Transfer(rest, ledger, sum(move.source.size for move in rest)).run(None, threads)
+        _Transfer(rest, ledger, sum(move.source.size for move in rest), WINDOW, 1).run(None, threads)
     return ledger
 
 
@@ -74,11 +84,13 @@ class _Open:
 
     move: Move
     windows_left: int
+    written: int = 0
 
 
 class _Transfer:
-    def __init__(self, plan: Iterable[Move], ledger: Ledger, total: int) -> None:
-        self._windows = self._cut(plan)
+    def __init__(self, plan: Iterable[Move], ledger: Ledger, total: int, window: int, lanes: int) -> None:
+        self._window = window
+        self._windows = self._cut(iter(plan), lanes)
         self._ledger, self._total, self._done = ledger, total, 0
         self._open: set[_Open] = set()
         self._taking, self._counting = threading.Lock(), threading.Lock()
@@ -87,7 +99,7 @@ class _Transfer:
 
     def run(self, progress: Progress | None, threads: int | None) -> None:
         try:
-            if self._total <= WINDOW:
+            if self._total <= self._window:
                 self._work(Reader(self._ledger))
             else:
                 self._run_threads(progress, threads or _default_threads())
@@ -124,17 +136,24 @@ class _Transfer:
         finally:
             finished.set()
 
-    def _cut(self, plan: Iterable[Move]) -> Iterator[tuple[_Open, int]]:
-        for move in plan:
-            starts = range(0, max(move.source.size, 1), WINDOW)
-            opened = _Open(move, len(starts))
-            self._open.add(opened)
-            move.sink.open(move.source.size)
-            for start in starts:
-                yield opened, start
+    def _cut(self, plan: Iterator[Move], lanes: int) -> Iterator[tuple[_Open, int]]:
+        turns: deque[tuple[_Open, range]] = deque()
+        while True:
+            for move in islice(plan, lanes - len(turns)):
+                starts = range(0, max(move.source.size, 1), self._window)
+                opened = _Open(move, len(starts))
+                self._open.add(opened)
+                move.sink.open(move.source.size)
+                turns.append((opened, starts))
+            if not turns:
+                return
+            opened, starts = turns.popleft()
+            if starts[1:]:
+                turns.append((opened, starts[1:]))
+            yield opened, starts[0]
 
     def _work(self, reader: Reader) -> None:
-        buffer = new_buffer(WINDOW)
+        buffer = new_buffer(self._window)
         while not self._stop.is_set():
             with self._taking:
                 taken = next(self._windows, None)
@@ -142,13 +161,16 @@ class _Transfer:
                 return
             opened, start = taken
             source, sink = opened.move
-            size = min(WINDOW, source.size - start)
+            size = min(self._window, source.size - start)
             if size:
                 window = sink.memory(start, size) or buffer[:size]
                 reader.fill(source, start, window)
+                while sink.ordered and opened.written < start:
+                    reader.wait_for_others()
                 sink.write(start, window)
             with self._counting:
                 self._done += size
+                opened.written += size
                 opened.windows_left -= 1
                 last = not opened.windows_left
             if last:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardwright.checksums import Tally, crc32
@@ -67,6 +67,10 @@ class Ledger:
             if not partial or tally.size - tally.covered <= max(tally.covered - before, _TRIFLE):
                 for start, stop in tally.gaps(0, tally.size):
                     yield record, start, stop
+
+    def tallies(self) -> Iterable[tuple[Record, Tally]]:
+        """The records that were read in pieces."""
+        return self._tallies.items()
 
     def unproven_files(self) -> list[str]:
         """Files from which some bytes were used without a check."""

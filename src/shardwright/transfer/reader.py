@@ -72,7 +72,7 @@ class Reader:
         """Let threads that hold earlier windows get on."""
         if self._stop is None:
             raise RuntimeError("a file with checksums in it must be produced from its start")
-        if self._stop.wait(0.0002):
+        if self._stop.wait(0.0005):
             raise StoppedError
 
     def flush(self) -> None:

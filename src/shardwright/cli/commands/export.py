@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, with_output
+from shardwright.cli.output import Output, in_a_team, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.operations.export import export
 from shardwright.text import counted, format_size
@@ -18,6 +18,7 @@ from shardwright.text import counted, format_size
 @options.checkpoint
 @click.argument("out", type=options.PATH)
 @options.tag
+@options.also
 @click.option("--dtype", metavar="fp32|bf16|fp16", default="fp32", help="Default: fp32, the exact master weights.")
 @click.option("--max-shard-size", metavar="SIZE", default="5GB", help="For a folder's files. Default: 5GB.")
 @click.option("--strip-prefix", metavar="PREFIX", help="Export only the inner model under PREFIX, such as lm.")
@@ -40,6 +41,7 @@ from shardwright.text import counted, format_size
 )
 @options.force
 @with_output
+@in_a_team
 def command(output: Output, **arguments: Any) -> None:
     """Write a checkpoint's weights as files that ordinary tools load.
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from shardwright.checkpoint.opening import naming_a_whole_save, open_save
@@ -19,13 +17,15 @@ from shardwright.pretrained.files import read_config
 from shardwright.pretrained.hub import find_model
 from shardwright.pretrained.names import wrapper_prefix
 from shardwright.runs.saves import Save
-from shardwright.storage.commit import check_output, staged
+from shardwright.storage.addresses import Target, target
+from shardwright.storage.commit import check_output
 from shardwright.storage.places import LocalPlace, Place
 from shardwright.tensors import PRECISIONS, DType, Source, Tensor
 from shardwright.text import counted, parse_size, some
 from shardwright.transfer.casts import Cast, cast
-from shardwright.transfer.executor import Move, Progress, run
-from shardwright.transfer.ledger import Ledger
+from shardwright.transfer.executor import Progress
+from shardwright.transfer.outputs import Folder, write_outputs
+from shardwright.transfer.team import TEAM
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ def export(
     out: str | os.PathLike[str],
     *,
     tag: str | None = None,
+    also: Sequence[str | os.PathLike[str]] = (),
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     max_shard_size: int | str = "5GB",
     strip_prefix: str | None = None,
@@ -83,19 +84,19 @@ def export(
     precision, most_bytes = _precision(dtype), parse_size(max_shard_size)
     if tied not in (None, "copy", "drop"):
         raise UsageError(f"{tied!r} is not a way to treat tied weights", advice="Choose copy or drop.")
-    output = Path(os.path.expanduser(out))
-    suffix = output.suffix.lower() if output.suffix.lower() in formats.FILE_SUFFIXES else None
+    output = target(out)
+    suffix = next(filter(output.name.lower().endswith, formats.FILE_SUFFIXES), None)
     state_file = output.parent / formats.OPTIMIZER_FILE if optimizer and suffix else None
-    if state_file == output:
+    if state_file and state_file.name == output.name:
         raise UsageError(f"the optimizer state goes to {state_file}", advice="Give the weights another name.")
 
-    opened = open_save(path, tag, tolerate_defects=allow_missing)
+    opened = open_save(path, tag, also=also, tolerate_defects=allow_missing)
     save, contents = opened.save, opened.contents
     bases: list[Place] = [] if base is None else [LocalPlace(find_model(os.fspath(base)))]
-    for target in filter(None, (output, state_file)):
-        protect_sources(target, save, [*bases, *(file for each in bases for file in weight_files(each))])
-        protect_checkpoints(target)
-        check_output(target, folder=not suffix, force=force)
+    for each_output in filter(None, (output, state_file)):
+        protect_sources(each_output, save, [*bases, *(file for each in bases for file in weight_files(each))])
+        protect_checkpoints(each_output)
+        check_output(each_output, folder=not suffix, force=force)
 
     with naming_a_whole_save(opened.given, save):
         selection = select(contents, strip_prefix)
@@ -113,7 +114,7 @@ def export(
         formats.drop_ties(selection, tied, config)
         converted = _convert(selection, precision)
 
-        outputs: dict[Path, Mapping[str, Source] | Source] = {}
+        outputs: dict[Target, Folder | Source] = {}
         state = formats.optimizer_file(selection, contents, save.folder, allow_missing) if optimizer else None
         if suffix:
             outputs[output] = formats.single_file(selection, contents, suffix)
@@ -121,14 +122,15 @@ def export(
                 outputs[state_file] = state
         else:
             files = formats.folder_files(selection, config, around, precision, most_bytes)
-            outputs[output] = files | ({formats.OPTIMIZER_FILE: state} if state else {})
+            outputs[output] = Folder.of(files | ({formats.OPTIMIZER_FILE: state} if state else {}))
             if not config:
                 selection.notes.append("No config.json was found. For from_pretrained, add --base MODEL.")
-        written, ledger = _write(outputs, force, selection.partial, progress)
+        written, unchecked = write_outputs(outputs, force=force, partial=selection.partial, progress=progress)
 
-    if overflowed := [name for name, t in converted.items() if isinstance(t.source, Cast) and t.source.overflowed]:
+    mine = [name for name, tensor in converted.items() if isinstance(tensor.source, Cast) and tensor.source.overflowed]
+    if overflowed := sorted(set().union(*TEAM.get().share(mine))):
         selection.notes.append(f"Values too large for fp16 became infinite in {some(overflowed)}. bf16 holds them.")
-    if unchecked := ledger.unproven_files():
+    if unchecked:
         selection.notes.append(f"Data from {counted(len(unchecked), 'file')} is unchecked: {some(unchecked, 1)}.")
     return ExportResult(
         source=str(save.folder),
@@ -137,11 +139,11 @@ def export(
         world_size=contents.world_size,
         step=contents.model.step,
         output=str(output),
-        files=tuple(map(str, written)),
+        files=tuple(written),
         dtype=next(name for name, each in PRECISIONS.items() if each == precision),
         tensors=len(selection.tensors),
         parameters=parameters,
-        bytes=sum(source.size for source in written.values()),
+        bytes=sum(written.values()),
         missing=tuple(selection.missing),
         unchecked=tuple(unchecked),
         notes=tuple(selection.notes),
@@ -175,24 +177,3 @@ def _convert(selection: Selection, precision: DType) -> dict[str, Tensor]:
     converted = {tensor: cast(tensor, precision) for tensor in selection.tensors.values()}  # ties stay one tensor
     selection.tensors = {name: converted[tensor] for name, tensor in selection.tensors.items()}
     return selection.tensors
-
-
-def _write(
-    outputs: Mapping[Path, Mapping[str, Source] | Source], force: bool, partial: bool, progress: Progress | None
-) -> tuple[dict[Path, Source], Ledger]:
-    """Nothing appears until all is written and checked, and then the first output appears last."""
-    written: dict[Path, Source] = {}
-    for output, content in outputs.items():
-        written |= {output: content} if isinstance(content, Source) else {output / n: s for n, s in content.items()}
-    size = sum(source.size for source in written.values())
-    with ExitStack() as stack:
-        plan = []
-        for output, content in outputs.items():
-            staging = stack.enter_context(
-                staged(output, folder=not isinstance(content, Source), size=size, force=force)
-            )
-            if isinstance(content, Source):
-                plan.append(Move(content, staging.sink()))
-            else:
-                plan += [Move(source, staging.sink(name)) for name, source in content.items()]
-        return written, run(plan, partial=partial, progress=progress)

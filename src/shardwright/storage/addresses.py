@@ -1,0 +1,81 @@
+"""What a user's text stands for: a local path, `host:path` or a URL."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Union
+
+from shardwright.errors import NotFoundError, UsageError
+from shardwright.storage.places import LocalPlace, Place
+
+if TYPE_CHECKING:
+    from shardwright.storage.objects import ObjectPlace
+
+Where = str | os.PathLike[str] | Place
+#: Where an output can go.
+Target = Union[Path, "ObjectPlace"]
+
+_URL = re.compile(r"[a-zA-Z][\w+.-]*://")
+
+
+def locate(where: Where, also: Where | Sequence[Where] = ()) -> Place:
+    """The place to read. With `also`, the files in those folders seem to be in it too."""
+    others = [also] if isinstance(also, str | os.PathLike | Place) else also
+    if not others:
+        return _place(where)
+    from shardwright.storage.overlay import Overlay, in_parallel
+
+    layers = [_place(each) for each in (where, *others)]
+    return Overlay(in_parallel(_folder, layers))
+
+
+def target(out: str | os.PathLike[str] | Target) -> Target:
+    """The place to write."""
+    if not isinstance(out, str | os.PathLike):
+        return out
+    if isinstance(out, str) and re.match(r"[^/:]+:(~|/(?!/))", out) and not os.path.lexists(out.partition("/")[0]):
+        advice = "Run the command on that host, or write to a local folder or an object store."
+        raise UsageError("an output cannot be written over ssh", file=out, advice=advice)
+    return _object(out) if isinstance(out, str) and _is_url(out) else _local(out)
+
+
+def _place(where: Where) -> Place:
+    if isinstance(where, Place):
+        return where
+    if isinstance(where, str) and _is_url(where):
+        return _object(where)
+    if isinstance(where, str) and ":" in where.partition("/")[0] and not os.path.lexists(where.partition("/")[0]):
+        from shardwright.storage.shell import HOST, Host
+        from shardwright.storage.ssh import SshPlace
+
+        remote = re.fullmatch(f"({HOST}):(.*)", where, re.ASCII | re.DOTALL) or re.fullmatch(
+            "(.*?):(.*)", where, re.DOTALL
+        )
+        assert remote is not None
+        return SshPlace(Host(remote[1]), remote[2])
+    return LocalPlace(_local(where))
+
+
+def _is_url(text: str) -> bool:
+    return bool(_URL.match(text)) and not text.startswith("file://")
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(os.fspath(path).removeprefix("file://")))
+
+
+def _object(url: str) -> ObjectPlace:
+    from shardwright.storage.objects import ObjectPlace
+
+    return ObjectPlace(url)
+
+
+def _folder(place: Place) -> Place:
+    if place.is_dir():
+        return place
+    if place.is_file():
+        return place.parent
+    raise NotFoundError("does not exist", file=place, advice="Check the path.")

@@ -1,0 +1,108 @@
+"""What ssh hosts and object stores have in common: paths that are only text, and answers worth remembering."""
+
+from __future__ import annotations
+
+import copy
+import posixpath
+from abc import abstractmethod
+from typing import NamedTuple, TypeVar
+
+from shardwright.errors import DamagedError
+from shardwright.storage.places import Place
+
+_AHEAD = 16 << 10  # a zip's headers are tiny reads near each other, and each would cost a round trip
+
+R = TypeVar("R", bound="RemotePlace")
+
+
+class Entry(NamedTuple):
+    """`version` changes when the file does."""
+
+    is_dir: bool
+    size: int
+    version: str
+
+
+class RemotePlace(Place):
+    """A place remembers its entry, and a listing gives its children theirs. Make a new place to look again."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._entry: list[Entry | None] = []  # empty until asked
+        self._recent = (0, b"")
+
+    @abstractmethod
+    def _stat(self) -> Entry | None: ...
+
+    @abstractmethod
+    def _list(self) -> dict[str, Entry | None]: ...
+
+    @abstractmethod
+    def _fetch(self, offset: int, out: memoryview) -> None: ...
+
+    def at(self: R, path: str) -> R:
+        """Another path on the same host or store."""
+        other = copy.copy(self)
+        RemotePlace.__init__(other, path)
+        return other
+
+    @property
+    def entry(self) -> Entry | None:
+        if not self._entry:
+            self._entry = [self._stat()]
+        return self._entry[0]
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self: R) -> R:
+        return self.at(posixpath.dirname(self.path))
+
+    def __truediv__(self: R, name: str) -> R:
+        return self.at(posixpath.join(self.path, name))
+
+    def is_dir(self) -> bool:
+        return self.entry is not None and self.entry.is_dir
+
+    def is_file(self) -> bool:
+        return self.entry is not None and not self.entry.is_dir
+
+    def iterdir(self) -> list[Place]:
+        children: list[Place] = []
+        for name, entry in sorted(self._list().items()):
+            if name not in ("", ".", "..") and "/" not in name:
+                child = self / name
+                child._entry = [entry]
+                children.append(child)
+        return children
+
+    def size(self) -> int:
+        if self.entry is None:
+            raise DamagedError("is missing", file=self, code="file-missing")
+        if self.entry.is_dir:
+            raise DamagedError("is not a regular file", file=self, code="not-a-file")
+        return self.entry.size
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        stop = offset + len(out)
+        if not out:
+            return
+        if stop > self.size():
+            raise DamagedError(f"is cut short: it ends before byte {stop:,}", file=self, code="file-cut")
+        if len(out) > _AHEAD // 2 or self.size() <= len(out):
+            self._fetch(offset, out)
+            return
+        start, data = self._recent
+        if not start <= offset <= stop <= start + len(data):
+            # Less in a small file, so that reading ahead never adds much to what is fetched.
+            ahead = max(len(out), min(_AHEAD, self.size() // 256))
+            buffer = bytearray(min(ahead, self.size() - offset))
+            self._fetch(offset, memoryview(buffer))
+            start, data = self._recent = (offset, bytes(buffer))
+        out[:] = data[offset - start : stop - start]
+
+    def _changed(self) -> DamagedError:
+        advice = "Wait until the job or the copy has finished with it, then try again."
+        return DamagedError("changed while it was being read", file=self, advice=advice, code="file-changed")

@@ -1,0 +1,128 @@
+"""The commit protocol on an object store, which cannot rename: data first, and the files that readers look for last."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from shardwright.errors import OutputError
+from shardwright.storage.objects import ObjectPlace
+from shardwright.storage.sinks import Sink
+from shardwright.storage.staging import Staging, already_exists, is_marker
+
+_LEAST_PART, _MOST_PARTS = 8 << 20, 9_000  # S3 takes parts from 5 MiB, and 10,000 of them
+
+
+def part_size(size: int) -> int:
+    return max(_LEAST_PART, -(-size // _MOST_PARTS))
+
+
+class _Upload(Sink):
+    """An object that is not visible until `commit`. With `eager`, closing commits."""
+
+    ordered = True
+
+    def __init__(self, place: ObjectPlace, eager: bool) -> None:
+        self.place, self._eager = place, eager
+        self.committed = False
+        self._file: Any = None
+
+    def open(self, size: int) -> None:
+        fs, path = self.place.fs, self.place.path
+        self._file = self.place.call(lambda: fs.open(path, "wb", block_size=part_size(size), autocommit=False))
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self.place.call(lambda: self._file.write(data), retry=False)  # the driver retries each part
+
+    def close(self) -> None:
+        self.place.call(self._file.close, retry=False)
+        if self._eager:
+            self.commit()
+
+    def commit(self) -> None:
+        if self._file is not None:
+            self.committed = True  # even a request that fails may have arrived
+            self.place.call(self._file.commit, retry=False)
+            self._file = None
+
+    def abort(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(Exception):
+                file.discard()
+            file.closed = True  # or collecting it would upload the rest
+
+
+class ObjectStaging(Staging):
+    def __init__(self, output: ObjectPlace, old: list[str]) -> None:
+        self._output, self._old = output, old
+        self._uploads: list[_Upload] = []
+
+    @property
+    def ticket(self) -> str:
+        return "replacing" if self._old else "new"
+
+    def sink(self, name: str | None = None) -> Sink:
+        place = self._output if name is None else self._output / self._inside(name, self._output)
+        # What is being replaced stays whole until all of the new data has been sent.
+        upload = _Upload(place, eager=name is not None and not self._old and not is_marker(name))
+        self._uploads.append(upload)
+        return upload
+
+    def reopen(self) -> ObjectPlace:
+        """Commits the data. The markers are still held back, so they cannot be read."""
+        self._remove([path for path in self._old if is_marker(path) and path != self._output.path])
+        for upload in self._uploads:
+            if not is_marker(upload.place.name):
+                upload.commit()
+        new = {upload.place.path for upload in self._uploads}
+        self._remove([path for path in self._old if path not in new])
+        self._old = []
+        return self._output.at(self._output.path)
+
+    def publish(self) -> None:
+        self.reopen()
+        for upload in sorted(self._uploads, key=lambda upload: upload.place.name == "latest"):
+            upload.commit()
+
+    def discard(self) -> None:
+        for upload in self._uploads:
+            upload.abort()
+        with contextlib.suppress(Exception):
+            self._remove([upload.place.path for upload in reversed(self._uploads) if upload.committed])
+
+    def _remove(self, paths: list[str]) -> None:
+        for path in paths:  # one by one, because `rm` would take brackets in a name for a pattern
+            self._output.call(lambda path=path: self._output.fs.rm_file(path), absent=lambda: None)  # type: ignore[misc]
+
+
+def check_upload(output: ObjectPlace, *, folder: bool, force: bool) -> list[str]:
+    """Refuse an output that cannot work. Returns the paths of the objects that it would replace."""
+    if "/" not in output.path.strip("/"):
+        raise OutputError("is a whole bucket", file=output, advice="Name a folder or a file inside it.")
+    old: list[str] = output.call(lambda: output.fs.find(output.path), absent=list)
+    if old and (old == [output.path]) == folder:
+        kinds = "a file, and the output is a folder" if folder else "a folder, and the output is a file"
+        raise OutputError(f"is {kinds}", file=output, advice="Choose another name.")
+    if old and not force:
+        raise already_exists(output)
+    return old
+
+
+@contextlib.contextmanager
+def uploading(output: ObjectPlace, old: list[str]) -> Iterator[Staging]:
+    staging = ObjectStaging(output, old)
+    try:
+        yield staging
+        staging.publish()
+    except BaseException:
+        staging.discard()
+        raise
+
+
+def join_upload(output: ObjectPlace, ticket: str) -> Staging:
+    if ticket != "new":
+        cause = "exists, and several processes cannot replace objects safely"
+        raise OutputError(cause, file=output, advice="Delete it first, or choose another name.", code="output-exists")
+    return ObjectStaging(output, [])

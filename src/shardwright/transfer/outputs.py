@@ -1,0 +1,93 @@
+"""Writes a command's outputs, whole or not at all, alone or as one of a team."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardwright.storage.commit import join, staged
+from shardwright.storage.places import Place
+from shardwright.storage.staging import Staging, is_marker
+from shardwright.tensors import Source
+from shardwright.transfer.executor import Move, Progress, run
+from shardwright.transfer.shared_checks import settle
+from shardwright.transfer.team import TEAM
+
+if TYPE_CHECKING:
+    from shardwright.storage.addresses import Target
+
+
+class Folder(NamedTuple):
+    """A folder's files: each one's size by relative name, and a way to make it, so that few exist at a time."""
+
+    sizes: Mapping[str, int]
+    make: Callable[[str], Source]
+
+    @classmethod
+    def of(cls, files: Mapping[str, Source]) -> Folder:
+        return cls({name: source.size for name, source in files.items()}, files.__getitem__)
+
+
+class Written(NamedTuple):
+    """`unchecked` are the source files that gave bytes which no checksum could vouch for."""
+
+    sizes: dict[str, int]
+    unchecked: list[str]
+
+
+def write_outputs(
+    outputs: Mapping[Target, Folder | Source],
+    *,
+    force: bool,
+    partial: bool = False,
+    progress: Progress | None = None,
+    check: Callable[[Place], None] | None = None,
+) -> Written:
+    """Nothing appears until all is written and checked, and then the first output appears last.
+
+    Args:
+        partial: As for the executor.
+        check: Is shown the first output, before that is published.
+    """
+    team = TEAM.get()
+    files: list[tuple[Target, str | None, int]] = []
+    for output, content in outputs.items():
+        sizes = content.sizes.items() if isinstance(content, Folder) else [(None, content.size)]
+        files += [(output, name, size) for name, size in sizes]
+    stagings: dict[Target, Staging] = {}
+    with ExitStack() as stack:
+        with team.together():
+            for output, content in outputs.items() if team.rank == 0 else ():
+                whole = staged(output, folder=isinstance(content, Folder), size=sum(f[2] for f in files), force=force)
+                stagings[output] = stack.enter_context(whole)
+        tickets = team.share([staging.ticket for staging in stagings.values()])[0]
+        # Only whoever started an upload can finish it, and rank 0 publishes.
+        held = [name is None or (isinstance(output, Place) and is_marker(name)) for output, name, _ in files]
+        ranks = team.deal([size for _, _, size in files])
+        mine = [file for file, rank, keep in zip(files, ranks, held, strict=True) if team.rank == (0 if keep else rank)]
+
+        def move(output: Target, name: str | None) -> Move:
+            content = outputs[output]
+            return Move(
+                content.make(str(name)) if isinstance(content, Folder) else content, stagings[output].sink(name)
+            )
+
+        with team.together():
+            if team.rank:
+                stagings = {output: join(output, ticket) for output, ticket in zip(outputs, tickets, strict=True)}
+                stack.push(lambda failure, *_: _discard(stagings.values()) if failure else None)
+            plan = (move(output, name) for output, name, _ in mine)
+            ledger = run(plan, total=sum(f[2] for f in mine), partial=partial, progress=progress, settle=team.size == 1)
+        with team.together():
+            unchecked = ledger.unproven_files() if team.size == 1 else settle(ledger, team, partial)
+        with team.together():
+            if check and team.rank == 0:
+                check(next(iter(stagings.values())).reopen())
+            stack.close()
+    return Written({str(output / name if name else output): size for output, name, size in files}, unchecked)
+
+
+def _discard(stagings: Iterable[Staging]) -> None:
+    for staging in stagings:
+        staging.discard()

@@ -1,0 +1,148 @@
+"""`gather` and `--also`, from folders and from a real OpenSSH server."""
+
+import json
+import shutil
+import zipfile
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import shardwright
+from tests import servers
+from tests.cases import assert_identical, case, snapshot
+from tests.test_export_failures import flip_a_master, from_another_step
+
+ZERO3, TRAINER = case("ds0.20-z3-bf16-w3-frozen"), case("ds0.20-z2-bf16-w2-trainer")
+RANK_1 = "global_step3/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
+AWKWARD = "it's a $(touch hacked) `x`; [*] -run"
+
+
+@pytest.fixture(scope="module")
+def sshd(tmp_path_factory):
+    keys = tmp_path_factory.mktemp("sshd")
+    with servers.ssh_server(keys) as port:
+        yield keys, port
+
+
+@pytest.fixture
+def relay(sshd, tmp_path, monkeypatch):
+    """Every host name leads to the server: "flaky" through the relay, and "down" to a closed port."""
+    keys, port = sshd
+    relay = servers.Relay(port)
+    ports = {"down": servers.free_port(), "flaky": relay.port, "*": port}
+    monkeypatch.setenv("SHARDWRIGHT_SSH", servers.ssh_command(tmp_path, keys, ports))
+    yield relay
+    relay.close()
+
+
+def scatter(whole, folder, nodes):
+    """As a job with one rank on each node leaves it."""
+    for file in (path for path in whole.rglob("*") if path.is_file()):
+        rank = next((r for r in range(nodes) if f"pp_rank_{r}_" in file.name or f"state_{r}." in file.name), 0)
+        copy = folder / f"node{rank}" / file.relative_to(whole)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    return [folder / f"node{rank}" for rank in range(nodes)]
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): data for path, data in snapshot(folder).items() if data is not None}
+
+
+@pytest.mark.parametrize("level", ["", "checkpoint-3", "checkpoint-3/global_step3"])
+def test_from_folders_in_any_order(cli, tmp_path, level):
+    nodes = scatter(TRAINER.checkpoint, tmp_path, 2)
+    result = cli("gather", *(node / level for node in reversed(nodes)), tmp_path / "out")
+    assert files(tmp_path / "out") == files(TRAINER.checkpoint / "checkpoint-3")
+    assert "unproven" in result.stderr
+
+
+def test_over_ssh_with_paths_that_stay_text(cli, tmp_path, relay, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second, third = scatter(ZERO3.checkpoint, tmp_path / AWKWARD, 3)
+    cli("gather", first, f"a:{second}", f"b:{third}/", "out")
+    assert files(tmp_path / "out") == files(ZERO3.checkpoint)
+    cli("export", f"a:{first}", "w.safetensors", "--also", second, "--also", f"b:{third}")
+    assert_identical(load_file("w.safetensors"), ZERO3.weights())
+    assert "not a host name" in cli("gather", "--", "-oProxyCommand=touch hacked:/x", "other", status=2).stderr
+    assert not list(tmp_path.rglob("hacked"))
+
+
+def test_hosts_from_a_hostfile_or_slurm(cli, tmp_path, relay, monkeypatch):
+    nodes = scatter(ZERO3.checkpoint, tmp_path, 3)
+    (tmp_path / "hostfile").write_bytes(b"\xef\xbb\xbf# nodes\r\na slots=8\r\nflaky slots=8\r\n")
+    cli("gather", "--hostfile", tmp_path / "hostfile", *nodes, tmp_path / "newcomer", tmp_path / "one")
+    assert relay.downloaded
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "gpu[01-02]")
+    result = json.loads(cli("gather", "--slurm", *nodes, tmp_path / "two", "--json").stdout)
+    assert all(source.startswith("gpu01:") for source in result["sources"])
+    assert files(tmp_path / "one") == files(tmp_path / "two") == files(ZERO3.checkpoint)
+
+
+def test_an_unreachable_host(cli, tmp_path, relay):
+    error = cli("gather", ZERO3.checkpoint, "down:/run", tmp_path / "out", status=1).stderr
+    assert "down: cannot be reached" in error
+    assert "refused" in error
+    assert not list(tmp_path.glob("*out*"))
+
+
+def test_missing_ranks_are_named(cli, tmp_path):
+    nodes = scatter(ZERO3.checkpoint, tmp_path, 3)
+    assert "ranks 1-2" in cli("gather", nodes[0], tmp_path / "out", status=1).stderr
+    assert not list(tmp_path.glob("*out*"))
+
+
+@pytest.mark.parametrize("spare", [False, True], ids=["only copy", "second copy"])
+def test_pieces_of_different_saves_are_refused(cli, tmp_path, spare):
+    nodes = scatter(ZERO3.checkpoint, tmp_path, 3)
+    from_another_step(nodes[1] / RANK_1)
+    error = cli("gather", *nodes, *[ZERO3.checkpoint] * spare, tmp_path / "out", "--json", status=1).stdout
+    assert json.loads(error)["error"]["code"] == "shards-mixed"
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("damage", [flip_a_master, lambda path: path.write_bytes(path.read_bytes()[:999])])
+def test_a_bad_copy_fails_or_gives_way_to_a_good_one(cli, tmp_path, damage):
+    nodes = scatter(ZERO3.checkpoint, tmp_path, 3)
+    damage(nodes[1] / RANK_1)
+    assert f"node1/{RANK_1}" in cli("gather", *nodes, tmp_path / "out", status=1).stderr
+    assert not (tmp_path / "out").exists()
+    cli("gather", *nodes, ZERO3.checkpoint, tmp_path / "out")
+    assert files(tmp_path / "out") == files(ZERO3.checkpoint)
+
+
+def test_a_cut_transfer_is_taken_up_again(cli, tmp_path, relay):
+    whole = ZERO3.copy_to(tmp_path / "whole")
+    state = torch.load(whole / RANK_1, weights_only=False)
+    torch.save(state | {"ballast": torch.randn(8_000_000)}, whole / RANK_1)
+    first, second, third = scatter(whole, tmp_path, 3)
+    command = ("gather", first, f"flaky:{second}", third, tmp_path / "out", "--json")
+
+    relay.cut_after = 20_000_000
+    assert json.loads(cli(*command, status=1).stdout)["error"]["code"] == "host-unreachable"
+    assert not (tmp_path / "out").exists()
+    (kept,) = tmp_path.glob(".out*/global_step3/bf16_zero_pp_rank_2*")
+    flip_a_master(kept)
+
+    relay.cut_after, relay.cuts = relay.downloaded + relay.uploaded + 10_000_000, 1  # once is no failure
+    assert json.loads(cli(*command).stdout)["reused_bytes"] > 0
+    assert relay.cuts == 0
+    assert files(tmp_path / "out") == files(whole)
+    assert zipfile.ZipFile(tmp_path / "out" / RANK_1).testzip() is None
+    assert not list(tmp_path.glob(".out*"))
+
+
+def test_a_remote_file_that_changes_is_noticed(tmp_path, relay):
+    root = ZERO3.copy_to(tmp_path / "run")
+    checkpoint = shardwright.open_checkpoint(f"a:{root}")
+    (root / RANK_1).write_bytes(b"")
+    with pytest.raises(shardwright.DamagedError, match="changed while"):
+        checkpoint.weights["embed.weight"].numpy()
+
+
+def test_force_never_replaces_a_source(cli, tmp_path):
+    nodes = scatter(ZERO3.checkpoint, tmp_path, 3)
+    before = snapshot(tmp_path)
+    assert "is a source" in cli("gather", *nodes, nodes[1], "--force", status=1).stderr
+    assert snapshot(tmp_path) == before
