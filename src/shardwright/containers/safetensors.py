@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 
 from shardwright.containers.pickled_tensors import as_shape
-from shardwright.containers.torch_reader import interpreting
+from shardwright.containers.torch_reader import interpreting, refuse_stand_ins
 from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.storage.places import Place
 from shardwright.tensors import DTYPES, Source, Tensor
@@ -36,8 +36,7 @@ def safetensors_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] 
 
 def read_safetensors(place: Place) -> dict[str, Tensor]:
     size = place.size()
-    if not size:
-        raise DamagedError("is empty", file=place, code="file-empty")
+    refuse_stand_ins(place, place.read(0, min(size, 64)))
     length = int.from_bytes(place.read(0, 8), "little")
     if not 2 <= length <= min(size - 8, _MOST_HEADER):
         raise DamagedError("is not a safetensors file, or is cut short", file=place, code="file-corrupt")

@@ -20,6 +20,7 @@ from shardwright.transfer.ledger import Record
 from shardwright.transfer.sources import Stored
 
 _ZIP_START = b"PK\x03\x04"
+_ZEROED = 512  # a sector of zeros at the end is no chance
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -77,8 +78,11 @@ def check_ends(place: Place) -> None:
         open_torch_file(place)
     else:
         with place.open() as stream:
-            if not zipfile.is_zipfile(stream):
-                raise _cut(place)
+            try:
+                if not zipfile.is_zipfile(stream):
+                    raise _cut(place)
+            except zipfile.BadZipFile as error:  # a zip64 locator that has been altered
+                raise _broken(place) from error
 
 
 @contextlib.contextmanager
@@ -103,6 +107,14 @@ def _is_zip(place: Place) -> bool:
     head = place.read(0, min(place.size(), 64))
     if head.startswith(_ZIP_START) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head):
         return head.startswith(_ZIP_START)
+    refuse_stand_ins(place, head)
+    if len(head) < 32 and head[:1] in (b"P", b"\x80"):
+        raise _cut(place)
+    raise DamagedError("is not a torch.save file, or its start was overwritten", file=place, code="file-corrupt")
+
+
+def refuse_stand_ins(place: Place, head: bytes) -> None:
+    """Raise if a file's first bytes show that its contents never arrived."""
     if not head:
         raise DamagedError("is empty", file=place, code="file-empty")
     if head.startswith(b"version https://git-lfs"):
@@ -110,14 +122,18 @@ def _is_zip(place: Place) -> bool:
         raise DamagedError("is a Git LFS pointer, not the file itself", file=place, advice=advice, code="lfs-pointer")
     if not any(head):
         raise DamagedError("starts with zeros: its data never reached the disk", file=place, code="file-zeroed")
-    if len(head) < 32 and head[:1] in (b"P", b"\x80"):
-        raise _cut(place)
-    raise DamagedError("is not a torch.save file, or its start was overwritten", file=place, code="file-corrupt")
 
 
 def _cut(place: Place) -> DamagedError:
-    cause = f"is cut short: its {place.size():,} bytes stop before the end of the archive"
+    size = place.size()
+    if size >= _ZEROED and not any(place.read(size - _ZEROED, _ZEROED)):
+        return DamagedError("ends in zeros: its last part never reached the disk", file=place, code="file-zeroed")
+    cause = f"is cut short: its {size:,} bytes stop before the end of the archive"
     return DamagedError(cause, file=place, code="file-cut")
+
+
+def _broken(place: Place) -> DamagedError:
+    return DamagedError("its zip directory does not match its contents", file=place, code="file-corrupt")
 
 
 def _big_endian(place: Place) -> UnsupportedError:
@@ -134,14 +150,14 @@ class _ZipFile(TorchFile):
             except (zipfile.BadZipFile, OSError, NotImplementedError) as error:
                 if "not a zip file" in str(error):
                     raise _cut(place) from error
-                raise self._broken() from error
+                raise _broken(self.place) from error
         if not members:
-            raise self._broken()
+            raise _broken(self.place)
         self.saved_as = members[0].filename.partition("/")[0]
         self.checksummed = any(member.CRC for member in members)
         self._members = {member.filename.partition("/")[2]: member for member in members}
         if "data.pkl" not in self._members or len(self._members) != len(members):
-            raise self._broken()
+            raise _broken(self.place)
         if self._members["data.pkl"].file_size > unpickler.MOST_BYTES:
             raise unpickler.PickleLimitError(f"more than {unpickler.MOST_BYTES >> 20} MiB")
         if "byteorder" in self._members and self._members["byteorder"].file_size == len("big"):
@@ -152,7 +168,7 @@ class _ZipFile(TorchFile):
     def records(self) -> Iterator[Record]:
         for key in self._storages:
             if f"data/{key}" not in self._members:
-                raise self._broken()
+                raise _broken(self.place)
         return map(self._member, self._members)
 
     def _record(self, key: str) -> Record:
@@ -164,22 +180,19 @@ class _ZipFile(TorchFile):
     def _member(self, name: str) -> Record:
         member = self._members.get(name)
         if member is None or member.header_offset < 0:
-            raise self._broken()
+            raise _broken(self.place)
         if member.compress_type != zipfile.ZIP_STORED:
             advice = "Use the file as it was saved, or load it and save it again with torch."
             raise UnsupportedError("has been compressed since it was saved", file=self.place, advice=advice)
         size = self.place.size()
         if member.header_offset + _LOCAL_HEADER.size > size:
-            raise self._broken()
+            raise _broken(self.place)
         # The data starts after the local header, whose padding the directory does not know.
         signature, *lengths = _LOCAL_HEADER.unpack(self.place.read(member.header_offset, _LOCAL_HEADER.size))
         start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
         if signature != _ZIP_START or start + member.file_size > size:
-            raise self._broken()
+            raise _broken(self.place)
         return Record(self.place, start, member.file_size, member.CRC if self.checksummed else None, name)
-
-    def _broken(self) -> DamagedError:
-        return DamagedError("its zip directory does not match its contents", file=self.place, code="file-corrupt")
 
 
 class _LegacyFile(TorchFile):

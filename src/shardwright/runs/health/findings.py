@@ -18,6 +18,7 @@ _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CODES: dict[str, Severity] = {
     "shards-missing": "error",
     "shards-mixed": "error",
+    "replicas-differ": "error",
     "shards-stale": "warning",
     "step-mismatch": "warning",
     "save-unfinished": "error",

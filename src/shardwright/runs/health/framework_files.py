@@ -35,7 +35,7 @@ def framework_of(save: Save, contents: Contents | None = None) -> Framework:
     names = [entry.name for entry in save.root.iterdir()]
     if any(name in (TRAINER_STATE, "training_args.bin") or _TRAINER_RNG.fullmatch(name) for name in names):
         return "Trainer"
-    if _is_numbered(save.root) and any((other / TRAINER_STATE).is_file() for other in save.root.parent.iterdir()):
+    if _is_numbered(save.root) and any((other / TRAINER_STATE).is_file() for other in siblings(save.root)):
         return "Trainer"
     return "DeepSpeed"
 
@@ -129,7 +129,7 @@ def _accelerate(save: Save, contents: Contents | None, ranks: int) -> Iterator[F
     if contents and scheduled and contents.model.state.get("lr_scheduler") is None and not file.is_file():
         # The RNG files come last. With them there, the script may simply not have prepared its scheduler.
         expected = not _rng_ranks(save, _ACCELERATE_RNG) or any(
-            (other / file.name).is_file() and (other / save.tag).is_dir() for other in save.root.parent.iterdir()
+            (other / file.name).is_file() and (other / save.tag).is_dir() for other in siblings(save.root)
         )
         cause = "is missing, although the optimizer had a schedule"
         advice = "If the scheduler was passed to prepare(), load_state needs it: use an earlier checkpoint."
@@ -152,6 +152,14 @@ def _rng(save: Save, pattern: re.Pattern[str], name: str, ranks: int) -> Iterato
 
 def gather_command(save: Save) -> str:
     return command("gather", "--hostfile", "HOSTFILE", save.path, "OUT")
+
+
+def siblings(folder: Place) -> list[Place]:
+    """The first thousand, and none if the folder above may not be listed."""
+    try:
+        return folder.parent.iterdir()[:1000]
+    except ShardwrightError:
+        return []
 
 
 def _is_numbered(root: Place) -> bool:

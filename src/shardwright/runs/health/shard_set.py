@@ -13,7 +13,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.layouts.files import TagFolder, missing_shards, mixed
 from shardwright.layouts.optimizer_files import OptimizerFile
 from shardwright.runs.health.findings import Finding, GoodFor, finding, from_error
-from shardwright.runs.health.framework_files import gather_command
+from shardwright.runs.health.framework_files import gather_command, siblings
 from shardwright.runs.saves import Save
 from shardwright.storage.places import Place
 from shardwright.text import command, counted, format_ranks, some
@@ -62,10 +62,9 @@ def _nearby(save: Save) -> list[Place]:
     """Where else ranks have been known to put this save: a staging folder, or a run folder of their own."""
     inside = save.tag if save.path is save.folder else f"{save.root.name}/{save.tag}"
     found = [save.root.parent / f"tmp-{save.root.name}" / save.tag]
-    with contextlib.suppress(ShardwrightError):
-        if save.tag.startswith("global_step"):  # a fixed tag would find the run's other saves
-            found += [other / save.tag for other in save.root.parent.iterdir()[:1000]]
-        found += [other / inside for other in save.run.parent.iterdir()[:1000]]
+    if save.tag.startswith("global_step"):  # a fixed tag would find the run's other saves
+        found += [other / save.tag for other in siblings(save.root)]
+    found += [other / inside for other in siblings(save.run)]
     return [folder for folder in found if str(folder) != str(save.folder) and _complements(folder, save.folder)]
 
 

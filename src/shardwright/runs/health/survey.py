@@ -23,7 +23,7 @@ from shardwright.runs.health.proof import check_manifest
 from shardwright.runs.health.thinned import Thinned, read_thinned
 from shardwright.runs.saves import Save
 from shardwright.storage.places import Place
-from shardwright.tensors import BF16
+from shardwright.tensors import BF16, DType
 from shardwright.text import command, counted, some
 from shardwright.transfer.ledger import Record
 
@@ -50,6 +50,7 @@ class Survey:
         self.contents: Contents | None = None
         self.manifest: manifests.Manifest | None = None
         self.thinned: Thinned | None = None
+        self.precision: DType | None = None
         self.world_size = 0
         self.records: dict[Place, list[Record]] = {}
         self.broken: set[str] = set()
@@ -65,6 +66,10 @@ class Survey:
     @property
     def good_for(self) -> GoodFor:
         return good_for(self.findings)
+
+    @property
+    def processes(self) -> int:
+        return self.world_size * max(len(self.tag.groups), 1)
 
     @property
     def step(self) -> int | None:
@@ -84,46 +89,49 @@ class Survey:
         except ShardwrightError as error:
             refusal = error
         self.framework = framework = framework_of(self.save, self.contents)
-        self.world_size = min(max(self.model.world_size, 0), MOST_RANKS) if self.model else 0
+        self.world_size = min(max(self.model.world_size, 0), MOST_RANKS) if self.model else self._partition_count()
         faults = [refusal] if refusal else list(self.contents.defects) if self.contents else []
         if faults and (thinned := read_thinned(self.save)):
             self._thinned(thinned)
             return
-        if not shards and not self.contents:
+        if not shards and not self.contents and not self.tag.universal:
             self._without_shards()
             return
 
-        bf16 = self.model is not None and self.model.precision == BF16
-        self.stale = shard_set.stale_files(self.tag, self.world_size, bf16) if self.world_size else []
+        bf16 = self.precision == BF16
+        ranks = self.world_size * (self.contents.parallel.sequence if self.contents else 1)
+        self.stale = shard_set.stale_files(self.tag, ranks, bf16) if ranks else []
         if self.stale:
             self.findings.append(shard_set.stale_finding(self.stale, self.world_size))
         stale = {file.name for file in self.stale}
-        universal = self._universal_files()
-        self._open_each([*(file for file in shards if file.name not in stale), *universal])
-        if faults and not universal:
+        files = {str(file): file for file in (*shards, *self.tag.files()) if file.name not in stale}
+        self._open_each(list(files.values()))
+        if faults and not self.tag.universal:
             self._look_closer(bf16)
         self.manifest, departures = check_manifest(self.save, self.broken | stale)
         self._add_new(departures)
         self._add_new([self._from_fault(fault) for fault in faults])
         if self.contents:
             self.findings += self._doubts(self.contents)
-        ranks = self.world_size * max(len(self.tag.groups), 1)
-        self._add_new(list(resume_findings(self.save, framework, self.contents, ranks)))
+        self._add_new(list(resume_findings(self.save, framework, self.contents, self.processes)))
 
     def _any_model(self) -> ModelFile | None:
         for shards in self.tag.groups.values():
             for place in filter(None, (shards.model, *dict(sorted(shards.rank_models.items())).values())):
                 try:
-                    return ModelFile(place)
+                    model = ModelFile(place)
+                    with interpreting(place):
+                        self.precision = model.precision
+                    return model
                 except ShardwrightError:
                     continue
         return None
 
-    def _universal_files(self) -> list[Place]:
-        zero = self.save.folder / "zero"
-        entries = zero.iterdir() if (zero / "optimizer_state.pt").is_file() else []
-        files = [file for entry in entries for file in (entry.iterdir() if entry.is_dir() else [entry])]
-        return [file for file in files if file.name.endswith(".pt") and not file.name.startswith(".")]
+    def _partition_count(self) -> int:
+        """Below stage 3, a node other than the first has optimizer files alone."""
+        files = [f for shards in self.tag.groups.values() for each in shards.optimizers.values() for f in each.values()]
+        counts = [facts["world size"] for facts in shard_set.fingerprints(files[:4]).values()]
+        return next((count for count in counts if isinstance(count, int) and 0 < count <= MOST_RANKS), 0)
 
     def _open_each(self, files: list[Place]) -> None:
         steps: dict[Place, dict[str, object]] = {}

@@ -1,0 +1,65 @@
+"""`shardwright diff`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from shardwright.cli import options
+from shardwright.cli.output import Output, with_output
+from shardwright.cli.progress import showing_progress
+from shardwright.cli.reports import table
+from shardwright.operations.comparing import Difference
+from shardwright.operations.diff import DiffResult, diff
+from shardwright.text import counted
+
+
+@click.command("diff")
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH)
+@click.option("--atol", metavar="X", type=float, default=0.0, help="Absolute tolerance. Default: 0.")
+@click.option(
+    "--rtol", metavar="X", type=float, default=0.0, help="Tolerance relative to the larger value. Default: 0."
+)
+@click.option("--optimizer", is_flag=True, help="Compare the optimizer's state too.")
+@with_output
+def command(output: Output, **arguments: Any) -> None:
+    """Compare two sets of weights, tensor by tensor.
+
+    Each of A and B is a checkpoint, a model folder, a safetensors file or a torch file. The exit status is 1 if they
+    differ.
+    """
+    with showing_progress("Comparing") as progress:
+        result = diff(**arguments, progress=progress)
+    output.result(result, _lines(result))
+    for note in result.notes:
+        output.note(note)
+    if not result.same:
+        sys.exit(1)
+
+
+def _lines(result: DiffResult) -> Iterator[str]:
+    yield from (f"A: {result.a}", f"B: {result.b}")
+    yield from (f"Only in A: {name}" for name in result.only_in_a)
+    yield from (f"Only in B: {name}" for name in result.only_in_b)
+    yield from (f"On one side only, and tied to a name on both: {name}" for name in result.tied)
+    if result.different:
+        yield from table([("Tensor", "Max abs", "Max rel", "Differing"), *map(_row, result.different)])
+    largest = f"; largest difference {result.max_abs:.3g}, relative {result.max_rel:.3g}" if result.max_abs else ""
+    if result.same:
+        yield f"{'Within the tolerances' if largest else 'Identical'}: {counted(result.compared, 'tensor')}{largest}"
+    else:
+        alone = len(result.only_in_a) + len(result.only_in_b)
+        yield f"Different: {len(result.different)} of {counted(result.compared, 'tensor')}, {alone} unmatched{largest}"
+
+
+def _row(each: Difference) -> tuple[object, ...]:
+    if each.shapes[0] != each.shapes[1]:
+        return each.name, "", "", f"shapes {list(each.shapes[0])} and {list(each.shapes[1])}"
+    count = f"{each.differing:,} of {each.elements:,}" + (
+        f", {each.non_finite:,} not finite" if each.non_finite else ""
+    )
+    return each.name, *(None if value is None else f"{value:.3g}" for value in (each.max_abs, each.max_rel)), count

@@ -1,0 +1,54 @@
+"""The checkpoints that a run has marked: as its best, as the one to resume from, or with a link."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from shardwright.containers.inert import Call, as_dict, dig, is_dict
+from shardwright.errors import ShardwrightError
+from shardwright.operations.prune.contents import entries, walk
+from shardwright.runs.choose import read_latest
+from shardwright.runs.health.framework_files import TRAINER_STATE, read_trainer_state
+from shardwright.runs.health.survey import Survey
+from shardwright.storage.places import Place
+
+
+def named_by_the_run(run: Place, newest: Iterable[Survey]) -> dict[str, str]:
+    """Why each name must stay. `newest` are the saves whose word counts.
+
+    Only a path's last part is used, because the run may have been moved since.
+    """
+    reasons: dict[str, str] = {}
+    files = [run / TRAINER_STATE]
+    for survey in newest:
+        files.append(survey.save.root / TRAINER_STATE)
+        reasons |= dict.fromkeys(_lightning_best(survey), "among the best, by Lightning's ModelCheckpoint")
+    for file in files:
+        with contextlib.suppress(ShardwrightError):
+            state = read_trainer_state(file)
+            if best := state.get("best_model_checkpoint"):
+                reasons[PurePosixPath(str(best)).name] = f"the best, by {TRAINER_STATE}"
+            if step := state.get("best_global_step"):
+                reasons[f"checkpoint-{step}"] = f"the best, by {TRAINER_STATE}"
+    if tag := read_latest(run):
+        reasons |= dict.fromkeys(PurePosixPath(tag).parts, "named by latest")
+    return reasons
+
+
+def _lightning_best(survey: Survey) -> Iterator[str]:
+    callbacks = survey.model.state.get("callbacks") if survey.model else None
+    for state in as_dict(callbacks).values() if is_dict(callbacks) else ():
+        top = dig(state, "best_k_models")
+        for path in (dig(state, "best_model_path"), *(as_dict(top) if is_dict(top) else ())):
+            last = path.args[-1] if isinstance(path, Call) and path.args else path  # a pathlib.Path
+            if isinstance(last, str) and last:
+                yield PurePosixPath(last).name
+
+
+def link_targets(run: Path, kept: Iterable[Path]) -> dict[Path, Path]:
+    """Where each link in the run folder, or inside a checkpoint that stays, leads."""
+    links = [path for path in (*entries(run), *walk(kept)) if path.is_symlink()]
+    return {Path(os.path.realpath(link)): link for link in links}
