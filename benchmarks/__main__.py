@@ -1,6 +1,7 @@
 """``python -m benchmarks [NAME...]``: Markdown on stdout, progress on stderr, exit status 1 if a target is missed."""
 
 import argparse
+import compileall
 import importlib
 import os
 import pkgutil
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import benchmarks
+import shardwright
 from benchmarks.support import report
 from benchmarks.support.measure import Settings
 
@@ -32,6 +34,7 @@ def main() -> int:
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
 
+    compileall.compile_dir(Path(shardwright.__file__).parent, quiet=1)  # as pip does when it installs a package
     settings = Settings(arguments.work.resolve(), arguments.repeats, arguments.stage or (2, 3))
     print(f"{report.machine()}. Runs of each contender: {settings.repeats}.\n")
     all_met = True

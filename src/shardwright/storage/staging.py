@@ -11,7 +11,7 @@ from shardwright.storage.places import Place
 from shardwright.storage.sinks import Sink
 
 _MARKERS = re.compile(
-    r"latest|.*manifest.*\.json|.*\.index\.json|(\w*model)\.safetensors|(adapter_)?config\.json|\.metadata"
+    r"latest|shardwright\.json|.*\.index\.json|(\w*model)\.safetensors|(adapter_)?config\.json|\.metadata"
 )
 
 
