@@ -14,7 +14,7 @@ def convert(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
     """Fill `out` with `data`, rounded to nearest, ties to even. True if a finite number overflowed fp16."""
     source = np.frombuffer(data, old.numpy or "<u2")
     target = np.frombuffer(out, new.numpy or "<u2")
-    work = np.empty(min(len(source), _BLOCK), np.uint32)
+    work = np.empty((3, min(len(source), _BLOCK)), np.uint32)
     overflows: list[object] = []
     with np.errstate(all="ignore", over="call", call=lambda *what: overflows.append(what)):
         for start in range(0, len(source), _BLOCK):
@@ -25,8 +25,8 @@ def convert(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
                 if new == FP32:
                     continue
             if new == BF16:
-                _round_to_bf16(block.astype(np.float32, copy=False), result, work[: len(block)])
-            else:
+                _round_to_bf16(block.astype(np.float32, copy=False), result, work[0, : len(block)])
+            elif new == FP32 or not _round_to_fp16(block, result.view(np.uint16), work[:, : len(block)]):
                 np.copyto(result, block, casting="same_kind")
     return bool(overflows)
 
@@ -41,3 +41,27 @@ def _round_to_bf16(numbers: NDArray[np.float32], out: NDArray[np.uint16], work: 
     np.copyto(out, work, casting="unsafe")
     if np.isnan(numbers.max()):  # the carry can turn a NaN into zero or infinity
         out[np.isnan(numbers)] = 0x7FC0
+
+
+def _round_to_fp16(numbers: NDArray[np.float32], out: NDArray[np.uint16], work: NDArray[np.uint32]) -> bool:
+    """numpy's own cast takes one number at a time. False, with nothing done, if any is NaN or too large.
+
+    Adding 2**13 times a number's own power of two makes the processor round it to fp16's ten places, and leaves
+    that mantissa, with its leading 1, in the sum's low bits. Below 2**-14 the spacing of fp16 stays the same.
+    """
+    bits, (magnitude, power, addend) = numbers.view(np.uint32), work
+    np.bitwise_and(bits, 0x7FFFFFFF, out=magnitude)
+    if magnitude.max() >= 0x477FF000:  # 65520, from where numbers round to infinity
+        return False
+    np.bitwise_and(bits, 0x7F800000, out=power)
+    np.clip(power, np.uint32(113 << 23), np.uint32(255 << 23), out=power)
+    np.add(power, (13 << 23) + (-113 << 10) % (1 << 16), out=addend)  # the second term takes off the bias, below
+    total = magnitude.view(np.float32)
+    total += addend.view(np.float32)
+    power >>= 13
+    magnitude += power
+    np.right_shift(bits, 16, out=power)
+    power &= 0x8000
+    magnitude |= power
+    np.copyto(out, magnitude, casting="unsafe")
+    return True
