@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import UsageError
-from shardwright.training import final_model, pending, watching
+from shardwright.training import final_model, guards, pending, watching
 from shardwright.training.attachment import Attachment, Options
 
 __all__ = ["Attachment", "attach", "save_model", "wait"]
@@ -41,6 +41,7 @@ def attach(
     log_each_rank: bool = False,
     hang_report: float = 20.0,
     timeout: float = 1800.0,
+    total_steps: int | None = None,
 ) -> Attachment:
     """Make a job's own saves durable and its resumes agreed and elastic. Call it on every rank.
 
@@ -59,10 +60,11 @@ def attach(
         log_each_rank: Write a log for each rank too.
         hang_report: Seconds after which ranks that wait for others say so.
         timeout: Seconds after which they fail.
+        total_steps: How many steps the job will take, for the time left, where the framework does not know.
     """
     options = Options(
         background, after_save, save_on_signal, fresh_state, replicas, mirror, log_dir, log_each_rank, hang_report,
-        timeout,
+        timeout, total_steps,
     )  # fmt: skip
     return attach_with(x, options)
 
@@ -71,17 +73,21 @@ def attach_with(x: Any, options: Options) -> Attachment:
     framework = _framework_of(x)
     adapter = import_module(f"shardwright.frameworks.{framework}")
     attachment: Attachment | None = vars(x).get("_shardwright")
-    if attachment is not None:
+    listening = attachment is not None and attachment.options.save_on_signal
+    if attachment is None:
+        adapter.probe(x)
+        watching.start(options)
+        attachment = x._shardwright = Attachment(options, framework)
+        attachment.target = x
+        _attachments.add(attachment)
+        guards.guard_exit(wait)
+        adapter.install(x, attachment)
+        watching.guard(attachment)
+    else:
         attachment.options = attachment.options.updated(options)
         watching.start(attachment.options)
-        return attachment
-    adapter.probe(x)
-    watching.start(options)
-    attachment = Attachment(options, framework)
-    attachment.target = x
-    x._shardwright = attachment
-    _attachments.add(attachment)
-    adapter.install(x, attachment)
+    if options.save_on_signal and not listening:
+        import_module(f"shardwright.frameworks.{attachment.framework}").save_on_signal(attachment.target, attachment)
     return attachment
 
 

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from shardwright.training import job, resuming, saving, watching
 from shardwright.training.attachment import Attachment
+from shardwright.training.preemption import Preemption
+from shardwright.training.wrapping import wrap
+
+#: Where a signal's save goes when the script has named no folder at all.
+DEFAULT_FOLDER = Path("checkpoints")
 
 
 def probe(engine: Any = DeepSpeedEngine) -> None:
@@ -23,19 +31,51 @@ def first_engine(*candidates: Any) -> Any:
 
 
 def install(engine: Any, attachment: Attachment) -> None:
-    """Hook an engine, once. Each layer wraps the one before, so the watchdog sees a call first."""
-    attachment.engine = engine
-    if vars(engine).get("_shardwright_hooked"):
-        return
-    engine._shardwright, engine._shardwright_hooked = attachment, True
+    """Hook an engine. Each layer wraps the one before, so the watchdog sees a call first."""
+    engine._shardwright, attachment.engine = attachment, engine
     job.current().channel("main", attachment.options.timeout)
     saving.install(engine, attachment)
     resuming.install(engine, attachment)
+    saving.settle_loads(engine, attachment)
     watching.install(engine, attachment)
+    for hook in attachment.on_engine:
+        hook(engine)
 
 
 def adopt(attachment: Attachment, *candidates: Any) -> None:
-    """Hook those of `candidates` that are engines."""
+    """Hook those of a framework's objects that are engines, and not hooked yet."""
     for candidate in candidates:
         if isinstance(candidate, DeepSpeedEngine):
-            install(candidate, attachment)
+            if "_shardwright" not in vars(candidate):
+                probe(candidate)
+                install(candidate, attachment)
+            attachment.engine = attachment.engine or candidate
+
+
+def for_each_engine(attachment: Attachment, hook: Callable[[Any], None]) -> None:
+    """Call `hook` with the engine that exists, and with those to come."""
+    attachment.on_engine.append(hook)
+    if attachment.engine is not None:
+        hook(attachment.engine)
+
+
+def before_training(engine: Any, check: Callable[[], None]) -> None:
+    """Call `check` ahead of each forward pass that trains. By then the script has finished with the last step."""
+
+    def around(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        if pipeline or (engine.module.training and torch.is_grad_enabled()):
+            check()
+        return inner(*args, **kwargs)
+
+    pipeline = hasattr(type(engine), "train_batch")
+    wrap(engine, "train_batch" if pipeline else "forward", around)
+
+
+def save_on_signal(engine: Any, attachment: Attachment) -> None:
+    preemption = Preemption(attachment)
+
+    def save() -> None:
+        used = attachment.last_used[0] if attachment.last_used else DEFAULT_FOLDER
+        engine.save_checkpoint(str(preemption.folder or used))
+
+    before_training(engine, lambda: preemption.check(save))

@@ -29,12 +29,15 @@ class Options:
     log_each_rank: bool = False
     hang_report: float = 20.0
     timeout: float = 1800.0
+    total_steps: int | None = None
 
     def __post_init__(self) -> None:
         if self.after_save is not None and not callable(self.after_save):
             raise UsageError(f"after_save is {self.after_save!r}", advice="Give a function that takes a path.")
         if not isinstance(self.replicas, int) or self.replicas < 1:
             raise UsageError(f"replicas is {self.replicas!r}", advice="Give the number of copies: 1 or more.")
+        if self.total_steps is not None and (not isinstance(self.total_steps, int) or self.total_steps < 1):
+            raise UsageError(f"total_steps is {self.total_steps!r}", advice="Give a number of steps: 1 or more.")
         for name in ("hang_report", "timeout"):
             seconds = getattr(self, name)
             if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
@@ -75,6 +78,13 @@ class Attachment:
         self.engine: Any = None
         #: Run on every rank by the thread that wrote the save, before older saves are rotated away.
         self.on_commit: list[Callable[[Committed], None]] = []
+        #: Run with each engine once it is hooked.
+        self.on_engine: list[Callable[[Any], None]] = []
+        #: The checkpoint that was last saved or loaded, and the engine's step then.
+        self.last_used: tuple[Path, int] | None = None
+        #: The step of the newest save that was begun, and which ranks share its disk.
+        self.saved_step: int | None = None
+        self.disks: Disks | None = None
         #: Run by `wait`, for work that outlasts a save.
         self.on_wait: list[Callable[[], None]] = []
 

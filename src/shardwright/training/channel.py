@@ -49,6 +49,8 @@ class Channel:
         try:
             posted = pickle.dumps((what, work(), None))
         except Exception as error:
+            if getattr(error, "_round", None) == (id(self), self._round):
+                raise  # from a call inside `work`, so every rank has it already
             own, posted = error, pickle.dumps((what, None, _describe(error)))
         self._round += 1
         try:
@@ -56,11 +58,15 @@ class Channel:
         except RuntimeError as error:  # torch's store errors
             advice = "The rank or launcher that hosts the store has ended. Look for the first error in its log."
             cause = f"lost contact with the other ranks while {what}: {str(error).splitlines()[0]}"
-            raise ShardwrightError(cause, advice=advice, code="ranks-lost") from own or error
+            raise self._shared(ShardwrightError(cause, advice=advice, code="ranks-lost")) from own or error
         if failure:
             kind, cause, details = failure
-            raise kind(cause, **details) from own
+            raise self._shared(kind(cause, **details)) from own
         return choice  # type: ignore[no-any-return]
+
+    def _shared(self, error: ShardwrightError) -> ShardwrightError:
+        vars(error)["_round"] = id(self), self._round
+        return error
 
     def _exchange(self, base: str, posted: bytes, choose: Callable[[list[Any]], Any], what: str) -> bytes:
         store, ranks = self._store, range(self._world_size)

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardwright.training.job import log
 
 
-@dataclass
 class _Task:
-    path: Path
-    done: threading.Event = field(default_factory=threading.Event)  # Thread.join is not safe to interrupt
-    thread: threading.Thread | None = None
-    error: BaseException | None = None
+    def __init__(self, path: Path, work: Callable[[], None]) -> None:
+        self.path = path
+        self.steps = [work]
+        self.lock = threading.Lock()
+        self.done = threading.Event()  # Thread.join is not safe to interrupt
+        self.error: BaseException | None = None
+        self.thread = threading.Thread(target=self._run, name="shardwright-save", daemon=False)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                with self.lock:
+                    if not self.steps:
+                        self.done.set()
+                        return
+                    step = self.steps.pop(0)
+                step()
+        except BaseException as error:
+            self.error = error
+            log.error("The background save of %s failed: %s", self.path, error)
+            self.done.set()
 
 
 _task: _Task | None = None
@@ -25,20 +41,24 @@ def start(path: Path, work: Callable[[], None]) -> None:
     """Finish the save of `path` in a thread. A failure is logged at once, and raised by the next `wait`."""
     global _task
     wait()
-    task = _Task(path)
+    _task = _Task(path, work)
+    try:
+        _task.thread.start()
+    except RuntimeError:  # no more threads, as while Python exits
+        _task = None
+        work()
 
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            task.error = error
-            log.error("The background save of %s failed: %s", path, error)
-        finally:
-            task.done.set()
 
-    task.thread = threading.Thread(target=run, name="shardwright-save")
-    task.thread.start()
-    _task = task
+def then(step: Callable[[], None]) -> None:
+    """Run `step` once the background save is durable, or now if there is none. If the save fails, it never runs."""
+    if task := _task:
+        with task.lock:
+            if not task.done.is_set():
+                task.steps.append(step)
+                return
+        if task.error:
+            return
+    step()
 
 
 def path() -> Path | None:
@@ -58,3 +78,11 @@ def wait(*, forget: bool = True) -> None:
         _task = None
     if task.error:
         raise task.error
+
+
+def _drop() -> None:
+    global _task
+    _task = None
+
+
+os.register_at_fork(after_in_child=_drop)  # a data loader's worker has no writer thread to wait for

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardwright.errors import UnsupportedError
@@ -20,6 +21,17 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
         return around(inner, *args, **kwargs)
 
     setattr(owner, name, wrapper)
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """As `wrap`, until the block ends."""
+    own = vars(owner).get(name)
+    wrap(owner, name, around)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
 def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:

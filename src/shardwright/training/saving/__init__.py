@@ -2,15 +2,61 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+from shardwright.errors import UsageError
+from shardwright.training import job
 from shardwright.training.attachment import Attachment
-from shardwright.training.wrapping import require
+from shardwright.training.saving import publishing
+from shardwright.training.saving.stock import probe
+from shardwright.training.saving.transaction import open_save, saving, saving_now
+from shardwright.training.wrapping import bind, wrap
 
-
-def probe(engine: Any) -> None:
-    require(engine, "deepspeed", "save_checkpoint", "load_checkpoint")
+__all__ = ["install", "probe", "saving", "saving_now", "settle", "settle_loads"]
 
 
 def install(engine: Any, attachment: Attachment) -> None:
-    pass
+    """Make the engine's `save_checkpoint` durable."""
+
+    def save_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> bool:
+        call = bind(inner, args, kwargs)
+        root, tag, save_latest = (call.arguments[name] for name in ("save_dir", "tag", "save_latest"))
+        if not root:
+            raise UsageError(f"save_dir is {root!r}", advice="Give a folder.")
+
+        def write(folder: str, tag: str) -> None:
+            call.arguments.update(save_dir=folder, tag=tag, save_latest=False)
+            inner(*call.args, **call.kwargs)
+
+        if save := open_save(root):
+            save.add(engine, tag, save_latest, write)
+        else:
+            one_save_each = attachment.framework == "lightning" and tag == "checkpoint"
+            with saving(attachment, root, "hidden" if one_save_each else "run") as save:
+                save.add(engine, tag, save_latest, write)
+        return True
+
+    wrap(engine, "save_checkpoint", save_checkpoint)
+
+
+def settle(attachment: Attachment, roots: Iterable[str | os.PathLike[str]]) -> None:
+    """Before a load, on every rank: finish this job's pending save, and commits into `roots` that a crash cut short."""
+    channel = job.current().channel("main", attachment.options.timeout)
+    channel.together(attachment.wait, "waiting for the last save")
+    publishing.recover([Path(os.path.expanduser(root)) for root in roots], channel)
+
+
+def settle_loads(engine: Any, attachment: Attachment) -> None:
+    """Have the engine's `load_checkpoint` call `settle` first."""
+
+    def load_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        root = bind(inner, args, kwargs).arguments["load_dir"]
+        settle(attachment, [root])
+        loaded = inner(*args, **kwargs)
+        attachment.last_used, attachment.saved_step = (Path(root), engine.global_steps), None
+        return loaded
+
+    wrap(engine, "load_checkpoint", load_checkpoint)

@@ -1,0 +1,79 @@
+"""Turns SIGTERM or SIGUSR1 on any rank into a save and an exit on all of them, at one step."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwright.errors import UsageError
+from shardwright.training import job
+from shardwright.training.attachment import Attachment
+
+_received = 0
+
+
+def listen() -> None:
+    """Take over both signals. Call it again after a framework has set its own handlers."""
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError("save_on_signal needs the main thread", advice="Attach and train in the main thread.")
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, _note)
+    _spare_children()
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    global _received
+    _received = number
+
+
+@functools.cache
+def _spare_children() -> None:
+    """A forked worker must still end on SIGTERM, which is how its pool stops it."""
+
+    def restore() -> None:
+        if signal.getsignal(signal.SIGTERM) is _note:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=restore)
+
+
+class Preemption:
+    """Adapters call `check` on every rank at a point between two steps."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._checked: int | None = None
+        listen()
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the user asked for the save to go, if anywhere."""
+        where = self._attachment.options.save_on_signal
+        return None if isinstance(where, bool) else Path(where)
+
+    def check(self, save: Callable[[], object]) -> None:
+        """If any rank has had a signal, call `save` unless this step is saved already, and exit."""
+        engine: Any = self._attachment.engine
+        if engine is None or engine.global_steps == self._checked:
+            return
+        step = self._checked = engine.global_steps
+        # A collective, because with a GPU's queue only that keeps the ranks' hosts at the same step.
+        flag = torch.tensor([_received], dtype=torch.int32, device=engine.device)
+        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        if not (number := int(flag.item())):
+            return
+        this = job.current()
+        this.say(f"Received {signal.Signals(number).name}: saving step {step}, then exiting.")
+        if self._attachment.saved_step != step or self.folder:
+            save()
+        this.channel().together(self._attachment.wait, "finishing the last save")
+        raise SystemExit(0)

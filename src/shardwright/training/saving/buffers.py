@@ -1,0 +1,116 @@
+"""Host memory that holds a background save's copy of the state, kept from one save to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from shardwright.tensors import Source
+from shardwright.training.saving.snapshot import TensorBytes
+from shardwright.transfer.sources import Chain
+
+#: A power of two, because torch rounds each pinned allocation up to one.
+BLOCK = 64 << 20
+_ALIGNMENT = 64
+_SHARE = 0.8  # of the free memory; the rest is for the page cache and for training's own growth
+
+
+class Buffers:
+    """Blocks that are filled end to end, and grow only when a save is larger than any before."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Any] = []
+        self._used = 0
+        self._limit = 0
+        self._stream: Any = None
+
+    def reset(self, ranks_on_node: int) -> None:
+        """Start a save. The last one must be finished."""
+        self._used = 0
+        self._limit = len(self._blocks) * BLOCK + int(_SHARE * available_memory() / ranks_on_node)
+
+    def copy(self, tensors: Sequence[Any]) -> list[Source] | None:
+        """Copies of flat uint8 tensors, complete on return. None if host memory is too short."""
+        needed = self._used + sum(tensor.numel() + -tensor.numel() % _ALIGNMENT for tensor in tensors)
+        cuda = next((tensor.device for tensor in tensors if tensor.device.type == "cuda"), None)
+        if needed > self._limit or not self._grow(needed, pinned=cuda is not None):
+            return None
+        with self._side_stream(cuda):
+            return [self._copy(tensor) for tensor in tensors]
+
+    def _grow(self, size: int, *, pinned: bool) -> bool:
+        had = len(self._blocks)
+        try:
+            while len(self._blocks) * BLOCK < size:
+                self._blocks.append(torch.empty(BLOCK, dtype=torch.uint8, pin_memory=True) if pinned else _block())
+        except (OSError, RuntimeError, MemoryError):
+            del self._blocks[had:]
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _side_stream(self, device: Any) -> Iterator[None]:
+        """Device copies queue here and overlap the copies of whatever is offloaded to the host."""
+        if device is None:
+            yield
+            return
+        self._stream = self._stream or torch.cuda.Stream(device)
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+
+    def _copy(self, tensor: Any) -> Source:
+        pieces: list[Source] = []
+        done, size = 0, tensor.numel()
+        while done < size:
+            index, start = divmod(self._used, BLOCK)
+            target = self._blocks[index][start : start + size - done]
+            count = target.numel()
+            if tensor.device.type == "cpu" and torch.get_num_threads() == 1:
+                ctypes.memmove(target.data_ptr(), tensor.data_ptr() + done, count)  # faster than torch on one core
+            else:
+                target.copy_(tensor[done : done + count], non_blocking=tensor.device.type == "cuda")
+            pieces.append(TensorBytes(target))
+            done, self._used = done + count, self._used + count
+        self._used += -self._used % _ALIGNMENT
+        return Chain(pieces)
+
+
+def _block() -> Any:
+    memory = mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Huge pages shorten the first copy. Left out of forks, the block is not copied again after a data loader starts.
+    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(getattr(mmap, advice))
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def available_memory(proc: Path = Path("/proc/self/cgroup"), groups: Path = Path("/sys/fs/cgroup")) -> int:
+    """What this machine has free, or less where SLURM or a container sets a limit."""
+    free = [int(psutil.virtual_memory().available)]
+    with contextlib.suppress(OSError):
+        for line in proc.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                inside = Path(path.lstrip("/"))
+                top = groups / "memory" if controllers else groups
+                free += _room_in([top / folder for folder in (inside, *inside.parents)], first=bool(controllers))
+    return max(min(free), 0)
+
+
+def _room_in(folders: list[Path], *, first: bool) -> Iterator[int]:
+    """What each control group has left, counting its page cache as free. `first` means cgroup version 1."""
+    limit, usage = ("limit_in_bytes", "usage_in_bytes") if first else ("max", "current")
+    for folder in folders:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+            room = int((folder / f"memory.{limit}").read_text()) - int((folder / f"memory.{usage}").read_text())
+            figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            cache = (figures.get(f"{'total_' * first}{kind}_file", 0) for kind in ("active", "inactive"))
+            yield room + sum(map(int, cache))

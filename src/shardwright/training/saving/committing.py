@@ -1,0 +1,162 @@
+"""The second half of a save, which needs nothing from training: write, agree, publish."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwright.errors import ShardwrightError
+from shardwright.runs import manifest
+from shardwright.runs.manifest import Entry, Manifest
+from shardwright.storage import disk
+from shardwright.storage.commit import write_file
+from shardwright.storage.sinks import writing
+from shardwright.tensors import Source
+from shardwright.training import phases
+from shardwright.training.channel import Channel
+from shardwright.training.job import Disks
+from shardwright.training.saving import files, publishing, rotation
+
+_OF_ONE_RANK = re.compile(r"(?:rng_state_|random_states_|.*/offloaded_tensors/rank)(\d+)(?:\.pth|\.pkl|/.*)")
+_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # every save in a run folder replaces them
+_SMALL = 4 << 20
+_BACKGROUND_THREADS = 2
+
+
+class _Report(NamedTuple):
+    """What one rank made durable, by path from the root."""
+
+    written: dict[str, Entry]
+    adopted: dict[str, Entry]
+    small: dict[str, bytes]
+
+
+@dataclass
+class Staged:
+    """One rank's view of a save that is not yet committed.
+
+    Attributes:
+        root: Absolute, like `staging`, in case the script changes folder meanwhile.
+        in_place: The framework's own files are already in `root`, which held no save before.
+        steps: The engine's step for each tag.
+        waiting: Files that are copied to host memory and not yet written.
+    """
+
+    id: str
+    created: float
+    framework: str
+    root: Path
+    staging: Path
+    disks: Disks
+    in_place: bool = False
+    latest: str | None = None
+    steps: dict[str, int] = field(default_factory=dict)
+    waiting: dict[str, Source] = field(default_factory=dict)
+    written: dict[str, Entry] = field(default_factory=dict)
+    foreign: dict[str, Path] = field(default_factory=dict)
+
+    def list_foreign(self) -> None:
+        """Note the files that DeepSpeed or the framework wrote by itself and that this rank answers for."""
+        rank, mine = self.disks.rank, set(self.disks.mine)
+        for folder in (self.root, self.staging) if self.in_place else (self.staging,):
+            if self.disks.keeper:
+                names = list(files.walk(folder))
+            else:  # by name, so that a thousand ranks do not each list a thousand files
+                names = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]
+                for offloaded in (f"{tag}/offloaded_tensors/rank{rank:02d}" for tag in self.steps):
+                    names += [f"{offloaded}/{name}" for name in files.walk(folder / offloaded)]
+            for name in names:
+                match = _OF_ONE_RANK.fullmatch(name)
+                owner = int(match[1]) if match and int(match[1]) in mine else min(mine)
+                if owner == rank and name != "latest" and (folder / name).is_file():
+                    self.foreign[name] = folder / name
+
+    def commit(self, channel: Channel, *, background: bool) -> dict[str, Manifest]:
+        """Returns each tag's manifest, once the save is durable on every disk."""
+        what = f"saving {self.root}"
+        try:
+            with phases.phase(f"writing {self.root}", background=background) as phase:
+                reports = channel.run(lambda: self._write(phase, background), what)
+        except Exception:
+            self.discard()
+            raise
+        with phases.phase(f"committing {self.root}", background=background):
+            manifests = self._manifests(reports)
+            try:
+                channel.together(lambda: self._prepare(reports, manifests) if self.disks.keeper else None, what)
+            except ShardwrightError as error:
+                if error.code not in ("ranks-lost", "ranks-late"):  # else the next job decides, from the markers
+                    with contextlib.suppress(ShardwrightError):
+                        channel.together(lambda: publishing.withdraw(self.staging), what)
+                        self.discard()
+                raise
+            channel.together(lambda: self._publish() if self.disks.keeper else None, what)
+        return manifests
+
+    def discard(self) -> None:
+        """Give back the space of a save that failed before any disk published it."""
+        self.waiting.clear()
+        if self.disks.keeper:
+            if self.in_place:
+                rotation.delete(self.root)
+            with contextlib.suppress(OSError):
+                disk.remove(self.staging)
+
+    def _write(self, phase: phases.Phase, background: bool) -> _Report:
+        rank, threads = self.disks.rank, _BACKGROUND_THREADS if background else None
+        self.written |= files.write(self.waiting, self.staging, self.root, rank, phase.progress, threads)
+        self.waiting.clear()
+        found = {name: files.adopt(path, rank) for name, path in self.foreign.items()}
+        adopted = {name: entry for name, entry in found.items() if entry}
+        small = {}
+        if rank == 0 and not self.disks.shared:
+            for name, entry in adopted.items():
+                if entry.size <= _SMALL and not _OF_ONE_RANK.fullmatch(name) and self._tag_of(name) is None:
+                    small[name] = self.foreign[name].read_bytes()
+        return _Report(self.written, adopted, small)
+
+    def _tag_of(self, name: str) -> str | None:
+        return next((tag for tag in self.steps if name.startswith(f"{tag}/")), None)
+
+    def _manifests(self, reports: list[_Report]) -> dict[str, Manifest]:
+        inside: dict[str | None, dict[str, Entry]] = {tag: {} for tag in (*self.steps, None)}
+        for report in reports:  # where two ranks wrote one name, the lower rank's stands
+            for name, entry in (report.written | report.adopted).items():
+                tag = self._tag_of(name)
+                if name not in _SCRIPTS:
+                    inside[tag].setdefault(name if tag is None else name[len(tag) + 1 :], entry)
+        return {
+            tag: Manifest(self.id, step, len(reports), self.created, inside[tag], inside[None], self.framework)
+            for tag, step in self.steps.items()
+        }
+
+    def _prepare(self, reports: list[_Report], manifests: dict[str, Manifest]) -> None:
+        first: dict[str, Entry] = {}
+        for report in reversed(reports):
+            first |= report.written
+        with writing(self.root):
+            for rank in self.disks.mine:
+                for name, entry in reports[rank].written.items():
+                    own = files.own_name(self.staging / name, rank)
+                    if entry.crcs == first[name].crcs:
+                        disk.rename(own, self.staging / name)
+                    else:
+                        disk.remove(own)
+            for name, data in reports[0].small.items():
+                if name not in reports[self.disks.rank].adopted:
+                    target = (self.root if self.in_place else self.staging) / name
+                    files.make_folders(target.parent)
+                    write_file(target, data)
+            for folder in {path.parent for path in self.foreign.values()} | {self.root} if self.in_place else ():
+                disk.sync_folder(folder)
+        for tag, content in manifests.items():
+            files.write_small(self.staging / tag / manifest.NAME, content.encode(), self.root / tag / manifest.NAME)
+        if self.latest is not None:
+            files.write_small(self.staging / "latest", self.latest.encode(), self.root / "latest")
+        publishing.mark_ready(self.staging, list(self.steps), self.root)
+
+    def _publish(self) -> None:
+        publishing.publish_staged(self.staging, self.root, self.id)

@@ -1,0 +1,141 @@
+"""From a staging folder to a save that can be seen, in steps that a later job can finish.
+
+A staging folder is laid out like the folder it is for: tag folders, the framework's files and `latest`. Its last file
+is a marker. No disk publishes until every disk has the marker, so after a crash either the old save is untouched on all
+of them, or the new one can be finished on all of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from shardwright.errors import ShardwrightError
+from shardwright.runs import manifest
+from shardwright.storage import disk
+from shardwright.storage.commit import SCRATCH_MARK, publish
+from shardwright.storage.places import LocalPlace
+from shardwright.storage.sinks import writing
+from shardwright.training import job
+from shardwright.training.channel import Channel
+from shardwright.training.saving import files
+
+_READY = f"{SCRATCH_MARK}ready"
+
+
+def mark_ready(staging: Path, tags: Sequence[str], shown: Path) -> None:
+    """Make the staged names durable, then say so. Its files must be synced already."""
+    with writing(shown):
+        for folder, _, _ in os.walk(staging, topdown=False):
+            disk.sync_folder(Path(folder))
+        draft = staging / f"{_READY}-draft"
+        files.write_small(draft, json.dumps({"version": 1, "tags": list(tags)}).encode(), shown)
+        disk.rename(draft, staging / _READY)
+        disk.sync_folder(staging)
+        disk.sync_folder(staging.parent)
+
+
+def withdraw(staging: Path) -> None:
+    """Take the marker back. Every disk must do so before any deletes its part, or the rest would seem finishable."""
+    if (staging / _READY).exists():
+        with writing(staging.parent):
+            disk.remove(staging / _READY)
+            disk.sync_folder(staging)
+
+
+def publish_staged(staging: Path, root: Path, save_id: str) -> None:
+    """Move a ready staging folder's contents into `root`. If it is cut short, it can be run again."""
+    with writing(root):
+        tags = json.loads((staging / _READY).read_bytes())["tags"]
+        if not os.path.lexists(root):
+            disk.remove(staging / _READY)
+            publish(staging, root)
+            return
+        for tag in tags:
+            if _id_in(staging / tag) == save_id:  # else it is moved, and this is what it replaced
+                files.make_folders((root / tag).parent)
+                publish(staging / tag, root / tag)
+            disk.remove(staging / tag)
+        moved = sorted(set(files.walk(staging)) - {"latest"})
+        for name in moved:
+            files.make_folders((root / name).parent)
+            disk.rename(staging / name, root / name)
+        for folder in {(root / name).parent for name in moved}:
+            disk.sync_folder(folder)
+        if (staging / "latest").exists():
+            disk.rename(staging / "latest", root / "latest")
+            disk.sync_folder(root)
+    with contextlib.suppress(OSError):  # the save is whole; the next one sweeps up
+        for tag in tags:  # where names cannot be swapped, a crash may have left the old folder aside
+            for entry in (root / tag).parent.iterdir():
+                if entry.name.startswith(f".{Path(tag).name[:40]}{SCRATCH_MARK}"):
+                    disk.remove(entry)
+        disk.remove(staging)
+
+
+def _id_in(folder: Path) -> str | None:
+    try:
+        found = manifest.read(LocalPlace(folder))
+    except ShardwrightError:
+        return None
+    return found.id if found else None
+
+
+def leftovers(roots: Iterable[Path]) -> dict[str, Path]:
+    """The staging folders in `roots`, by the id of their save."""
+    found: dict[str, Path] = {}
+    for root in roots:
+        with contextlib.suppress(ShardwrightError):  # whoever reads or writes there will say why it cannot be listed
+            found |= {key: root / place.name for key, place in manifest.unfinished(LocalPlace(root)).items()}
+    return found
+
+
+def readiness(stagings: dict[str, Path]) -> dict[str, bool]:
+    """For each interrupted save that has anything left here, whether this disk could finish it."""
+    states = {}
+    for save_id, staging in stagings.items():
+        if (staging / _READY).exists():
+            states[save_id] = not _superseded(staging)
+        elif any(names for _, _, names in os.walk(staging)):
+            states[save_id] = False
+    return states
+
+
+def _superseded(staging: Path) -> bool:
+    """Whether a job without Shardwright has saved here since, or someone has edited `latest`."""
+    try:
+        return (staging.parent / "latest").stat().st_mtime_ns > (staging / _READY).stat().st_mtime_ns
+    except OSError:
+        return False
+
+
+def finishable(states: Sequence[dict[str, bool]]) -> set[str]:
+    """The saves that every disk which knows of them can finish."""
+    return {key for state in states for key in state} - {key for state in states for key in state if not state[key]}
+
+
+def recover(roots: Iterable[Path], channel: Channel) -> None:
+    """Finish the commits into `roots` that a crash interrupted. Every rank calls it; usually nothing is written."""
+    stagings = leftovers(roots)
+    what = "finishing an interrupted save"
+    chosen, claim = channel.decide(
+        lambda: readiness(stagings), lambda states: (finishable(states), os.urandom(4).hex()), what
+    )
+
+    def finish() -> None:
+        for save_id in sorted(chosen & stagings.keys()):
+            staging = stagings[save_id]
+            with writing(staging.parent):
+                try:
+                    disk.make_folder(staging / f"{SCRATCH_MARK}claim-{claim}")  # one rank on each disk wins
+                except (FileExistsError, FileNotFoundError):
+                    continue
+            if (staging / _READY).exists():
+                publish_staged(staging, staging.parent, save_id)
+                job.log.info("Finished the interrupted save in %s.", staging.parent)
+
+    if chosen:
+        channel.together(finish, what)

@@ -1,0 +1,222 @@
+"""The first half of a save, for which training waits: agree on it, and take the state."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from shardwright.errors import UsageError
+from shardwright.runs import manifest
+from shardwright.storage import disk
+from shardwright.storage.sinks import writing
+from shardwright.text import format_ranks, format_size
+from shardwright.training import guards, job, pending, phases
+from shardwright.training.attachment import Attachment, Committed
+from shardwright.training.saving import files, publishing, rotation, stock
+from shardwright.training.saving.buffers import Buffers
+from shardwright.training.saving.committing import Staged
+from shardwright.training.saving.container import torch_zip
+from shardwright.training.saving.snapshot import TensorBytes, take_apart
+
+T = TypeVar("T")
+
+#: What the folder given to `save_checkpoint` is. A "run" holds many saves. The others are one checkpoint each: a new
+#: "hidden" one appears only when it is whole, and a new "visible" one at once, because callbacks write into it.
+Kind = Literal["run", "hidden", "visible"]
+
+_buffers = Buffers()
+_open: list[Save] = []
+
+
+class Save:
+    """One save, on one rank. Every rank makes the same calls."""
+
+    def __init__(self, attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> None:
+        self._attachment, self._kind, self._given = attachment, kind, Path(root)
+        self._job = job.current()
+        self._channel = self._job.channel("main", attachment.options.timeout)
+        self._what = f"saving {root}"
+        self._background = attachment.options.background and not _open  # there is one set of buffers
+        self._short = False
+        #: Runs on one rank for each disk, once the save is durable on all.
+        self.rotate: Callable[[], None] | None = None
+        self.root = Path(os.path.abspath(root))
+        self._channel.together(attachment.wait, self._what)
+        self._started = time.monotonic()
+        self._staged = self._begin()
+
+    @property
+    def folder(self) -> Path:
+        """Where the framework must write its own files."""
+        return self.root if self._staged.in_place else self._staged.staging
+
+    def covers(self, folder: str | os.PathLike[str]) -> bool:
+        return Path(os.path.abspath(folder)) in (self.root, self._staged.staging)
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work`, and raise on every rank if it raises on any."""
+        return self._channel.together(work, self._what)
+
+    def _begin(self) -> Staged:
+        root, channel = self.root, self._channel
+        if self._background:
+            nodes = self._job.nodes(channel)
+            _buffers.reset(next(len(ranks) for ranks in nodes if self._job.rank in ranks))
+
+        def look() -> tuple[bool, bool, bool]:
+            # Only a folder that is empty or torn can be written in place, since a failure deletes it.
+            used = self._kind == "visible" and root.is_dir() and any(root.iterdir()) and not rotation.is_torn(root)
+            left = publishing.readiness(publishing.leftovers([root]))
+            return os.path.lexists(root), used or any(left.values()), bool(left)
+
+        def choose(looks: list[tuple[bool, bool, bool]]) -> tuple[str, float, list[bool]]:
+            return uuid.uuid4().hex, time.time(), [any(answers) for answers in zip(*looks, strict=True)]
+
+        save_id, created, (exists, used, interrupted) = channel.decide(look, choose, self._what)
+        if interrupted:
+            publishing.recover([root], channel)
+            self.together(lambda: [publishing.withdraw(left) for left in publishing.leftovers([root]).values()])
+        hidden = self._kind == "hidden" and not exists
+        in_place = self._kind == "visible" and not used
+        staging = root.with_name(rotation.NEW + root.name) if hidden else root / manifest.unfinished_name(save_id)
+        home = root.parent if hidden or (in_place and not exists) else root
+        self.together(lambda: self._make(home))
+        disks = self._attachment.disks = self._job.disks(home, channel)
+
+        def stage() -> None:
+            with writing(self._given):
+                torn = in_place and rotation.is_torn(root)
+                for leftover in [*(root.iterdir() if torn else publishing.leftovers([root]).values()), staging]:
+                    disk.remove(leftover)
+                files.make_folders(staging / rotation.IN_PLACE if in_place else staging)
+
+        self.together(lambda: stage() if disks.keeper else None)
+        return Staged(save_id, created, self._attachment.framework, root, staging, disks, in_place)
+
+    def _make(self, folder: Path) -> None:
+        with writing(self._given):
+            files.make_folders(folder)
+
+    def add(self, engine: Any, tag: object, save_latest: bool, write: Callable[[str, str], object]) -> None:
+        """Take an engine's state. `write(folder, tag)` calls DeepSpeed's own save."""
+        staged = self._staged
+        name = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        path = PurePosixPath(name)
+
+        def check() -> str:
+            if path.is_absolute() or ".." in path.parts or not path.parts:
+                raise UsageError(f"the tag {name!r} is not a folder's name", advice="Give a tag such as 'step100'.")
+            if str(path) in staged.steps:
+                raise UsageError(f"the tag {name!r} is saved twice in one checkpoint", advice="Use two tags.")
+            with writing(self._given):
+                os.makedirs(staged.staging / path, exist_ok=True)
+            return name
+
+        self._channel.decide(check, _same_tag, self._what)
+        staged.steps[str(path)] = engine.global_steps
+        staged.latest = name if save_latest else staged.latest
+        self.together(lambda: stock.collect(engine, lambda: write(str(staged.staging), name), self._take))
+
+    def _take(self, state: Any, path: Path) -> None:
+        staged = self._staged
+        name = path.relative_to(staged.staging).as_posix()
+        pickled, storages = take_apart(state)
+        for device in {storage.device for storage in storages if storage.device.type != "cpu"}:
+            torch.get_device_module(device).synchronize(device)  # ZeRO works on several streams
+        copies = None
+        if self._background and not self._short:
+            with phases.phase(f"copying the state for {self._given}"):
+                copies = _buffers.copy(storages)
+            self._short = copies is None
+        if copies is not None:
+            staged.waiting[name] = torch_zip(pickled, copies)
+            return
+        source = torch_zip(pickled, [TensorBytes(storage) for storage in storages])
+        with phases.phase(f"writing {self._given}") as phase:
+            staged.written |= files.write({name: source}, staged.staging, self.root, self._job.rank, phase.progress)
+
+    def discard(self) -> None:
+        self._staged.discard()
+
+    def seal(self) -> Callable[[], None]:
+        """End the taking of state. Returns what commits the save, or starts doing so in the background."""
+        staged, attachment = self._staged, self._attachment
+
+        def survey() -> bool:
+            staged.list_foreign()
+            return self._short
+
+        short = self._channel.decide(survey, lambda flags: [r for r, flag in enumerate(flags) if flag], self._what)
+        if short:
+            message = f"Host memory is too short for a background save on rank {format_ranks(short)}: writing directly."
+            self._job.say(message, logging.WARNING)
+        background = self._background and not short
+        path = self._given / next(iter(staged.steps)) if self._kind == "run" else self._given
+        whole = Path(os.path.abspath(path))
+        attachment.saved_step = attachment.engine.global_steps
+        attachment.last_used = self._given, attachment.engine.global_steps
+        stall = time.monotonic() - self._started
+        channel = self._job.channel("save", attachment.options.timeout)
+
+        def commit() -> None:
+            try:
+                manifests = staged.commit(channel, background=background)
+            except Exception:
+                attachment.saved_step = None
+                raise
+            size = sum(entry.size for content in manifests.values() for entry in content.files.values())
+            waited = f"; training waited {stall:.2f} s" if background else ""
+            amount = f" ({format_size(size)})" if size else ""
+            self._job.say(f"Saved {path}{amount} in {time.monotonic() - self._started:.2f} s{waited}.")
+            for tag, content in manifests.items():
+                for callback in attachment.on_commit:
+                    callback(Committed(self.root, self.root / tag, whole, content, staged.disks))
+            rotate, after_save = self.rotate, attachment.options.after_save
+            if rotate:
+                channel.together(lambda: rotate() if staged.disks.keeper else None, f"rotating after {path}")
+            channel.together(lambda: after_save(whole) if after_save else None, f"calling after_save for {path}")
+
+        if not background:
+            return commit
+        guards.guard_deletions()
+        return lambda: pending.start(whole, commit)
+
+
+def _same_tag(tags: list[str]) -> None:
+    if other := next((rank for rank, tag in enumerate(tags) if tag != tags[0]), None):
+        cause = f"rank 0 saves with the tag {tags[0]!r} and rank {other} with {tags[other]!r}"
+        raise UsageError(cause, advice="Give every rank the same tag.")
+
+
+def open_save(folder: str | os.PathLike[str]) -> Save | None:
+    """The save into `folder` that the framework is in the middle of."""
+    return next((save for save in _open if save.covers(folder)), None)
+
+
+def saving_now() -> bool:
+    """Whether the training thread is inside a checkpoint's save."""
+    return bool(_open)
+
+
+@contextlib.contextmanager
+def saving(attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> Iterator[Save]:
+    """Make all that the block saves into `root` one commit. The block must end with `Save.add` or `Save.together`."""
+    save = Save(attachment, root, kind)
+    _open.append(save)
+    try:
+        yield save
+        commit = save.seal()
+    except Exception:
+        save.discard()
+        raise
+    finally:
+        _open.remove(save)
+    commit()
