@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -22,8 +23,13 @@ _DATE = 0x0021  # 1980-01-01: the same input gives the same bytes
 def torch_file(value: Any, stem: str = "archive") -> Source:
     """The bytes of a file from which `torch.load` gives `value`. See `containers.inert` for what that may hold."""
     pickle, storages = pickler.dumps(value)
+    return torch_zip(pickle, [storage.open() for storage in storages], stem)
+
+
+def torch_zip(pickle: bytes, storages: Sequence[Source], stem: str = "archive") -> Source:
+    """As `torch_file`, for a pickle that is made already. It refers to each storage by its place in the list."""
     members: dict[str, Source] = {"data.pkl": Raw(pickle), "byteorder": Raw(b"little")}
-    members |= {f"data/{key}": storage.open() for key, storage in enumerate(storages)}
+    members |= {f"data/{key}": storage for key, storage in enumerate(storages)}
     members["version"] = Raw(b"3\n")
 
     body: list[Source] = []
