@@ -1,11 +1,56 @@
-"""Resuming."""
+"""Resuming under Accelerate."""
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import Any
 
+from shardwright.errors import UsageError
+from shardwright.training import job
 from shardwright.training.attachment import Attachment
+from shardwright.training.cluster.pool import Pool
+from shardwright.training.cluster.survey import Request
+from shardwright.training.resuming.choosing import agree, named, with_whole_save
+from shardwright.training.resuming.framework_folder import framework_folder
+from shardwright.training.resuming.live import batch_of
+from shardwright.training.resuming.loaded import Loaded
+from shardwright.training.resuming.loading import pinned
+from shardwright.training.resuming.schedule import regroup_next_load
+from shardwright.training.wrapping import require, wrap
+
+_TAG = "pytorch_model"
+_CHECKPOINT = re.compile(r"checkpoint_\d+")
+_WRITTEN_LAST = "random_states_0.pkl"
 
 
-def install(x: Any, attachment: Attachment) -> None:
-    pass
+def install(accelerator: Any, attachment: Attachment) -> None:
+    require(accelerator, "accelerate", "_schedulers")
+
+    def load_state(inner: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        automatic = accelerator.project_configuration.automatic_checkpoint_naming
+        if attachment.engine is None or not job.started() or (input_dir is None and not automatic):
+            inner(input_dir, *args, **kwargs)
+            return
+        if input_dir is None:
+            request = Request(Path(accelerator.project_dir, "checkpoints"), _CHECKPOINT, _TAG, (_WRITTEN_LAST,))
+        else:
+            request = named(input_dir, _TAG)
+        if kwargs.get("load_module_only") or kwargs.get("load_optimizer_states") is False:
+            request = request.for_weights()
+
+        def use(pool: Pool, _last: bool) -> bool:
+            with framework_folder(pool, batch_of(attachment.engine)) as path, pinned(path, pool, after_load):
+                inner(path, *args, **kwargs)
+            attachment.last_used = pool.root, attachment.engine.global_steps  # not the view, which is gone
+            return True
+
+        if not with_whole_save(attachment, agree(attachment, request) or request, use):
+            raise UsageError("holds no checkpoint, on any node", file=request.run, advice="Check project_dir.")
+
+    def after_load(loaded: Loaded) -> None:
+        for scheduler in accelerator._schedulers:
+            if type(scheduler).__name__ != "DeepSpeedSchedulerWrapper":  # the engine has loaded that one
+                regroup_next_load(scheduler, loaded.origins)
+
+    wrap(accelerator, "load_state", load_state)

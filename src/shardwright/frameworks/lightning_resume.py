@@ -1,11 +1,115 @@
-"""Resuming."""
+"""Resuming under Lightning."""
 
 from __future__ import annotations
 
+import logging
+import os
+import re
+from pathlib import Path
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
+from shardwright.errors import UnsupportedError
+from shardwright.runs.batches import saved_batch
+from shardwright.runs.resume_files import lightning_loops
+from shardwright.training import job, saving
 from shardwright.training.attachment import Attachment
+from shardwright.training.cluster.pool import Pool
+from shardwright.training.cluster.survey import Request
+from shardwright.training.resuming.choosing import agree, named, with_whole_save
+from shardwright.training.resuming.framework_folder import framework_folder
+from shardwright.training.resuming.live import batch_of
+from shardwright.training.resuming.loaded import Loaded
+from shardwright.training.resuming.loading import pinned
+from shardwright.training.resuming.schedule import regrouped
+from shardwright.training.wrapping import require, wrap
+
+_TAG, _LAST = "checkpoint", "last"
 
 
-def install(x: Any, attachment: Attachment) -> None:
-    pass
+def install(trainer: Any, attachment: Attachment) -> None:
+    require(trainer, "lightning", "_checkpoint_connector")
+    connector, epoch_loop = trainer._checkpoint_connector, trainer.fit_loop.epoch_loop
+    require(connector, "lightning", "_parse_ckpt_path", "resume_start", "_ckpt_path", "_loaded_checkpoint")
+    require(epoch_loop, "lightning", "on_run_start", "batch_progress")
+    resumed: list[bool] = []  # until the first epoch starts: whether the script keeps its own place in the data
+
+    def parse_ckpt_path(inner: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each rank would look for "last" alone, before there is a process group."""
+        if ckpt_path == _LAST and trainer.checkpoint_callbacks:
+            return _LAST
+        return inner(state_fn, ckpt_path, *args, **kwargs)
+
+    def resume_start(inner: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        fitting = trainer.state.fn == "fit"
+        if not job.started() or (checkpoint_path and _is_single_file(trainer, checkpoint_path)):
+            inner(checkpoint_path, *args, **kwargs)
+            return
+        request = _last(trainer) if checkpoint_path == _LAST else checkpoint_path and named(checkpoint_path, _TAG)
+        request = agree(attachment, request or None)
+        if request:
+            saving.settle(attachment, [request.path])
+
+        def use(pool: Pool, _last: bool) -> bool:
+            loads: list[Loaded] = []
+            with framework_folder(pool, files=False) as path, pinned(path, pool, loads.append):
+                inner(path, *args, **kwargs)
+            connector._ckpt_path = str(pool.root)
+            if fitting:
+                _adapt(trainer, connector._loaded_checkpoint, loads[0], attachment.engine)
+                resumed[:] = [type(trainer.datamodule).__qualname__ in connector._loaded_checkpoint]
+            return True
+
+        if not request or not with_whole_save(attachment, request if fitting else request.for_weights(), use):
+            if request:
+                job.current().say(f"No node has a save in {request.run}, so nothing was loaded.", logging.WARNING)
+            inner(None, *args, **kwargs)
+
+    def on_run_start(inner: Any, fetcher: Any) -> None:
+        if resumed and not resumed.pop():
+            _skip_batches(fetcher, epoch_loop.batch_progress.current.ready, trainer.num_training_batches)
+        inner(fetcher)
+
+    wrap(connector, "_parse_ckpt_path", parse_ckpt_path)
+    wrap(connector, "resume_start", resume_start)
+    wrap(epoch_loop, "on_run_start", on_run_start)
+
+
+def _is_single_file(trainer: Any, path: Any) -> bool:
+    return bool(trainer.strategy.load_full_weights and trainer.strategy.zero_stage_3 and path != _LAST)
+
+
+def _last(trainer: Any) -> Request:
+    """The folder of the callback that saves "last", else of the first."""
+    callbacks = [callback for callback in trainer.checkpoint_callbacks if getattr(callback, "dirpath", None)]
+    callbacks.sort(key=lambda callback: not getattr(callback, "save_last", False))
+    if not callbacks:
+        raise UnsupportedError('no callback says where "last" is', advice="Give ckpt_path the checkpoint's path.")
+    pattern = re.compile(f".*{re.escape(getattr(callbacks[0], 'FILE_EXTENSION', '.ckpt'))}")
+    return Request(Path(os.fspath(callbacks[0].dirpath)), pattern, _TAG)
+
+
+def _adapt(trainer: Any, checkpoint: dict[str, Any], loaded: Loaded, engine: Any) -> None:
+    """What Lightning is about to restore from the client state."""
+    if (old := saved_batch(loaded.model)) and "loops" in checkpoint:
+        checkpoint["loops"] = lightning_loops(checkpoint["loops"], old, batch_of(engine))
+    states = checkpoint.get("lr_schedulers", [])
+    for index, config in enumerate(trainer.lr_scheduler_configs[: len(states)]):
+        states[index] = regrouped(states[index], config.scheduler.state_dict(), loaded.origins)
+
+
+def _skip_batches(fetcher: Any, count: int, epoch_length: float) -> None:
+    """In mid-epoch Lightning restores its batch counter, and then feeds the epoch's first samples again."""
+    loaders = fetcher.combined_loader.flattened
+    if not 0 < count < epoch_length or any(hasattr(loader, "load_state_dict") for loader in loaders):
+        return
+    if any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in loaders):
+        advice = "an iterable dataset starts where it chooses. Give its loader state_dict and load_state_dict."
+        job.current().say(f"This save is {count:,} batches into an epoch, and {advice}", logging.WARNING)
+        return
+    job.current().say(f"Skipping the {count:,} batches of this epoch that came before the save.")
+    iter(fetcher)  # anew, now that the sampler knows the epoch
+    for _ in range(count):
+        next(fetcher)
+    fetcher.fetched -= count  # Lightning adds them itself

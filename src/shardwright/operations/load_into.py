@@ -63,7 +63,7 @@ def load_into(
     pairs = _pairs(saved, targets, folder)
 
     real = _materialise(model, [target for target, _ in pairs], device)
-    plan = [Move(tensor.source, _TensorSink(real.get(id(target), target), tensor)) for target, tensor in pairs]
+    plan = [Move(tensor.source, TensorSink(real.get(id(target), target), tensor)) for target, tensor in pairs]
     try:
         run(plan, partial=selection.partial or bool(unexpected))
     except DamagedError as error:
@@ -120,7 +120,7 @@ def _materialise(model: Any, targets: list[Any], device: Any) -> dict[int, Any]:
     return real
 
 
-class _TensorSink(Sink):
+class TensorSink(Sink):
     """Copies each window into a tensor of any dtype, on any device."""
 
     def __init__(self, target: Any, saved: Tensor) -> None:

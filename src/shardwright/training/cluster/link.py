@@ -1,0 +1,192 @@
+"""Reads of other ranks' files, over a gloo group of our own."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import pickle
+import posixpath
+import struct
+import threading
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwright.checksums import crc32
+from shardwright.errors import NotFoundError, ShardwrightError
+from shardwright.storage.places import Place
+from shardwright.training.channel import Channel
+from shardwright.training.job import Job
+from shardwright.transfer.executor import WINDOW
+from shardwright.transfer.reader import new_buffer
+
+_REQUEST = struct.Struct("<16s4q")  # the file's key, the asking rank, the reply's tag, offset, size
+_STATUS = struct.Struct("<IH2042s")  # the data's CRC-32, and the length and pickle of an error
+_REQUESTS = 0  # the tag of every request
+_SERVERS = 4
+_IDLE = timedelta(days=30)
+_FAREWELL = timedelta(seconds=5)
+
+
+@contextlib.contextmanager
+def linked(job: Job, channel: Channel, offered: Mapping[str, Place]) -> Iterator[Link]:
+    """Collective. In the block, other ranks can read what this one has `offered`.
+
+    Read only inside one of the channel's steps, so that no rank leaves while another still needs it.
+    """
+    what = "connecting the ranks"
+    store = job.store(f"link-{channel.decide(lambda: os.urandom(8).hex(), min, what)}")
+    made: list[Link] = []
+    try:
+        channel.together(lambda: made.append(Link(job, store, channel.timeout, offered)), what)
+        yield made[0]
+    finally:
+        for link in made:
+            link.close()
+
+
+class PeerFile(Place):
+    """A file that another rank offers."""
+
+    def __init__(self, link: Link, rank: int, name: str, size: int) -> None:
+        self._link, self._rank, self._name, self._size = link, rank, name, size
+
+    def __str__(self) -> str:
+        return f"{self._name} on rank {self._rank}"
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._name)
+
+    @property
+    def parent(self) -> Place:
+        return PeerFile(self._link, self._rank, posixpath.dirname(self._name), 0)
+
+    def __truediv__(self, name: str) -> Place:
+        raise NotFoundError("is not a folder", file=self)
+
+    def is_dir(self) -> bool:
+        return False
+
+    def is_file(self) -> bool:
+        return True
+
+    def iterdir(self) -> list[Place]:
+        return []
+
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._link.read_into(self._rank, self._name, offset, out)
+
+
+class Link:
+    """Each request moves one window at most, so a rank's buffers come to a few megabytes however much it serves."""
+
+    def __init__(self, job: Job, store: Any, timeout: float, offered: Mapping[str, Place]) -> None:
+        self._rank, self._size, self._timeout = job.rank, job.world_size, timedelta(seconds=timeout)
+        self._offered = {_key(name): place for name, place in offered.items()}
+        self._tags = itertools.count()
+        try:
+            self._group: Any = dist.ProcessGroupGloo(store, job.rank, job.world_size, self._timeout)
+        except RuntimeError as error:
+            raise ShardwrightError(
+                f"the ranks cannot reach each other over gloo: {_first_line(error)}",
+                advice="Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes.",
+                code="link-lost",
+            ) from error
+        # Plain threads: replicas may still be on their way at exit, when a ThreadPoolExecutor takes no more work.
+        self._asked: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
+        works = [self._listen, *[self._serve] * _SERVERS]
+        self._threads = [threading.Thread(target=work, name="shardwright-link", daemon=True) for work in works]
+        for thread in self._threads:
+            thread.start()
+
+    def place(self, rank: int, name: str, size: int) -> Place:
+        return PeerFile(self, rank, name, size)
+
+    def read_into(self, rank: int, name: str, offset: int, out: memoryview) -> None:
+        """Fill `out` from what `rank` offered as `name`. Safe to call from several threads."""
+        for start in range(0, len(out), WINDOW):
+            self._read(rank, name, offset + start, out[start : start + WINDOW])
+
+    def close(self) -> None:
+        """gloo cannot cancel a receive or send to oneself, so each rank wakes the next one's listener."""
+        with contextlib.suppress(RuntimeError):
+            stop = bytearray(_REQUEST.pack(b"", self._rank, 0, 0, 0))
+            self._group.send([_tensor(stop)], (self._rank + 1) % self._size, _REQUESTS).wait(_FAREWELL)
+        for _ in range(_SERVERS):
+            self._asked.put(None)
+        for thread in self._threads:
+            thread.join(_FAREWELL.total_seconds())
+
+    def _read(self, rank: int, name: str, offset: int, out: memoryview) -> None:
+        tag = 1 + 2 * (next(self._tags) % 2**29)
+        request = bytearray(_REQUEST.pack(_key(name), self._rank, tag, offset, len(out)))
+        status = bytearray(_STATUS.size)
+        try:
+            replies = [self._group.recv([_tensor(out)], rank, tag), self._group.recv([_tensor(status)], rank, tag + 1)]
+            for work in [self._group.send([_tensor(request)], rank, _REQUESTS), *replies]:
+                work.wait(self._timeout)
+        except RuntimeError as error:
+            raise _lost(rank, name, _first_line(error)) from error
+        crc, length, failure = _STATUS.unpack(status)
+        if length:
+            raise pickle.loads(failure[:length])
+        if crc32(out) != crc:
+            raise _lost(rank, name, "the bytes changed on the way")
+
+    def _listen(self) -> None:
+        with contextlib.suppress(RuntimeError):  # whoever was waiting for a reply reports the lost link
+            while True:
+                request = bytearray(_REQUEST.size)
+                self._group.recv_anysource([_tensor(request)], _REQUESTS).wait(_IDLE)
+                key, rank, tag, offset, size = _REQUEST.unpack(request)
+                if not size:
+                    return
+                self._asked.put((key, rank, tag, offset, size))
+
+    def _serve(self) -> None:
+        window = new_buffer(WINDOW)
+        while request := self._asked.get():
+            key, rank, tag, offset, size = request
+            with contextlib.suppress(RuntimeError):
+                self._reply(key, rank, tag, offset, window[:size])
+
+    def _reply(self, key: bytes, rank: int, tag: int, offset: int, data: memoryview) -> None:
+        failure = b""
+        try:
+            self._offered[key].read_into(offset, data)
+        except ShardwrightError as error:
+            brief = type(error)(f"{error.cause[:300]} (on rank {self._rank})", code=error.code)
+            brief.file, brief.advice = error.file and error.file[-150:], error.advice[:300]
+            failure = pickle.dumps(brief)
+        sending = self._group.send([_tensor(data)], rank, tag)
+        status = bytearray(_STATUS.pack(crc32(data), len(failure), failure))
+        for work in (sending, self._group.send([_tensor(status)], rank, tag + 1)):
+            work.wait(self._timeout)
+
+
+def _key(name: str) -> bytes:
+    return hashlib.blake2b(os.fsencode(name), digest_size=16).digest()
+
+
+def _tensor(data: bytearray | memoryview) -> Any:
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _first_line(error: Exception) -> str:
+    """gloo starts with its own source file, and ends with guesses."""
+    return str(error).partition("\n")[0].split("] ", 1)[-1].partition(". ")[0][:200]
+
+
+def _lost(rank: int, name: str, reason: str) -> ShardwrightError:
+    advice = "Check that node and its network, then start the job again. No saved file was changed."
+    return ShardwrightError(f"could not be read from rank {rank}: {reason}", file=name, advice=advice, code="link-lost")

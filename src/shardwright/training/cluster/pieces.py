@@ -1,0 +1,182 @@
+"""Takes stock of a save's files on every disk, and makes a pool of them if they add up to all of it."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import pickle
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from shardwright.containers.torch_reader import check_ends
+from shardwright.errors import DamagedError, ShardwrightError
+from shardwright.layouts.files import TagFolder, is_shard_name, require_ranks
+from shardwright.layouts.group import optimizer_files
+from shardwright.layouts.model_file import ModelFile
+from shardwright.runs import manifest as manifests
+from shardwright.runs.manifest import Manifest
+from shardwright.storage.overlay import in_parallel
+from shardwright.storage.places import LocalPlace, Place
+from shardwright.text import format_ranks, some
+from shardwright.training.channel import Channel
+from shardwright.training.cluster.pool import Piece, Pool
+from shardwright.training.cluster.survey import Candidate, Request, Sighting, base_of
+from shardwright.training.job import Job
+
+#: Files beside the shards that no resume reads.
+UNUSED = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|zero_to_\w+\.py|latest")
+#: Those that a framework cannot resume without, if it saved them.
+NEEDED = re.compile(
+    r"trainer_state\.json|(scheduler|sampler|scaler|dl_state_dict|custom_checkpoint)(_\d+)?\.(pt|bin|pkl)"
+)
+
+_ADVICE = (
+    "Start the job on nodes that hold the rest, or bring the files together with `shardwright gather`. "
+    "attach(..., replicas=2) guards against a lost node."
+)
+
+
+class _Stock(NamedTuple):
+    """One piece's listing. `wrong` are the files that its manifest does not describe."""
+
+    files: dict[str, int]
+    wrong: dict[str, ShardwrightError]
+    manifest: Manifest | None
+
+
+def assemble(job: Job, channel: Channel, request: Request, candidate: Candidate, mirror: str | None) -> Pool:
+    """Collective. Raises the same DamagedError on every rank if files are missing, cut or from another save."""
+    root, tag = request.run / candidate.root, candidate.tag
+    what = f"listing {candidate.name}"
+    if candidate.empty:
+        cause, advice = "holds no DeepSpeed shards: the save never finished", "Use an earlier checkpoint."
+        raise DamagedError(cause, file=root / tag, advice=advice, code="shards-missing")
+    on_disk = {seen.ranks for seen in candidate.sightings if seen.store == "disk"}
+    sightings = [seen for seen in candidate.sightings if seen.store != "kept" or seen.ranks not in on_disk]
+    folders = {i: _folders(seen, request, mirror) for i, seen in enumerate(sightings) if job.rank in seen.ranks}
+    led = [index for index in folders if sightings[index].ranks[0] == job.rank]
+    listings = channel.together(lambda: {i: _list(*folders[i], tag, bool(candidate.root)) for i in led}, what)
+
+    # Nodes that mount one filesystem list the very same files. Only one of them need check and report those.
+    marks = channel.run(lambda: {index: _mark(listings[index]) for index in led}, what)
+    same: dict[bytes, list[int]] = {}
+    for index, mark in sorted(pair for each in marks for pair in each.items()):
+        same.setdefault(mark, []).append(index)
+    groups = list(same.values())
+    mine = {n: group[0] for n, group in enumerate(groups) if group[0] in led}
+    reports = channel.run(lambda: {n: _check(folders[i][1], listings[i], tag) for n, i in mine.items()}, what)
+    stocks = [stock for _, stock in sorted((pair for each in reports for pair in each.items()), key=lambda x: x[0])]
+
+    manifest = stocks[0].manifest
+    shards = [(name, stock) for stock in stocks for name in stock.files if is_shard_name(os.path.basename(name))]
+    if manifest and shards and all(name in stock.wrong for name, stock in shards):
+        job.say(f"{root / tag} was saved again without Shardwright, so its manifest is out of date and is ignored.")
+        manifest, stocks = None, [stock._replace(wrong={}) for stock in stocks]
+    pieces, own = [], {}
+    for number, (group, stock) in enumerate(zip(groups, stocks, strict=True)):
+        ranks = tuple(sorted(rank for index in group for rank in sightings[index].ranks))
+        bad = {name for name in stock.wrong if name.startswith(f"{tag}/")}
+        files = {name: size for name, size in stock.files.items() if name not in bad}
+        pieces.append(Piece(ranks, sightings[group[0]].store == "mirror", files, stock.wrong.keys() - bad))
+        if index := [index for index in group if index in folders]:
+            own[number] = folders[index[0]]
+    pool = Pool(job, channel, root, tag, manifest, pieces, own)
+    wrong = {name: error for stock in stocks for name, error in stock.wrong.items()}
+    if manifest:
+        _require_listed(pool, manifest, request, wrong)
+    else:
+        with pool.serving():
+            channel.together(lambda: _require_ranks(pool, request) if job.rank == 0 else None, what)
+    _require(pool, request.needs)
+    return pool
+
+
+def _folders(seen: Sighting, request: Request, mirror: str | None) -> tuple[Place, Place]:
+    base = base_of(seen.store, request, mirror)
+    root = base / seen.stored[0] if seen.root else base
+    return root, root / seen.stored[1]
+
+
+def _list(root: Place, folder: Place, tag: str, with_root: bool) -> dict[str, Place]:
+    def below(place: Place, path: str) -> Iterator[tuple[str, Place]]:
+        for entry in place.iterdir():
+            if entry.is_dir() and path and not entry.name.startswith("."):
+                yield from below(entry, f"{path}{entry.name}/")
+            elif entry.is_file() and not entry.name.startswith("."):
+                yield path + entry.name, entry
+
+    beside = {name: file for name, file in below(root, "") if not UNUSED.fullmatch(name)} if with_root else {}
+    return beside | dict(below(folder, f"{tag}/"))
+
+
+def _mark(listing: dict[str, Place]) -> bytes:
+    def identity(file: Place) -> object:
+        if not isinstance(file, LocalPlace):
+            return str(file)
+        status = file.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    return hashlib.sha256(pickle.dumps([(name, identity(file)) for name, file in listing.items()])).digest()
+
+
+def _check(folder: Place, listing: dict[str, Place], tag: str) -> _Stock:
+    manifest = manifests.read(folder)
+    wrong: dict[str, ShardwrightError] = {}
+    if manifest:
+        entries = {**manifest.beside, **{f"{tag}/{name}": entry for name, entry in manifest.files.items()}}
+        listed = [name for name in listing if name in entries]
+        errors = in_parallel(lambda name: manifests.mismatch(entries[name], listing[name]), listed)
+        wrong = {name: error for name, error in zip(listed, errors, strict=True) if error}
+        for name in listing.keys() - entries.keys():
+            if is_shard_name(os.path.basename(name)):
+                wrong[name] = DamagedError("is not in the manifest", file=listing[name], code="file-unlisted")
+    return _Stock({name: file.size() for name, file in listing.items()}, wrong, manifest)
+
+
+def _require_listed(pool: Pool, manifest: Manifest, request: Request, wrong: dict[str, ShardwrightError]) -> None:
+    absent = {name: entry for name, entry in manifest.files.items() if f"{pool.tag}/{name}" not in pool.copies}
+    if request.weights_only:
+        absent = {name: entry for name, entry in absent.items() if "optim_states" not in name}
+    for name in absent:
+        if error := wrong.get(f"{pool.tag}/{name}"):
+            raise error
+    if absent:
+        ranks = {entry.rank for entry in absent.values()}
+        whose = f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
+        cause = f"no node has the files that {whose} saved ({some(absent, 2)})"
+        raise DamagedError(cause, file=pool.folder, advice=_ADVICE, code="shards-missing")
+    if request.root is not None:
+        used = list(filter(NEEDED.fullmatch, manifest.beside))
+        _require(pool, () if request.weights_only else used)
+        if edited := [
+            name for name in used if name in pool.copies and name in pool.pieces[pool.copies[name][0]].edited
+        ]:
+            pool.job.say(f"{some(edited)} in {pool.shown('')} changed after the save.", logging.WARNING)
+
+
+def _require_ranks(pool: Pool, request: Request) -> None:
+    """With no manifest, the model file says how many ranks there were."""
+    groups = TagFolder.scan(pool.folder).groups.values()
+    for shards in groups or [None]:
+        first = shards and (shards.model or next(iter(shards.rank_models.values()), None))
+        if shards is None or first is None:
+            raise DamagedError("no node has its model file", file=pool.folder, advice=_ADVICE, code="shards-missing")
+        model = ModelFile(first)
+        if len(groups) < model.state.get("mp_world_size", 1):
+            cause = "no node has the files of some model-parallel ranks"
+            raise DamagedError(cause, file=pool.folder, advice=_ADVICE, code="shards-missing")
+        if (model.config("zero_optimization", "mics_shard_size") or 0) > 0:
+            continue
+        files = require_ranks(shards.rank_models, model.world_size, pool.folder, "model") if shards.rank_models else []
+        if not request.weights_only and (shards.optimizers or model.state.get("param_shapes")):
+            files += require_ranks(optimizer_files(shards, model), model.world_size, pool.folder, "optimizer")
+        if all(len(indexes) == 1 for indexes in pool.copies.values()):  # else another copy may be good
+            in_parallel(check_ends, [file for file in files if pool.local_path(f"{pool.tag}/{file.name}")])
+
+
+def _require(pool: Pool, names: Iterable[str]) -> None:
+    if absent := [name for name in names if name not in pool.copies]:
+        cause = f"no node has its {some(absent)}: the save never finished, or files were deleted"
+        raise DamagedError(cause, file=pool.shown(""), advice="Use an earlier checkpoint.", code="shards-missing")

@@ -1,0 +1,143 @@
+"""A resume at another world size, stage or grouping: each rank reads its own ranges of each tensor, found by name."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from shardwright.checkpoint.names import without_compile
+from shardwright.containers.pickled_tensors import pickled_tensor
+from shardwright.errors import MissingWeightsError, UnsupportedError
+from shardwright.layouts.detect import read_contents
+from shardwright.storage.places import Place
+from shardwright.tensors import Tensor
+from shardwright.text import some
+from shardwright.training.resuming.filling import Filling
+from shardwright.training.resuming.live import Live
+from shardwright.training.resuming.share import Share, other_shape
+
+T = TypeVar("T")
+
+
+def _plain(named: Mapping[str, T]) -> dict[str, T]:
+    return {without_compile(name): value for name, value in named.items()}
+
+
+class ByName(Share):
+    def __init__(self, live: Live, folder: Place, fresh_state: bool) -> None:
+        self._live, self._folder, self._fresh_state = live, folder, fresh_state
+        self.contents = contents = read_contents(folder)
+        if contents.defects:
+            raise contents.defects[0]
+        weights, self._trained = contents.weights, contents.trained
+        self.model, self.wrapper = contents.model, self._trained.wrapper
+        self.keys = [*weights.tensors, *weights.missing, *weights.extras]
+        self.origins, self.notes = [*range(len(live.groups))], [*self._trained.notes]
+        self._tensors, self._state = _plain(weights.tensors), _plain(self._trained.state)
+
+    def fill_masters(self, filling: Filling) -> None:
+        for index, master in enumerate(self._live.masters):
+            for name, start, numel, offset in self._live.segments(index):
+                if saved := self._weight(name, [name]):
+                    filling.into(master.detach()[offset : offset + numel], saved, start)
+
+    def fill_parameter(self, filling: Filling, name: str, keys: list[str]) -> bool:
+        saved = self._weight(name, [name, *keys])
+        if saved:
+            target, start = self._live.storage(name)
+            filling.into(target, saved, start)
+        return saved is not None
+
+    def entry(self, key: str) -> Any:
+        weights = self.contents.weights
+        return pickled_tensor(weights.tensors[key]) if key in weights.tensors else self.model.module[key]
+
+    def check_ties(self, keys: Collection[str]) -> None:
+        """Names that the job ties must have been tied in the save, or one of two tensors would be dropped."""
+        saved = [key for key in map(without_compile, keys) if key in self._tensors]
+        owners = _plain({alias: without_compile(owner) for alias, owner in self.contents.weights.tied.items()})
+        if len({owners.get(key, key) for key in saved}) > 1:
+            cause, advice = f"has separate tensors for {some(saved)}, which the model ties", "Build the model untied."
+            raise MissingWeightsError(cause, file=self._folder, advice=advice, code="model-mismatch")
+
+    def _weight(self, name: str, keys: list[str]) -> Tensor | None:
+        saved = next(filter(None, (self._tensors.get(without_compile(key)) for key in keys)), None)
+        if saved and saved.shape != self._live.shape(name):
+            raise other_shape(self._folder, name, saved.shape, self._live.shape(name))
+        return saved
+
+    def fill_optimizer(self, filling: Filling) -> Callable[[], dict[str, Any]]:
+        live, groups = self._live, self._trained.groups
+        if problem := self._trained.state_problem:
+            advice = "Resume with the layout that saved it, or pass load_optimizer_states=False."
+            raise UnsupportedError(f"cannot be loaded at another layout: {problem}", file=self._folder, advice=advice)
+        self._check_members()
+        group_of = _plain({name: number for number, group in enumerate(groups) for name in group.shapes})
+        saved = filling.revive([(group.settings, group.scalars) for group in groups])
+        sources: list[list[int]] = []  # the saved groups that each of the job's draws on
+        tensors: list[dict[str, Any]] = []
+        for group in live.groups:
+            names = [without_compile(name) for index in group["params"] for name in live.shapes[index]]
+            known = [name for name in names if name in group_of]
+            sources.append(sorted({group_of[name] for name in known}))
+            kinds = {frozenset(self._state[name]) for name in known or self._state}
+            if len(kinds) > 1 or len({groups[number].step for number in sources[-1]}) > 1:
+                cause = f"has optimizer state of different kinds or ages for {some(names)}, which the job groups"
+                raise UnsupportedError(cause, file=self._folder, advice="Group the parameters as the saved run did.")
+            tensors += [self._fill_state(filling, index, next(iter(kinds), ())) for index in group["params"]]
+
+        def finish() -> dict[str, Any]:
+            settings, scalars = zip(*saved(), strict=True)
+            state, param_groups = {}, []
+            for number, (group, drawn) in enumerate(zip(live.groups, sources, strict=True)):
+                like = drawn[0] if drawn else 0
+                if drawn and all(_equal(settings[other], settings[like]) for other in drawn):
+                    self.origins[number], taken = like, settings[like]
+                else:
+                    self.origins[number], taken = None, {k: v for k, v in settings[like].items() if k == "step"}
+                    if drawn:
+                        self.notes.append(
+                            f"Parameter group {number} joins saved ones that differ, so it keeps the job's settings."
+                        )
+                param_groups.append(group | {key: value for key, value in taken.items() if key != "param_names"})
+                for index in group["params"] if scalars[like] or any(tensors) else ():
+                    state[index] = copy.deepcopy(scalars[like]) | tensors[index]
+            return {"state": state, "param_groups": param_groups}
+
+        return finish
+
+    def _check_members(self) -> None:
+        names = [without_compile(name) for shapes in self._live.shapes for name in shapes]
+        new = [name for name in names if name not in self._state]
+        if new and not self._fresh_state:
+            raise MissingWeightsError(
+                f"has no optimizer state for {some(new)}, which the saved run did not train",
+                file=self._folder,
+                advice="To start them from zero state, use attach(..., fresh_state=True). They then share the "
+                "optimizer's step count, so Adam gives them no bias correction and their first updates are larger.",
+                code="state-not-saved",
+            )
+        if new:
+            self.notes.append(f"Fresh optimizer state, with no bias correction, for {some(new)}.")
+        if dropped := sorted(self._state.keys() - set(names)):
+            self.notes.append(f"Dropped the optimizer state of {some(dropped)}, which the job does not train.")
+
+    def _fill_state(self, filling: Filling, index: int, kinds: Collection[str]) -> dict[str, Any]:
+        """Padding, and parameters with no saved state, get zeros."""
+        master, state = self._live.masters[index], {}
+        for kind in sorted(kinds):
+            dtype = next(each[kind].dtype for each in self._state.values() if kind in each)
+            state[kind], end = torch.empty(master.numel(), dtype=getattr(torch, dtype.name), device="cpu"), 0
+            for name, start, numel, offset in self._live.segments(index):
+                if numel and (saved := self._state.get(without_compile(name))):
+                    state[kind][end:offset], end = 0, offset + numel
+                    filling.into(state[kind][offset:end], saved[kind], start)
+            state[kind][end:] = 0
+        return state
+
+
+def _equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return all(bool(first.get(key) == second.get(key)) for key in {*first, *second} - {"name", "param_names"})

@@ -1,0 +1,115 @@
+"""`engine.load_checkpoint`, agreed between ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwright.errors import UnsupportedError
+from shardwright.layouts.files import TagFolder
+from shardwright.runs.batches import advise, consequences, saved_batch
+from shardwright.training import job as jobs
+from shardwright.training.attachment import Attachment
+from shardwright.training.cluster.pool import Pool
+from shardwright.training.cluster.survey import Request
+from shardwright.training.resuming import live
+from shardwright.training.resuming.choosing import agree, with_good_copies, with_whole_save
+from shardwright.training.resuming.direct import load_directly
+from shardwright.training.resuming.loaded import Loaded, Wanted
+from shardwright.training.resuming.stock import load_with_deepspeed
+from shardwright.training.wrapping import bind
+
+_SETTINGS = {
+    "engine": ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+    "trainer": ("per_device_train_batch_size", "gradient_accumulation_steps"),
+    "accelerate": ("the DataLoader's batch_size", "gradient_accumulation_steps"),
+    "lightning": ("the DataLoader's batch_size", "accumulate_grad_batches"),
+}
+
+
+@dataclass(frozen=True)
+class _Pin:
+    path: str
+    pool: Pool
+    after: Callable[[Loaded], None]
+
+
+_pins: list[_Pin] = []
+
+
+@contextlib.contextmanager
+def pinned(path: str, pool: Pool, after: Callable[[Loaded], None]) -> Iterator[None]:
+    """In the block, an engine that is told to load `path` loads the save that has been agreed on."""
+    _pins.append(_Pin(os.path.abspath(path), pool, after))
+    try:
+        yield
+    finally:
+        _pins.pop()
+
+
+def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    arguments = dict(bind(inner, args, kwargs).arguments)
+    folder, tag = os.fspath(arguments.pop("load_dir")), arguments.pop("tag")
+    tag = None if tag is None else str(tag)
+    pin = next((pin for pin in reversed(_pins) if pin.path == os.path.abspath(folder)), None)
+    if engine.load_universal_checkpoint():
+        jobs.current().say("The config has load_universal, so DeepSpeed loads this itself, with no checks.")
+        return inner(str(pin.pool.root) if pin else folder, tag, **arguments)
+    if unknown := arguments.keys() - vars(Wanted()).keys():
+        cause = f"this release of DeepSpeed has options for load_checkpoint that Shardwright lacks: {sorted(unknown)}"
+        raise UnsupportedError(cause, advice="Upgrade Shardwright.", code="unsupported-release")
+    wanted = Wanted(**arguments)
+
+    def load(pool: Pool, _last: bool = True) -> Loaded:
+        return _load(engine, attachment, pool, wanted, inner)
+
+    if pin and tag in (None, pin.pool.tag):
+        loaded = with_good_copies(pin.pool, load)
+        pin.after(loaded)
+        return loaded.result
+    if pin:  # another of an Accelerator's models
+        request = Request(pin.pool.root.parent, pin.pool.root.name, tag, weights_only=not wanted.optimizer)
+    else:
+        request = Request(Path(folder), None, tag, weights_only=not wanted.optimizer)
+    if found := with_whole_save(attachment, agree(attachment, request) or request, load):
+        return found.result
+    jobs.current().say(f"No node has a save in {folder}, so nothing was loaded.", logging.WARNING)
+    return None, None
+
+
+def _load(engine: Any, attachment: Attachment, pool: Pool, wanted: Wanted, inner: Callable[..., Any]) -> Loaded:
+    if reason := _needs_deepspeed(engine, TagFolder.scan(pool.folder), wanted):
+        loaded = load_with_deepspeed(engine, pool, wanted, inner, reason)
+    else:
+        loaded = load_directly(engine, pool, wanted, attachment.options.fresh_state)
+    pool.job.say(f"Loaded {pool.folder}, saved at step {loaded.model.step:,}.")
+    old, new = saved_batch(loaded.model), live.batch_of(engine)
+    if wanted.optimizer and old and (change := consequences(old, new)):
+        keep, (micro, accumulation) = advise(old, new.ranks, new.micro), _SETTINGS[attachment.framework]
+        aim = "To keep it" if keep.total == old.total else f"These ranks cannot keep it. For {keep.total:,}"
+        remedy = f"{aim}, set {micro} to {keep.micro} and {accumulation} to {keep.accumulation}."
+        pool.job.say(f"{change} {remedy}", logging.WARNING)
+    return loaded
+
+
+def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: Wanted) -> str | None:
+    """Why DeepSpeed's own loader must do it, as in "a job with ..."."""
+    if reason := live.own_layout_only(engine) or (wanted.custom_load_fn and "a custom_load_fn"):
+        return str(reason)
+    shards = tag.groups.get(0)
+    if shards is None or shards.rank_models or not tag.plain:
+        by_name = True
+    else:  # the model file has whole weights, which may be all that is wanted or all that there is
+        by_name = not wanted.load_module_only and bool(
+            shards.optimizers or (live.flat_shapes(engine) and wanted.optimizer)
+        )
+    if engine.zero_optimization_partition_weights() or (by_name and live.flat_shapes(engine)):
+        return None
+    if by_name and (not wanted.optimizer or engine.basic_optimizer is None):
+        return None
+    return "no ZeRO optimizer"
