@@ -56,6 +56,8 @@ def _parse(source: UserText) -> ConfigFile:
             values[key] = value
         return values
 
+    if source.text.lstrip().startswith("```"):
+        raise _malformed(source, "begins with a Markdown fence", "Remove the lines of backticks.")
     unbraced_accelerate = re.search(rf"^(?:{'|'.join(_ACCELERATE_KEYS)}) *:", source.text, re.MULTILINE)
     if source.path.lower().endswith((".yaml", ".yml")) or unbraced_accelerate:
         return ConfigFile(source, _parse_yaml(source), is_yaml=True)
@@ -86,6 +88,10 @@ def _parse_yaml(source: UserText) -> Any:
     try:
         return yaml.safe_load(source.text)
     except yaml.MarkedYAMLError as error:
+        if odd := re.search(r"^ *\t|\xa0", source.text, re.MULTILINE):
+            line = source.text.count("\n", 0, odd.start()) + 1
+            what = "a no-break space" if odd[0] == "\xa0" else "a tab"
+            raise _malformed(source, f"is not valid YAML: line {line} has {what}", "Use plain spaces.") from None
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise _malformed(source, f"is not valid YAML{where}: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:

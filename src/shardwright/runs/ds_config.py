@@ -200,7 +200,8 @@ def from_accelerate(
     for name, (key, default) in _FROM_ACCELERATE.items():
         if pointed is None or DeepSpeedConfig(values).get(key) == AUTO:
             values = _with(values, key, default if settings.get(name) is None else settings[name])
-    if (mixed := settings.get("mixed_precision")) is not None:
+    if settings.get("mixed_precision") is not None:
+        mixed = str(settings["mixed_precision"]).lower()
         for name, enabled in (("fp16", mixed == "fp16"), ("bf16", mixed in ("bf16", "fp8"))):
             if name not in values or DeepSpeedConfig(values).get(f"{name}.enabled") == AUTO:
                 values = _with(values, f"{name}.enabled", enabled)

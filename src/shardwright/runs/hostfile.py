@@ -15,10 +15,10 @@ from shardwright.runs.user_text import UserText, read_user_text
 MAX_HOSTS = 65_536
 
 # Never with a leading dash, which ssh would take for an option.
-_NAME = re.compile(r"\w[\w.@:%-]*")
+_NAME = re.compile(r"[\w:][\w.@:%-]*")
 _ENTRY = re.compile(
     r"(?P<names>(?:[^\s,;=\[\]]|\[[\d,-]+\])+?)"
-    r"(?:(?:[\s,;]+(?:slots?|gpus?)\s*[=:]?\s*|[\s,;]+|:)(?P<slots>\d{1,6})(?:\s+[\w-]+=\S+)*)?[\s,;]*",
+    r"(?:(?:[\s,;]+(?:slots?|gpus?)\s*[=:]?\s*|[\s,;]+)(?P<slots>\d{1,6})(?:\s+[\w-]+=\S+)*)?[\s,;]*",
     re.IGNORECASE,
 )
 _AS_DEEPSPEED_READS = re.compile(r"(\S+)\s+slots=(\d{1,6})")
@@ -71,7 +71,7 @@ def hostfile_entries(source: UserText) -> list[Entry]:
         text = line.partition("#")[0].strip()
         if not text:
             continue
-        match = _ENTRY.fullmatch(text) if len(text) < 1000 else None
+        match = _ENTRY.fullmatch(re.sub(r"^([^:\s]+):(?=\d+$)", r"\1 ", text)) if len(text) < 1000 else None
         names = _expand(match["names"], source.path) if match else None
         if not match or not names:
             raise ShardwrightError(

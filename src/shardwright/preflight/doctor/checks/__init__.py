@@ -1,0 +1,1 @@
+"""Each module looks for one family of mistakes and yields findings."""
