@@ -12,20 +12,25 @@ def tag_folder(recipe, step):
     return f"{recipe.checkpoint(step)}/{tags[recipe.framework]}"
 
 
-def in_turn(*runs):
-    """Several runs in one job. Accelerate keeps its state in a singleton, which each must start without."""
+def start_afresh():
+    """Accelerate and transformers keep a run's settings in globals."""
     from accelerate.state import AcceleratorState, GradientState
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    unset_hf_deepspeed_config()
+
+
+def in_turn(*runs):
+    """Several runs in one job."""
     import shardwright
 
     results = []
     for recipe, before in runs:
         results.append(train(recipe, before=before))
         shardwright.wait()
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-        unset_hf_deepspeed_config()
+        start_afresh()
     return results
 
 

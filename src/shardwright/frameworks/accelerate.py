@@ -66,9 +66,13 @@ def install(accelerator: Any, attachment: Attachment) -> None:
         return Path(root)
 
     def load_state(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        if attachment.engine is not None:
-            saving.settle(attachment, filter(None, [bind(inner, args, kwargs).arguments["input_dir"]]))
-        return inner(*args, **kwargs)
+        if attachment.engine is None:
+            return inner(*args, **kwargs)
+        root = bind(inner, args, kwargs).arguments["input_dir"]
+        saving.settle(attachment, [root] if root else [])
+        result = inner(*args, **kwargs)
+        attachment.last_used = (Path(root), attachment.engine.global_steps) if root else None
+        return result
 
     def end_training(inner: Any) -> None:
         attachment.wait()

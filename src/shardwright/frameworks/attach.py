@@ -105,7 +105,7 @@ def save_model(
     dtype: str | None = None,
     strip_prefix: str | None = None,
     max_shard_size: int | str = "5GB",
-) -> Any:
+) -> Path:
     """Write the model as a folder that `from_pretrained` loads, with no rank holding all of it. Call it on every rank.
 
     `x` is anything that `attach` takes, attached or not.
@@ -114,7 +114,10 @@ def save_model(
     if engine is None:
         advice = "Call save_model after training, or after Accelerator.prepare."
         raise UsageError(f"this {type(x).__name__} has no DeepSpeed engine", advice=advice)
-    return final_model.write_model(engine, out, dtype=dtype, strip_prefix=strip_prefix, max_shard_size=max_shard_size)
+    tokenizer = getattr(x, "processing_class", None)
+    return final_model.write_model(
+        engine, out, dtype=dtype, strip_prefix=strip_prefix, max_shard_size=max_shard_size, tokenizer=tokenizer
+    )
 
 
 def _framework_of(x: Any) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 from transformers import trainer as library
 
 from shardwright.errors import UsageError
-from shardwright.frameworks import accelerate, engine, trainer_resume
-from shardwright.training import final_model, saving
+from shardwright.frameworks import accelerate, engine, trainer_model, trainer_resume
+from shardwright.training import job, saving
 from shardwright.training.attachment import Attachment
 from shardwright.training.preemption import Preemption
 from shardwright.training.saving import rotation
@@ -35,7 +35,14 @@ def probe(trainer: Any) -> None:
         raise UsageError("this Trainer does not use DeepSpeed", advice=advice)
     accelerate.probe(trainer.accelerator)
     private = ("_save_checkpoint", "_get_output_dir", "_push_from_checkpoint", "_maybe_log_save_evaluate")
-    require(library.Trainer, "transformers", *private, "_save_optimizer_and_scheduler", "_save_rng_state")
+    require(
+        library.Trainer,
+        "transformers",
+        *private,
+        "_save_optimizer_and_scheduler",
+        "_save_rng_state",
+        "_load_best_model",
+    )
     if not hasattr(library.Trainer, "_rotate_checkpoints"):  # 5.x made it a function
         require(library, "transformers", "rotate_checkpoints")
 
@@ -46,7 +53,8 @@ def engine_of(trainer: Any) -> Any:
 
 def install(trainer: Any, attachment: Attachment) -> None:
     def train(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        if named := args[0] if args else kwargs.get("resume_from_checkpoint"):
+        named = args[0] if args else kwargs.get("resume_from_checkpoint")
+        if named and job.started():
             run = Path(trainer.args.output_dir)
             saving.settle(attachment, run.glob("checkpoint-*") if named is True else [named])
         result = inner(*args, **kwargs)
@@ -54,7 +62,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
         _keep_only_the_best(trainer, attachment)
         return result
 
-    def push_to_hub(inner: Any, *args: Any, **kwargs: Any) -> Any:
+    def after_saves(inner: Any, *args: Any, **kwargs: Any) -> Any:
         attachment.wait()
         return inner(*args, **kwargs)
 
@@ -65,11 +73,11 @@ def install(trainer: Any, attachment: Attachment) -> None:
     _hook_class()
     trainer_resume.install(trainer, attachment)
     wrap(trainer, "train", train)
-    wrap(trainer, "push_to_hub", push_to_hub)
+    wrap(trainer, "push_to_hub", after_saves)
+    wrap(trainer, "_load_best_model", after_saves)
     wrap(trainer, "create_accelerator_and_postprocess", follow)
     accelerate.follow_engines(trainer.accelerator, attachment)
-    if hasattr(final_model, "install_trainer"):
-        final_model.install_trainer(trainer, attachment)
+    trainer_model.install()
 
 
 @functools.cache

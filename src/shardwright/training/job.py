@@ -146,9 +146,11 @@ def started() -> bool:
 
 
 def current() -> Job:
-    """The running job."""
+    """The running job. It outlives the process group, for a save that is still being written."""
     global _current
     if not started():
+        if _current:
+            return _current
         raise UsageError("the job has no process group", advice="Make this call while DeepSpeed is initialised.")
     if _current is None or _current.group() is not dist.group.WORLD:
         require(dist.distributed_c10d, "torch", "_get_default_store")

@@ -38,6 +38,8 @@ def take_apart(value: Any) -> tuple[bytes, list[Any]]:
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     pickler.dump(value)
+    for device in {storage.device for storage in pickler.storages if storage.device.type not in ("cpu", "meta")}:
+        getattr(torch, device.type).synchronize(device)  # ZeRO works on several streams
     return stream.getvalue(), pickler.storages
 
 

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
-import torch
-
+from shardwright.containers.torch_writer import torch_zip
 from shardwright.errors import UsageError
 from shardwright.runs import manifest
 from shardwright.storage import disk
@@ -23,7 +22,6 @@ from shardwright.training.attachment import Attachment, Committed
 from shardwright.training.saving import files, publishing, rotation, stock
 from shardwright.training.saving.buffers import Buffers
 from shardwright.training.saving.committing import Staged
-from shardwright.training.saving.container import torch_zip
 from shardwright.training.saving.snapshot import TensorBytes, take_apart
 
 T = TypeVar("T")
@@ -129,8 +127,6 @@ class Save:
         staged = self._staged
         name = path.relative_to(staged.staging).as_posix()
         pickled, storages = take_apart(state)
-        for device in {storage.device for storage in storages if storage.device.type != "cpu"}:
-            torch.get_device_module(device).synchronize(device)  # ZeRO works on several streams
         copies = None
         if self._background and not self._short:
             with phases.phase(f"copying the state for {self._given}"):

@@ -1,0 +1,46 @@
+"""Direct and background saves, beside DeepSpeed's own ``save_checkpoint`` and a plain copy of the state."""
+
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.support.checkpoints import WORLD_SIZE
+from benchmarks.support.measure import Settings
+from benchmarks.support.report import Target
+from tests.live.harness import Jobs
+
+ROWS = {
+    "stock": "stock `save_checkpoint`, not synced",
+    "stock synced": "the same, then `fsync`",
+    "direct": "direct save, synced",
+    "copy": "plain memory copy of the state",
+    "stall": "background save: stall",
+    "first stall": "background save: first stall, which allocates",
+    "durable": "background save: until durable, while training",
+    "step": "a step",
+    "step meanwhile": "a step during a background save",
+}
+
+
+def run(settings: Settings) -> list[Target]:
+    targets = []
+    settings.work.mkdir(parents=True, exist_ok=True)
+    for stage in settings.stages:
+        with tempfile.TemporaryDirectory(dir=settings.work) as name, Jobs(None, Path(name, "run"), Path(name)) as jobs:
+            command = ["-m", "benchmarks.support.saving_job", stage, settings.repeats]
+            jobs.torchrun(command, WORLD_SIZE, timeout=3600).results()
+            times = json.loads((jobs.folder / "times.json").read_text())
+        time = {key: statistics.median(samples) for key, samples in times.items()}
+        print(f"| ZeRO-{stage}, {time['bytes'] / 2**30:.1f} GiB | Median | Range |\n| --- | --- | --- |")
+        for key, label in ROWS.items():
+            print(f"| {label} | {time[key]:.2f} s | {min(times[key]):.2f} to {max(times[key]):.2f} s |")
+        print(flush=True)
+        title = f"ZeRO-{stage}:"
+        targets += [
+            Target(f"{title} stock save against the stall", time["stock"] / time["stall"], "x", at_least=10),
+            Target(f"{title} stall against a plain copy", time["stall"] / time["copy"], "x", at_most=2),
+            Target(f"{title} direct save against stock, synced", time["direct"] / time["stock synced"], "x", at_most=1),
+            Target(f"{title} step during a background save", time["step meanwhile"] / time["step"], "x"),
+        ]
+    return targets

@@ -1,0 +1,101 @@
+"""Times saves inside the benchmarks' job. Under torchrun: ``-m benchmarks.support.saving_job STAGE REPEATS``."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import shardwright
+from benchmarks.support.job import make_engine, step
+from shardwright.training import pending
+from shardwright.training.saving.snapshot import take_apart
+from shardwright.training.saving.stock import collect
+from tests.live import cpu
+
+OUT = Path("saved")
+
+
+def timed(work: Callable[[], object]) -> float:
+    """Seconds until the slowest rank is done."""
+    dist.barrier()
+    start = time.perf_counter()
+    work()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
+def clear() -> None:
+    if dist.get_rank() == 0:
+        shutil.rmtree(OUT, ignore_errors=True)
+        os.sync()
+    dist.barrier()
+
+
+def sync_files() -> None:
+    for path in sorted([OUT, *OUT.rglob("*")])[dist.get_rank() :: dist.get_world_size()]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def plain_copies(engine: Any, repeats: int) -> list[float]:
+    """``copy_`` of every storage that a save holds, into memory that has been touched before."""
+    sources: list[Any] = []
+    collect(engine, partial(engine.save_checkpoint, OUT), lambda state, _: sources.extend(take_apart(state)[1]))
+    pairs = [(torch.zeros_like(source), source) for source in sources]
+    return [timed(lambda: [target.copy_(source) for target, source in pairs]) for _ in range(max(repeats, 3))]
+
+
+def still_writing() -> bool:
+    flag = torch.tensor(int(pending.path() is not None))
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return bool(flag)
+
+
+def measure(stage: int, repeats: int) -> dict[str, list[float]]:
+    engine, times = make_engine(stage), defaultdict(list)
+    step(engine)
+    times["copy"] = plain_copies(engine, repeats)
+    stock, durable = partial(engine.save_checkpoint, OUT), []
+    attachment = shardwright.attach(engine, after_save=lambda _: durable.append(time.perf_counter()))
+
+    def save(*, background: bool) -> float:
+        clear()
+        attachment.options = replace(attachment.options, background=background)
+        return timed(partial(engine.save_checkpoint, OUT))
+
+    times["first stall"].append(save(background=True))
+    for _ in range(repeats):
+        attachment.wait()
+        clear()
+        times["stock"].append(timed(stock))
+        times["stock synced"].append(times["stock"][-1] + timed(sync_files))
+        times["direct"].append(save(background=False))
+        times["step"].append(timed(partial(step, engine)))
+        times["stall"].append(save(background=True))
+        started = time.perf_counter() - times["stall"][-1]
+        while still_writing():
+            times["step meanwhile"].append(timed(partial(step, engine)))
+        times["durable"].append(durable[-1] - started)
+    times["bytes"].append(sum(file.stat().st_size for file in OUT.rglob("*_states.pt")))
+    if dist.get_rank() == 0 and not shardwright.verify(OUT).ok:
+        raise RuntimeError("the last background save is damaged")
+    return times
+
+
+if __name__ == "__main__":
+    cpu.start(frameworks=False, timeout=1200)
+    figures = measure(*map(int, sys.argv[1:]))
+    if dist.get_rank() == 0:
+        Path("times.json").write_text(json.dumps(figures))
+    dist.destroy_process_group()
