@@ -40,11 +40,12 @@ class Save:
     def tag(self) -> str:
         return self.folder.name
 
-    @property
+    @cached_property
     def path(self) -> Place:
         """What to resume from: the framework's folder for this save alone, or else the tag folder."""
-        own = self.tag == "checkpoint" or self.tag.startswith("pytorch_model") or _OWN_ROOT.match(self.root.name)
-        return self.root if own else self.folder
+        if self.tag == "checkpoint" or self.tag.startswith("pytorch_model"):
+            return self.root
+        return self.root if _OWN_ROOT.match(self.root.name) and not _is_a_run(self.root) else self.folder
 
     @property
     def run(self) -> Place:
@@ -73,6 +74,16 @@ class Save:
             if numbers and not name.startswith("pytorch_model"):
                 return int(numbers[-1])
         return None
+
+
+def _is_a_run(folder: Place) -> bool:
+    """A bare engine's run folder may be called checkpoint-1 too. It has several tags, and nothing of Trainer's."""
+    try:
+        names = [entry.name for entry in folder.iterdir()]
+    except ShardwrightError:
+        return False
+    trainers = any(name.startswith(("training_args", "trainer_state", "rng_state")) for name in names)
+    return not trainers and sum(bool(_DEFAULT_TAG.fullmatch(name)) for name in names) > 1
 
 
 def holds_shards(folder: Place) -> bool:

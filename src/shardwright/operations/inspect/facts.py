@@ -24,7 +24,7 @@ Role = Literal["trained", "frozen", "buffer", "tied"]
 
 @dataclass(frozen=True)
 class Parameters:
-    """Elements, with tied weights counted once. Buffers are not in the total."""
+    """Elements, with tied weights counted once, or in a pipeline once for each stage. The total omits buffers."""
 
     total: int
     trained: int

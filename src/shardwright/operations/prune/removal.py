@@ -18,13 +18,14 @@ from shardwright.runs.health import thinned
 from shardwright.runs.health.survey import Survey
 from shardwright.runs.saves import Save
 from shardwright.storage import disk
-from shardwright.storage.commit import write_file
+from shardwright.storage.commit import SCRATCH_MARK, write_file
 from shardwright.storage.places import LocalPlace
 from shardwright.storage.sinks import Sink, writing
 from shardwright.transfer.executor import Move, Progress, run
 from shardwright.transfer.sources import Stored, Summed
 
-_TRASH = re.compile(r"\.shardwright-pruned-[0-9a-f]{16}")
+# The second is the name that rotation inside a job gives to what it is about to delete.
+_TRASH = re.compile(rf"(?:\.shardwright-pruned-|{re.escape(SCRATCH_MARK)}0-old-)[0-9a-f]+")
 
 
 def trash_in(run: Path) -> list[Path]:
@@ -72,8 +73,18 @@ def thin(item: Item, progress: Progress | None) -> None:
                 if not Survey(save).thinned:
                     raise
                 _check_weights(save)  # another process has thinned it, and took the shards from under us
-        for path in (Path(str(save.folder), manifest.NAME), *contents.optimizer_shards([save])):
+        for path in (
+            Path(str(save.folder), manifest.NAME),
+            *_abandoned_exports(save),
+            *contents.optimizer_shards([save]),
+        ):
             remove(path)
+
+
+def _abandoned_exports(save: Save) -> list[Path]:
+    """Once the note is written, nobody needs what a killed or slower process has staged."""
+    starts = tuple(f".{stem}.safetensors{SCRATCH_MARK}" for stem in ("model", "weights"))
+    return [entry for entry in contents.entries(Path(str(save.path))) if entry.name.startswith(starts)]
 
 
 def _export(save: Save, alone: bool, progress: Progress | None) -> thinned.Thinned:

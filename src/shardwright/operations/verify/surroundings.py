@@ -49,7 +49,8 @@ def _implied(survey: Survey) -> Iterator[tuple[int, str]]:
     with contextlib.suppress(ShardwrightError):
         arguments = open_torch_file(save.root / "training_args.bin").value
         state = dig(arguments.state, "distributed_state") if isinstance(arguments, Call) else None
-        if isinstance(state, Call) and type(count := dig(state.state, "num_processes")) is int:
+        count = dig(state.state, "num_processes") if isinstance(state, Call) else None
+        if type(count) is int and not survey.manifest:  # reshard leaves this file as it was
             yield count, "training_args.bin records"
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     batch, micro, steps = (model and model.config(key) for key in keys)

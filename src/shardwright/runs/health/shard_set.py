@@ -32,6 +32,12 @@ def missing_ranks(save: Save, tag: TagFolder, ranks: int, bf16: bool, sharded: b
                 yield kind, _explained(found, save, names, set(range(ranks)) - set(absent), ranks)
 
 
+def interleaved(tag: TagFolder) -> bool:
+    """Under sequence parallelism, some releases deal one group's ranks out among the "mp" ranks."""
+    ranks = [(rank, mp) for mp, shards in tag.groups.items() for files in shards.optimizers.values() for rank in files]
+    return any(mp for _, mp in ranks) and all(rank % len(tag.groups) == mp for rank, mp in ranks)
+
+
 def _explained(found: Finding, save: Save, names: list[str], present: set[int], ranks: int) -> Finding:
     for folder in _nearby(save) if names else ():
         if (folder / names[0]).is_file():
@@ -77,6 +83,13 @@ def _complements(other: Place, folder: Place) -> bool:
         return not ours or not all((other / name).is_file() for name in ours)
     except ShardwrightError:
         return False
+
+
+def missing_steps(universal: Place) -> list[str]:
+    """A universal save has a step count for every trained parameter, or for none. DeepSpeed skips what is absent."""
+    trained = [folder for folder in universal.iterdir() if (folder / "exp_avg.pt").is_file()]
+    absent = [f"{folder.name}/step.pt" for folder in trained if not (folder / "step.pt").is_file()]
+    return absent if len(absent) < len(trained) else []
 
 
 def stale_files(tag: TagFolder, ranks: int, bf16: bool) -> list[Place]:

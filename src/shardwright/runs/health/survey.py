@@ -13,7 +13,7 @@ from shardwright.containers.weights import weight_files
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.layouts.contents import Contents
 from shardwright.layouts.detect import read_contents
-from shardwright.layouts.files import MOST_RANKS, TagFolder, is_shard_name, open_shard
+from shardwright.layouts.files import MOST_RANKS, TagFolder, is_shard_name, missing_files, open_shard
 from shardwright.layouts.model_file import ModelFile
 from shardwright.runs import manifest as manifests
 from shardwright.runs.health import shard_set
@@ -69,7 +69,7 @@ class Survey:
 
     @property
     def processes(self) -> int:
-        return self.world_size * max(len(self.tag.groups), 1)
+        return self.world_size * (1 if shard_set.interleaved(self.tag) else max(len(self.tag.groups), 1))
 
     @property
     def step(self) -> int | None:
@@ -99,13 +99,14 @@ class Survey:
             return
 
         bf16 = self.precision == BF16
-        ranks = self.world_size * (self.contents.parallel.sequence if self.contents else 1)
-        self.stale = shard_set.stale_files(self.tag, ranks, bf16) if ranks else []
+        self.stale = shard_set.stale_files(self.tag, self.world_size, bf16) if self.world_size else []
         if self.stale:
             self.findings.append(shard_set.stale_finding(self.stale, self.world_size))
         stale = {file.name for file in self.stale}
         files = {str(file): file for file in (*shards, *self.tag.files()) if file.name not in stale}
         self._open_each(list(files.values()))
+        if self.tag.universal and (absent := shard_set.missing_steps(self.tag.universal)):
+            faults.append(missing_files(self.save.folder, "step file", absent))
         if faults and not self.tag.universal:
             self._look_closer(bf16)
         self.manifest, departures = check_manifest(self.save, self.broken | stale)
@@ -149,7 +150,7 @@ class Survey:
 
     def _look_closer(self, bf16: bool) -> None:
         """The layout has one fault, and may have more."""
-        if self.world_size:
+        if self.world_size and not shard_set.interleaved(self.tag):
             model = self.model
             sharded = model is not None and model.state.get("param_shapes") is not None
             for kind, found in shard_set.missing_ranks(self.save, self.tag, self.world_size, bf16, sharded):

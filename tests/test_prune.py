@@ -1,0 +1,200 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shardwright import ShardwrightError, diff, latest, prune, verify
+from shardwright.storage import disk
+from tests import damage
+from tests.cases import assert_identical, case, snapshot
+from tests.damage import STAGES, codes
+
+TRAINER = "ds0.20-z3-bf16-w2-trainer"
+
+
+def left(run):
+    return sorted(path.name for path in run.iterdir() if path.is_dir())
+
+
+def tags(*steps):
+    return sorted(f"global_step{step}" for step in steps)
+
+
+def test_it_asks_first(cli, tmp_path):
+    damage.make_run(tmp_path, TRAINER, [9, 10, 100])
+    before = snapshot(tmp_path)
+    assert "Would delete 1 checkpoint" in cli("prune", tmp_path, "--keep", 2, "--dry-run").stdout
+    for answer in ("n\n", "\n", ""):
+        assert "nothing was removed" in cli("prune", tmp_path, "--keep", 1, input=answer, status=1).stderr
+    cli("prune", tmp_path, "--keep", 0, "--yes", status=2)
+    cli("prune", tmp_path / "checkpoint-9" / "global_step9", "--keep", 1, "--yes", status=2)
+    assert snapshot(tmp_path) == before
+    assert json.loads(cli("prune", tmp_path, "--keep", 2, "--json", input="y\n").stdout)["done"]
+    assert left(tmp_path) == ["checkpoint-10", "checkpoint-100"]
+    assert "Nothing to remove" in cli("prune", tmp_path, "--keep", 2).stdout
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_newer_damaged_saves_neither_count_nor_go(stage, tmp_path):
+    made = damage.make_run(tmp_path, STAGES[stage], [1, 2, 4, 5])
+    damage.optimizer_file(made[5], 1).unlink()
+    damage.flip_bit(damage.optimizer_file(made[4], 1))
+    damage.age(tmp_path)
+    prune(tmp_path, keep=1)
+    assert left(tmp_path) == tags(2, 4, 5)
+
+
+def test_an_older_incomplete_save_goes_only_once_it_is_long_untouched(tmp_path):
+    made = damage.make_run(tmp_path, STAGES[2], [1, 2])
+    damage.optimizer_file(made[1], 1).unlink()
+    assert prune(tmp_path, keep=1).changes == ()
+    damage.age(made[1])
+    prune(tmp_path, keep=1)
+    assert left(tmp_path) == tags(2)
+
+
+@pytest.mark.parametrize("whole", [(), (1,)])
+def test_a_node_that_sees_only_its_own_shards_loses_none(tmp_path, whole):
+    for step, folder in damage.make_run(tmp_path, STAGES[3], [1, 2, 4]).items():
+        for file in folder.glob("*pp_rank_[12]_*") if step not in whole else ():
+            file.unlink()
+    damage.age(tmp_path)
+    before = snapshot(tmp_path)
+    result = prune(tmp_path, keep=1)
+    assert snapshot(tmp_path) == before
+    assert "other nodes" in result.checkpoints[-1].reason
+
+
+def test_the_best_stays_even_after_the_run_has_moved(tmp_path):
+    made = damage.make_run(tmp_path, TRAINER, [1, 2, 4])
+    (made[4] / "trainer_state.json").write_text(json.dumps({"best_model_checkpoint": "/old/place/checkpoint-1/"}))
+    prune(tmp_path, keep=1)
+    assert left(tmp_path) == ["checkpoint-1", "checkpoint-4"]
+
+
+def test_lightnings_best_stay(tmp_path):
+    for step in (1, 2, 4, 5):
+        root = case("ds0.20-z2-bf16-w2-lightning").copy_to(tmp_path / f"epoch=0-step={step}.ckpt")
+        for file in root.rglob("*.pt"):
+            damage.set_step(file, step)
+    best = {"best_model_path": "/x/epoch=0-step=1.ckpt", "best_k_models": {"/x/epoch=0-step=4.ckpt": 0.5}}
+    file = damage.model_file(root)
+    torch.save(torch.load(file, weights_only=False) | {"callbacks": {"ModelCheckpoint{}": best}}, file)
+    assert [each.step for each in prune(tmp_path, keep=1).changes] == [2]
+
+
+def test_a_run_folder_may_be_named_like_a_trainer_checkpoint(tmp_path):
+    run = tmp_path / "checkpoint-2024"
+    made = damage.make_run(run, STAGES[2], [1, 2])
+    assert latest(run).path == str(made[2])
+    prune(tmp_path, keep=1)
+    assert left(run) == tags(2)
+
+
+def test_what_latest_names_what_is_linked_and_what_was_renamed_stay(tmp_path):
+    made = damage.make_run(tmp_path, STAGES[2], [1, 2, 4, 5, 6, 7])
+    (tmp_path / "latest").write_text("global_step1")
+    (tmp_path / "best").symlink_to(made[2].name)
+    (tmp_path / "global_step8").symlink_to(made[7].name)
+    made[4].rename(tmp_path / "global_step4-for-the-paper")
+    (made[5] / "data.json").write_text("{}")
+    (made[7] / "data.json").symlink_to(made[5] / "data.json")
+    assert [each.path for each in prune(tmp_path, keep=1).changes] == [str(made[6])]
+
+
+def test_files_that_are_not_the_checkpoints_stay(tmp_path):
+    made = damage.make_run(tmp_path, TRAINER, [1, 2])
+    mine = [made[1] / "notes.txt", made[1] / "eval" / "model.safetensors", made[1] / "global_step1" / "x.pt"]
+    mine.append(tmp_path / "checkpoint-0" / "thesis.tex")
+    for file in mine:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("mine")
+    damage.age(tmp_path)
+    for _ in range(2):
+        prune(tmp_path, keep=1)
+        assert {f for f in tmp_path.rglob("*") if f.is_file() and made[2] not in f.parents} == set(mine)
+
+
+def test_several_runs_are_refused(tmp_path):
+    for name in "ab":
+        damage.make_run(tmp_path / name, STAGES[2], [1])
+    with pytest.raises(ShardwrightError, match="several runs"):
+        prune(tmp_path, keep=1)
+
+
+def test_a_plan_that_has_gone_stale_removes_nothing(tmp_path):
+    made = damage.make_run(tmp_path, STAGES[2], [1, 2])
+    with pytest.raises(ShardwrightError, match="went away"):
+        prune(tmp_path, keep=1, confirm=lambda plan: not shutil.rmtree(made[2]))
+    assert verify(made[1]).ok
+
+
+@pytest.mark.parametrize("name", [*STAGES.values(), TRAINER, "ds0.20-z2-bf16-w2-trainer"])
+def test_thinning_keeps_the_exact_weights(name, tmp_path):
+    made = damage.make_run(tmp_path, name, [1, 2])
+    prune(tmp_path, keep=1, thin=True)
+    file = made[1] / ("weights.safetensors" if "z2-bf16-w2-trainer" in name else "model.safetensors")
+    assert_identical(load_file(file), case(name).weights())
+    assert not list(made[1].rglob("*optim_states.pt"))
+    result = verify(made[1])
+    assert (result.ok, result.good_for, codes(result)) == (True, "weights", ["thinned"])
+    assert diff(made[1], made[2]).same
+    assert prune(tmp_path, keep=1, thin=True).changes == prune(tmp_path, keep=1).changes == ()
+    damage.flip_bit(file, file.stat().st_size - 1)
+    assert "checksum-mismatch" in codes(verify(made[1]))
+
+
+def test_a_save_whose_weights_are_damaged_is_not_thinned(tmp_path):
+    made = damage.make_run(tmp_path, STAGES[3], [1, 2])
+    file = damage.optimizer_file(made[1], 0)
+    master = case(STAGES[3]).truth["fp32/blocks.1.down.weight"].flatten()[:3]
+    damage.flip_bit(file, file.read_bytes().index(damage.as_bytes(master)))
+    before = snapshot(tmp_path)
+    assert "altered" in prune(tmp_path, keep=1, thin=True).checkpoints[0].reason
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("thin", [False, True])
+def test_it_can_be_stopped_at_any_call_and_run_again(thin, tmp_path, monkeypatch):
+    damage.make_run(tmp_path / "start", TRAINER, [1, 2])
+    for stop_at in count():
+        run, calls = shutil.copytree(tmp_path / "start", tmp_path / str(stop_at)), count()
+
+        def stopping(call, calls=calls, stop_at=stop_at):
+            def wrapper(*args):
+                if next(calls) >= stop_at:
+                    raise SystemExit  # nothing may be tidied either, as after a kill
+                return call(*args)
+
+            return wrapper
+
+        with monkeypatch.context() as patch:
+            for name in ("rename", "remove", "sync", "sync_folder"):
+                patch.setattr(disk, name, stopping(getattr(disk, name)))
+            try:
+                prune(run, keep=1, thin=thin)
+                break
+            except SystemExit:
+                pass
+        assert latest(run).step == 2
+        prune(run, keep=1, thin=thin)
+        if thin:
+            assert_identical(load_file(run / "checkpoint-1" / "model.safetensors"), case(TRAINER).weights())
+            assert not list((run / "checkpoint-1").rglob("*optim_states.pt"))
+        else:
+            assert left(run) == ["checkpoint-2"]
+    assert stop_at > 2
+
+
+@pytest.mark.parametrize("thin", [False, True])
+def test_several_at_once(thin, tmp_path):
+    made = damage.make_run(tmp_path, TRAINER, [1, 2, 4, 5, 6])
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: prune(tmp_path, keep=2, thin=thin), range(3)))
+    assert {file.parents[1] for file in tmp_path.rglob("*optim_states.pt")} == {made[5], made[6]}
+    assert all(diff(made[step], made[6]).same for step in made if thin or step > 4)
+    assert len(left(tmp_path)) == (5 if thin else 2)
