@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shardwright.containers.torch_reader import check_ends
-from shardwright.errors import DamagedError, ShardwrightError
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.layouts.detect import read_contents
 from shardwright.layouts.files import TagFolder, is_shard_name, require_ranks
 from shardwright.layouts.group import optimizer_files
 from shardwright.layouts.model_file import ModelFile
@@ -158,22 +158,27 @@ def _require_listed(pool: Pool, manifest: Manifest, request: Request, wrong: dic
 
 def _require_ranks(pool: Pool, request: Request) -> None:
     """With no manifest, the model file says how many ranks there were."""
-    groups = TagFolder.scan(pool.folder).groups.values()
-    for shards in groups or [None]:
-        first = shards and (shards.model or next(iter(shards.rank_models.values()), None))
-        if shards is None or first is None:
-            raise DamagedError("no node has its model file", file=pool.folder, advice=_ADVICE, code="shards-missing")
-        model = ModelFile(first)
-        if len(groups) < model.state.get("mp_world_size", 1):
-            cause = "no node has the files of some model-parallel ranks"
-            raise DamagedError(cause, file=pool.folder, advice=_ADVICE, code="shards-missing")
-        if (model.config("zero_optimization", "mics_shard_size") or 0) > 0:
-            continue
-        files = require_ranks(shards.rank_models, model.world_size, pool.folder, "model") if shards.rank_models else []
+    tag = TagFolder.scan(pool.folder)
+    firsts = (shards.model or next(iter(shards.rank_models.values()), None) for shards in tag.groups.values())
+    if (first := next(filter(None, firsts), None)) is None:
+        raise DamagedError("no node has its model file", file=pool.folder, advice=_ADVICE, code="shards-missing")
+    model = ModelFile(first)
+    if not tag.plain or model.state.get("mp_world_size", 1) != 1:
+        try:
+            defects = read_contents(pool.folder, prove=False).defects
+        except UnsupportedError:  # DeepSpeed's own loader may still know it
+            return
+        except DamagedError as error:
+            defects = [error]
+        for defect in defects if not request.weights_only else ():
+            if defect.code == "shards-missing":
+                raise defect
+    elif not (model.config("zero_optimization", "mics_shard_size") or 0) > 0:
+        shards = tag.groups[0]
+        if shards.rank_models:
+            require_ranks(shards.rank_models, model.world_size, pool.folder, "model")
         if not request.weights_only and (shards.optimizers or model.state.get("param_shapes")):
-            files += require_ranks(optimizer_files(shards, model), model.world_size, pool.folder, "optimizer")
-        if all(len(indexes) == 1 for indexes in pool.copies.values()):  # else another copy may be good
-            in_parallel(check_ends, [file for file in files if pool.local_path(f"{pool.tag}/{file.name}")])
+            require_ranks(optimizer_files(shards, model), model.world_size, pool.folder, "optimizer")
 
 
 def _require(pool: Pool, names: Iterable[str]) -> None:

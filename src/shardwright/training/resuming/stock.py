@@ -46,9 +46,9 @@ def _check_layout(engine: Any, pool: Pool, wanted: Wanted, reason: str) -> Model
     """DeepSpeed finds a changed world size only after it has changed the model, and a changed order never."""
     groups = TagFolder.scan(pool.folder).groups
     mp_rank = getattr(engine, "checkpoint_mp_rank", engine.mpu.get_model_parallel_rank() if engine.mpu else 0)
-    shards = groups.get(mp_rank) or groups.get(0)
-    place = shards and (shards.model or shards.rank_models.get(0))
-    if not place:
+    mine = [groups[number] for number in (mp_rank, 0) if number in groups]
+    place = next((file for shards in mine for file in (shards.model, *shards.rank_models.values()) if file), None)
+    if place is None:
         raise DamagedError("has no model file", file=pool.folder, code="shards-missing")
     model, live = ModelFile(place), flat_shapes(engine)
     saved = model.state.get("param_shapes")

@@ -1,0 +1,46 @@
+"""A resumed run is the unbroken run, in each framework, at the layout that saved it and at others."""
+
+import pytest
+
+from tests.live.recipe import FRAMEWORKS, Recipe
+from tests.live.resuming import assert_continues, attached, in_turn, stock
+
+DTYPES = {1: "bf16", 2: "fp16", 3: "fp32"}
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_run_that_saves_stops_and_resumes_is_the_unbroken_run(jobs, framework, stage):
+    """The save is in mid-epoch, where Lightning alone would feed the epoch's first samples again."""
+    dropout = ("dropout",) * (framework in ("trainer", "accelerate"))
+    recipe = Recipe(framework, stage, DTYPES[stage], features=("tied", "frozen", *dropout), steps=5, save_at=(2,))
+    direct, background = (recipe.but(out=out, steps=2) for out in ("direct", "background"))
+    unbroken, *_ = jobs.run(in_turn, 2, stock(recipe), attached(direct), attached(background, background=True))[0]
+
+    direct, background = (each.but(resume=True, save_at=()) for each in (direct, background))
+    resumes = [attached(direct.but(steps=5)), attached(background.but(steps=5), background=True)]
+    resumes += [attached(recipe.but(resume=True)), stock(direct.but(steps=3)), stock(background.but(steps=3))]
+    *ours, by_stock, by_stock_too = jobs.run(in_turn, 2, *resumes)[0]
+    for resumed in ours:
+        assert_continues(resumed, unbroken, 2)
+        assert "by name" not in resumed.log
+    assert by_stock.start.differences(unbroken.saved[2]) == []
+    assert by_stock_too.start.differences(unbroken.saved[2]) == []
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_three_ranks_at_stage_3_resume_on_two_at_stage_2(jobs, framework):
+    """Accumulation keeps the global batch, so the later steps see the same samples at the same rates."""
+    recipe = Recipe(framework, 3, features=("tied", "frozen"), micro_batch=2, steps=6, save_at=(2,))
+    unbroken, _ = jobs.run(in_turn, 3, attached(recipe), stock(recipe.but(out="stock", steps=2)))[0]
+    before = sorted(jobs.folder.rglob("*"))
+
+    smaller = recipe.but(stage=2, resume=True, save_at=())
+    for resumed in jobs.run(in_turn, 2, attached(smaller), attached(smaller.but(out="stock", micro_batch=6)))[0]:
+        assert resumed.start.differences(unbroken.saved[2]) == []
+        assert resumed.losses == pytest.approx({step: unbroken.losses[step] for step in (3, 4, 5, 6)}, rel=1e-4)
+        for step, rates in resumed.rates.items():
+            assert rates == pytest.approx(unbroken.rates[step])
+        assert "saved by 3 ranks at stage 3" in resumed.log
+        assert "global batch" not in resumed.log
+    assert sorted(jobs.folder.rglob("*")) == before

@@ -1,0 +1,187 @@
+"""Resuming a bare engine whose layout, groups or parameters are not those that were saved."""
+
+import pytest
+import torch
+
+from tests.live.recipe import Recipe
+from tests.live.resuming import attached, flip_a_bit, in_turn, logged, on_rank_0, shard, stock, the_error
+
+ODD = ("tied", "frozen", "scalar")
+LAYOUTS = {
+    "stage 1": {"stage": 1},
+    "round robin": {"stage": 2, "zero": {"round_robin_gradients": True}},
+    "aligned": {"stage": 2, "zero": {"parameter_alignment": True}},
+    "elastic": {"stage": 2, "zero": {"elastic_checkpoint": True}},
+    "fp32 gradients": {"stage": 1, "config": {"data_types": {"grad_accum_dtype": "fp32"}}},
+    "sub-groups": {"stage": 3, "zero": {"sub_group_size": 200}},
+    "zero.Init": {"stage": 3, "features": (*ODD, "zero_init")},
+}
+
+
+def known(layouts):
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    return {n: x for n, x in layouts.items() if x.get("zero", {}).keys() <= DeepSpeedZeroConfig.model_fields.keys()}
+
+
+def test_every_layout_loads_into_others(jobs):
+    """Stock DeepSpeed scrambles some of these pairs without a word, and refuses the rest."""
+    base = Recipe(dtype="bf16", features=ODD, groups=3, steps=2, save_at=(2,))
+    layouts = jobs.run(known, 1, LAYOUTS, join_group=False)[0]
+    recipes = [base.but(out=name, **layout) for name, layout in layouts.items()]
+    saved = jobs.run(in_turn, 2, *map(stock, recipes))[0]
+    for world_size, shift in ((2, 0), (2, 1), (3, 3), (1, 5)):
+        targets = recipes[shift:] + recipes[:shift]
+        loads = [new.but(resume=old.out, save_at=(), steps=3) for old, new in zip(recipes, targets, strict=True)]
+        for load, before, after in zip(
+            loads, saved, jobs.run(in_turn, world_size, *map(attached, loads))[0], strict=True
+        ):
+            assert after.start.differences(before.end) == [], (load, world_size)
+            assert after.end.counters["optimizer_step"] == 3
+
+
+def test_other_optimizers_precisions_and_a_save_before_the_first_step(jobs):
+    base = Recipe(stage=3, steps=2, save_at=(0, 2))
+    recipes = [
+        base.but(out="sgd", optimizer="SGD", optimizer_options={"momentum": 0.9}),
+        base.but(out="nadam", optimizer="NAdam"),
+        base.but(
+            out="fp16",
+            dtype="fp16",
+            config={"fp16": {"enabled": True, "initial_scale_power": 18, "hysteresis": 1}},
+            steps=4,
+            save_at=(4,),
+        ),
+    ]
+    sgd, nadam, fp16 = jobs.run(in_turn, 2, *map(attached, recipes))[0]
+    assert fp16.end.counters["skipped_steps"]
+    loads = [each.but(stage=2, resume=True, save_at=(), steps=5) for each in recipes]
+    loads += [loads[1].but(resume="nadam/global_step0"), loads[2].but(dtype="bf16", config={})]
+    resumed = jobs.run(in_turn, 1, *map(attached, loads))[0]
+    for after, before in zip(resumed, (sgd.end, nadam.end, fp16.end, nadam.saved[0]), strict=False):
+        assert after.start.differences(before) == []
+    assert resumed[4].start.differences(fp16.end, ignore=["live", "buffers/positions", "counters/loss_scale"]) == []
+    assert resumed[4].start.differences(fp16.end, ignore=["masters", "state"]) != []
+
+
+def with_groups(arrange, turn):
+    """The turn, with the optimizer's groups as `arrange` makes them from the usual ones."""
+
+    def run():
+        inner = torch.optim.AdamW.__init__
+        torch.optim.AdamW.__init__ = lambda self, groups, **options: inner(self, arrange(groups), **options)
+        try:
+            return turn()
+        finally:
+            torch.optim.AdamW.__init__ = inner
+
+    return run
+
+
+def backwards(groups):
+    return [group | {"params": group["params"][::-1]} for group in reversed(groups)]
+
+
+@pytest.mark.parametrize("framework", ["engine", "accelerate", "lightning"])
+def test_reordered_groups_keep_their_own_state_settings_and_schedule(jobs, framework):
+    recipe = Recipe(framework, steps=4, save_at=(2,))
+    again = attached(recipe.but(resume=True, save_at=()))
+    unbroken, resumed = jobs.run(in_turn, 2, attached(recipe), with_groups(backwards, again))[0]
+    assert resumed.start.differences(unbroken.saved[2], ignore=["groups"]) == []
+    assert resumed.start.groups == unbroken.saved[2].groups[::-1]
+    assert resumed.rates == {step: unbroken.rates[step][::-1] for step in (3, 4)}
+    assert resumed.losses == pytest.approx({step: unbroken.losses[step] for step in (3, 4)}, rel=1e-5)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_newly_unfrozen_parameters_get_fresh_state_only_on_request(jobs, stage):
+    frozen = Recipe(stage=stage, features=("tied", "frozen"), steps=2, save_at=(2,))
+    thawed = frozen.but(features=("tied",), resume=True, save_at=(), steps=3)
+    colder = thawed.but(features=("tied", "frozen", "frozen_embedding"))
+    merged = with_groups(lambda groups: [{"params": groups[0]["params"] + groups[1]["params"]}], attached(colder))
+    ranks = jobs.run(in_turn, 2, attached(frozen), attached(thawed), attached(thawed, fresh_state=True), merged)
+    saved, _, fresh, refrozen = ranks[0]
+    assert "blocks.1.up.weight" in str(the_error(ranks, 1))
+    assert "fresh_state=True" in str(the_error(ranks, 1))
+
+    assert "Fresh optimizer state" in fresh.log
+    for name, weight in fresh.start.masters.items():
+        assert torch.equal(weight, saved.end.weights[name])
+        for kind, value in fresh.start.state[name].items():
+            assert torch.equal(value, saved.end.state[name][kind]) if name in saved.end.state else not value.any()
+    assert not torch.equal(fresh.end.masters["mix"], fresh.start.masters["mix"])
+
+    assert torch.equal(refrozen.start.frozen["embed.weight"], saved.end.masters["embed.weight"])
+    assert "Dropped the optimizer state of embed.weight" in refrozen.log
+    assert "keeps the job's settings" in refrozen.log
+
+
+def load_with(recipe, **options):
+    """A turn that only loads. Its result is the state before, the state after and what the call returned."""
+
+    def load():
+        import shardwright
+        from tests.live.runs import build
+
+        run = build(recipe.but(seed=1))
+        shardwright.attach(run.engine)
+        before = run.truth()
+        try:
+            returned = run.engine.load_checkpoint(recipe.out, **options)
+        except shardwright.ShardwrightError as error:
+            error.changed = run.truth().differences(before)
+            raise
+        return before, run.truth(), returned
+
+    return lambda: logged(load)
+
+
+def test_the_options_of_load_checkpoint_keep_their_meaning(jobs):
+    client = {"client_state": {"epoch": 7, "seen": torch.arange(3), "range": range(4)}}
+    flat = Recipe(stage=2, features=("tied", "frozen"), steps=2, save_at=(2,), out="flat", save_options=client)
+    cut = flat.but(stage=3, out="cut")
+    lean = flat.but(out="lean", save_options={"exclude_frozen_parameters": True})
+    saved = jobs.run(in_turn, 2, attached(flat), attached(cut), attached(lean))[0][0].end
+    turns = [
+        load_with(flat),
+        load_with(flat.but(stage=3), load_optimizer_states=False),
+        load_with(cut.but(stage=1), load_module_only=True),
+        load_with(flat, load_module_only=True),
+        load_with(cut.but(stage=0), load_module_only=True),
+        load_with(lean, load_module_strict=False),
+        load_with(lean),
+        load_with(flat.but(features=("frozen",))),
+        load_with(cut.but(stage=0)),
+        load_with(flat.but(out="nowhere")),
+        load_with(flat, tag="global_step9"),
+    ]
+    ranks = jobs.run(in_turn, 3, *turns)
+    whole, *weights_only = (ran.result for ran in ranks[0][:5])
+    path, state = whole[2]
+    assert path == "flat/global_step2/mp_rank_00_model_states.pt"
+    assert (state["epoch"], state["seen"].tolist(), state["range"]) == (7, [0, 1, 2], range(4))
+    for (_, after, _), step in zip(weights_only, (2, 0, 0, 0), strict=True):
+        assert after.differences(saved, ignore=["state", "counters", "groups"]) == []
+        assert (after.state, after.counters["step"]) == ({}, step)
+
+    before, after, _ = ranks[0][5].result
+    assert (
+        after.differences(saved, ignore=["frozen"])
+        == before.differences(after, ignore=["m", "s", "l", "b", "c", "g"])
+        == []
+    )
+    for turn, words in ((6, "load_module_strict=False"), (7, "head.weight"), (8, "no ZeRO optimizer")):
+        assert words in str(the_error(ranks, turn))
+        assert ranks[0][turn].error.changed == []
+    assert ranks[0][9].result[2] == (None, None)
+    assert "flat/global_step9: is not on any node" in str(the_error(ranks, 10))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_flipped_bit_is_found_although_no_rank_reads_its_whole_record(jobs, stage):
+    recipe = Recipe(stage=stage, steps=2, save_at=(2,))
+    jobs.run(in_turn, 1, stock(recipe), on_rank_0(lambda: flip_a_bit(shard(jobs.folder, 0))))
+    ranks = jobs.run(in_turn, 3, attached(recipe.but(resume="run/global_step2")))
+    error = the_error(ranks, 0)
+    assert (error.code, error.file) == ("checksum-mismatch", str(shard(jobs.folder, 0).relative_to(jobs.folder)))
+    assert "partly overwritten" in error.advice
