@@ -9,7 +9,7 @@ import pytest
 import shardwright
 from shardwright.containers.weights import read_weights, sharded_files
 from shardwright.errors import MissingWeightsError
-from shardwright.pretrained.base import fill_from_base
+from shardwright.pretrained.base import fill_from_base, perhaps_left_out
 from shardwright.pretrained.experts import NAMED_EXPERTS, NUMBERED_EXPERTS
 from shardwright.pretrained.files import companion_files, read_config
 from shardwright.pretrained.names import for_from_pretrained, retied, wrapper_prefix
@@ -17,6 +17,7 @@ from shardwright.pretrained.ties import FAMILIES, declared_ties
 from shardwright.storage.places import LocalPlace
 from shardwright.tensors import FP32
 from shardwright.transfer.executor import read
+from tests.cases import case
 from tests.live.recipe import Recipe
 
 torch = pytest.importorskip("torch")
@@ -252,3 +253,23 @@ def test_a_trainer_run_exports_to_a_folder_that_loads(jobs, kind, stage, trained
     assert_loads_as(model, jobs.folder / "whole")
     shardwright.export(jobs.folder / "lean", jobs.folder / "filled", base=str(jobs.folder / "base"))
     assert_loads_as(model, jobs.folder / "filled")
+
+
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "BertForMaskedLM", "ViTModel"])
+def test_a_complete_save_that_cannot_say_so_takes_nothing_from_its_base(tmp_path, kind):
+    model_class = getattr(transformers, kind)
+    config = model_class.config_class(**(VISION if "ViT" in kind else TEXT))
+    (model_class if "ViT" in kind else transformers.BertForPreTraining)(config).save_pretrained(tmp_path / "base")
+    weights, tied = live(model_class(config), tmp_path)
+    assert perhaps_left_out(weights, tied, LocalPlace(tmp_path / "base")) == {}
+
+
+def test_a_name_that_the_base_lacks_can_be_done_without(tmp_path, cli):
+    source = case("ds0.8.3-z3-fp16-w2-frozen")
+    frozen = [key.removeprefix("frozen/") for key in source.truth if key.startswith("frozen/")]
+    (tmp_path / "base").mkdir()
+    torch.save(source.weights(), tmp_path / "base/pytorch_model.bin")
+    export = ("export", source.checkpoint, tmp_path / "out.bin", "--base", tmp_path / "base", "--force")
+    assert "does not have" in cli(*export, status=1).output
+    assert "incomplete" in cli(*export, "--allow-missing").output
+    cli(*export, *(f"--exclude={name}" for name in frozen))

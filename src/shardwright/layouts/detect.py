@@ -53,7 +53,7 @@ def read_contents(folder: Place, *, prove: bool = True) -> Contents:
         if gathered := _sequence_parallel(tag, model, size):
             contents = _read_group(gathered, model, prove, universal)
             kinds = (*contents.kinds, "sequence-parallel")
-            contents = replace(contents, kinds=kinds, parallel=replace(contents.parallel, sequence=size))  # type: ignore[arg-type]
+            contents = replace(contents, kinds=kinds, parallel=replace(contents.parallel, sequence=size))
         else:
             ranks = _read_ranks(tag, _model_files(tag, model, size), prove, universal)
             contents = join_ranks(ranks) if len(ranks) > 1 else ranks[0]

@@ -58,8 +58,9 @@ class Shards:
     sequence_parallel: bool = False  # gathered from the files of several "mp" ranks
 
     def files(self) -> list[Place]:
-        numbered = (self.rank_models, *self.optimizers.values(), self.experts, self.expert_optimizers)
-        return [*([self.model] if self.model else ()), *(place for each in numbered for place in each.values())]
+        by_rank = (self.rank_models, *self.optimizers.values(), self.expert_optimizers)
+        places = [self.model, *self.experts.values(), *(place for each in by_rank for place in each.values())]
+        return [place for place in places if place]
 
 
 @dataclass

@@ -18,16 +18,14 @@ from shardwright.containers.torch_reader import interpreting
 from shardwright.layouts.contents import Contents, Parallel, Trained
 from shardwright.layouts.files import Shards, missing_files, mixed, open_shard, require_ranks, unknown_layout
 from shardwright.layouts.group import optimizer_files, read_shards, uses_zero
-from shardwright.layouts.model_file import ModelFile, shapes_of
+from shardwright.layouts.layer_numbers import TIED, Numbering, layer_of, within_layer
+from shardwright.layouts.model_file import ModelFile
 from shardwright.layouts.optimizer_files import OptimizerFile
 from shardwright.layouts.plain import read_copied
-from shardwright.layouts.samples import rounds_to
 from shardwright.layouts.state_dict import assemble
 from shardwright.storage.places import Place
 from shardwright.tensors import Shape
 from shardwright.text import format_ranks
-
-_TIED = "tied_modules."
 
 Stage = tuple[Shards, ModelFile]
 
@@ -48,7 +46,7 @@ def read_pipeline(
     with interpreting(first.place):
         whole = first.with_module(module)
         whole.buffer_names = {name for _, model in stages for name in model.buffer_names}
-        models = [_with_shapes(each, model, whole) for each, model in stages]
+        models = [_with_shapes(each, model, whole, file_name) for each, model in stages]
         if outline or uses_zero(models[0], bool(optimizer_files(shards, first))):
             parts = [
                 outline(each, model) if outline else read_shards(each, prove=prove, model=model)
@@ -56,7 +54,7 @@ def read_pipeline(
             ]
         else:
             whole, parts = _without_zero(whole, models, prove)
-        numbering = _Numbering(parts, whole, set(layers))
+        numbering = Numbering(parts, whole, set(layers))
         absent = sorted(set().union(*numbering.held) - set(layers))
         if not outline and (absent or not layers):
             raise missing_files(shards.folder, "layer file", [file_name(layer) for layer in absent or [0]])
@@ -64,29 +62,26 @@ def read_pipeline(
     if numbering.unfiled and not outline:
         defect = missing_files(shards.folder, "layer file", [file_name(layer) for layer in numbering.unfiled])
         contents.defects.append(defect)
+    if gaps := set(range(max(layers, default=0))) - {*layers, *numbering.inferred}:
+        contents.trained.notes.append(
+            f"No file is there for layer {format_ranks(gaps)}. A function has none, "
+            "but a frozen layer whose file was lost would look the same."
+        )
     if outline and not layers:
         contents.weights.missing += sorted(name for name in whole.buffer_names if name not in module)
+        contents.trained.notes.append("ds_to_universal does not copy a pipeline's frozen weights, if it had any.")
     return contents
 
 
 def _read_layers(layers: Mapping[int, Place]) -> dict[str, Any]:
-    module = {}
+    module: dict[str, Any] = {}
     for layer, place in sorted(layers.items()):
         with interpreting(place):
             module |= {f"{layer}.{name}": value for name, value in as_dict(open_shard(place).value).items()}
     return module
 
 
-def _layer_of(name: str) -> int | None:
-    head = name.partition(".")[0]
-    return int(head) if head.isdecimal() and len(head) < 7 else None
-
-
-def _within_layer(name: str) -> str:
-    return name.split(".", 2)[2] if name.startswith(_TIED) else name.partition(".")[2]
-
-
-def _with_shapes(shards: Shards, model: ModelFile, whole: ModelFile) -> ModelFile:
+def _with_shapes(shards: Shards, model: ModelFile, whole: ModelFile, file_name: Callable[[int], str]) -> ModelFile:
     """At stage 0 a bf16 pipeline cuts its state as ZeRO-1 does, but lists its parameters only in the slice maps."""
     if model.state.get("param_shapes") or not dig(model.state, "optimizer", "param_slice_mappings"):
         return model
@@ -102,9 +97,12 @@ def _with_shapes(shards: Shards, model: ModelFile, whole: ModelFile) -> ModelFil
         """Flat where no file has it. That file is reported as missing."""
         if name in whole.views:
             return whole.views[name].shape
-        alike = [view.shape for other, view in whole.views.items() if _within_layer(other) == _within_layer(name)]
+        alike = [view.shape for other, view in whole.views.items() if within_layer(other) == within_layer(name)]
         fitting = {each for each in alike if math.prod(each) == numel}
-        if name.startswith(_TIED) and len(fitting) != 1:
+        if name.startswith(TIED) and not fitting:
+            filed = set(map(layer_of, whole.module))
+            raise missing_files(shards.folder, "layer file", [file_name(next(n for n in count() if n not in filed))])
+        if name.startswith(TIED) and len(fitting) > 1:
             raise unknown_layout(shards.folder, f"a pipeline in which no layer file gives the shape of {name}")
         return fitting.pop() if fitting else (numel,)
 
@@ -118,7 +116,7 @@ def _without_zero(whole: ModelFile, models: Sequence[ModelFile], prove: bool) ->
     whole, found = read_copied(whole, [model.state.get("optimizer") for model in models], prove, lambda _: True)
     parts, seen = [], set[str]()
     for model, trained in zip(models, found, strict=True):
-        names = {name: f"{_TIED}{name}" if name in seen else name for name in trained.masters}
+        names = {name: f"{TIED}{name}" if name in seen else name for name in trained.masters}
         seen |= names.keys()
         trained = _renamed(trained, names)
         parts.append(Contents("plain", 0, model.world_size, model, assemble(model, 0, trained.masters, {}), trained))
@@ -134,76 +132,15 @@ def _renamed(trained: Trained, names: Mapping[str, str]) -> Trained:
     )
 
 
-class _Numbering:
-    """Finds the layer numbers of each stage's tied modules.
-
-    Attributes:
-        held: For each stage, the layers that its model file names.
-        inferred: Numbers given to tied layers that have no file. DeepSpeed writes none for one with a `forward_fn`.
-        unfiled: Of those, the ones whose module has no file on any stage.
-    """
-
-    def __init__(self, parts: Sequence[Contents], whole: ModelFile, filed: set[int]) -> None:
-        self._parts, self._whole, self._filed = parts, whole, filed
-        self.held: list[set[int]] = []
-        for part in parts:
-            listed = [name for each in part.model.state.get("param_shapes") or () for name in shapes_of(each)]
-            names = (*listed, *part.trained.masters, *part.model.buffer_names)
-            self.held.append({layer for layer in map(_layer_of, names) if layer is not None})
-        self.inferred: list[int] = []
-        self.unfiled: list[int] = []
-
-    def tied_layers(self, trust_values: bool) -> dict[tuple[int, str], list[int]]:
-        """By stage and key."""
-        modules: dict[tuple[int, str], list[str]] = defaultdict(list)
-        for stage, part in enumerate(self._parts):
-            for name in part.trained.masters:
-                if name.startswith(_TIED):
-                    modules[stage, name.split(".")[1]].append(name)
-        found: dict[tuple[int, str], list[int]] = {module: [] for module in modules}
-        for layer in sorted(self._filed.difference(*self.held)):
-            fitting = [module for module, names in modules.items() if self._fits(layer, module[0], names, trust_values)]
-            if fitting:
-                found[min(fitting, key=lambda module: len(found[module]))].append(layer)
-        has_file = {key for (_, key), layers in found.items() if layers}
-        for (stage, key), layers in found.items():
-            if not layers:
-                layers.append(self._free_number(stage))
-                self.inferred += layers
-                if key not in has_file and self._parts[stage].layout != "plain":
-                    self.unfiled += layers
-                    has_file.add(key)
-        return found
-
-    def _fits(self, layer: int, stage: int, names: Sequence[str], trust_values: bool) -> bool:
-        earlier, later = set().union(*self.held[:stage]), set().union(*self.held[stage + 1 :])
-        if not max(earlier, default=-1) < layer < min(later, default=layer + 1):
-            return False
-        for name in names:
-            view, master = (
-                self._whole.views.get(f"{layer}.{_within_layer(name)}"),
-                self._parts[stage].trained.masters[name],
-            )
-            if view is None or view.shape != master.shape or (trust_values and not rounds_to(master, view.tensor())):
-                return False
-        return True
-
-    def _free_number(self, stage: int) -> int:
-        """The first after the previous stages' layers; on the last of several stages, the one after all others."""
-        taken = self._filed.union(self.inferred, *self.held)
-        before = taken if 0 < stage == len(self.held) - 1 else set().union(*self.held[:stage])
-        return next(layer for layer in count(max(before, default=-1) + 1) if layer not in taken)
-
-
-def _join(parts: Sequence[Contents], whole: ModelFile, numbering: _Numbering, trust_values: bool) -> Contents:
+def _join(parts: Sequence[Contents], whole: ModelFile, numbering: Numbering, trust_values: bool) -> Contents:
     tied = numbering.tied_layers(trust_values)
     module, buffers, trained, saved_names = dict(whole.module), set(whole.buffer_names), Trained(), {}
     for stage, part in enumerate(parts):
         names = {name: name for name in part.trained.masters}
         for name in (*names, *part.model.buffer_names):
-            layers = tied.get((stage, name.split(".")[1])) if name.startswith(_TIED) else None
+            layers = tied.get((stage, name.split(".")[1])) if name.startswith(TIED) else None
             if layers:
-                owner, *aliases = (f"{layer}.{_within_layer(name)}" for layer in layers)
+                owner, *aliases = (f"{layer}.{within_layer(name)}" for layer in layers)
                 names[name], saved_names[owner] = owner, name
                 module |= {alias: module[owner] for alias in aliases if as_view(module.get(owner))}
                 buffers |= {owner, *aliases} if name in buffers else set()
@@ -217,7 +154,7 @@ def _join(parts: Sequence[Contents], whole: ModelFile, numbering: _Numbering, tr
     model.buffer_names = buffers
     first = parts[0]
     weights = assemble(model, first.stage, trained.masters, {})
-    weights.tensors = dict(sorted(weights.tensors.items(), key=lambda item: _layer_of(item[0]) or 0))
+    weights.tensors = dict(sorted(weights.tensors.items(), key=lambda item: layer_of(item[0]) or 0))
     return replace(
         first,
         model=model,

@@ -104,7 +104,7 @@ class Splits:
         if self._halves.get(name):
             return along(0, shapes, [[shape[0] // 2 for shape in shapes]] * 2)
         if found := self._fused.get(name):
-            return _fused(*found, shapes)
+            return _fused(shapes, *found)
         if self._rows.get(name):
             return along(1, shapes)
         if self._vocabulary.get(name):  # padded so that it divides evenly
@@ -134,7 +134,7 @@ def along(axis: int, shapes: Sequence[Shape], widths: Sequence[Sequence[int]] | 
     return Split((*before, start, *after), axis, pieces)
 
 
-def _fused(spec: Sequence[Any], axis: int, widths: Any, shapes: Sequence[Shape]) -> Split:
+def _fused(shapes: Sequence[Shape], spec: Sequence[Any], axis: int, widths: Any) -> Split:
     if len(spec) != len(shapes[0]):
         raise UnknownSplitError("was cut along an axis that it does not have when it is saved")
     if widths is None:  # older records give the parts' sizes or their count, and cut each evenly

@@ -71,9 +71,8 @@ class Universal:
                 scalars = {key: value for state in states for key, value in state.items() if is_scalar(key, value)}
                 trained.groups.append(Group(shapes, {k: v for k, v in saved.items() if k != "params"}, scalars))
                 trained.masters |= {n: Tensor(FP32, s, _Pending(math.prod(s) * 4)) for n, s in shapes.items()}
-            frozen, defects = {}, []
-            if stage == 3 and model.state.get("frozen_param_shapes"):
-                frozen, defects = zero3_frozen(shards, model, model.world_size)
+            in_pieces = stage == 3 and model.state.get("frozen_param_shapes")
+            frozen, defects = zero3_frozen(shards, model, model.world_size) if in_pieces else ({}, [])
             layout: Layout = "zero3" if stage == 3 else "bf16" if self._stage is None else "zero12"
             weights = assemble(model, stage, trained.masters, frozen)
         return Contents(layout, stage, model.world_size, model, weights, trained, defects, ("universal",))
@@ -108,7 +107,7 @@ class Universal:
         """From ZeRO-3 it is saved flat."""
         file = self._folder / saved / f"{key}.pt"
         if not file.is_file():
-            if key == _MASTER or math.prod(shape):
+            if key == _MASTER or all(shape):
                 absent.append(f"{UNIVERSAL_FOLDER}/{saved}/{key}.pt")
             return None
         with interpreting(file):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from shardwright.containers.weights import read_weights
+from shardwright.containers.weights import read_weights, weight_files
 from shardwright.errors import MissingWeightsError
 from shardwright.pretrained.files import read_config
 from shardwright.pretrained.spellings import PRETRAINING_HEAD, TASK_HEAD, respell
 from shardwright.pretrained.ties import declared_ties
-from shardwright.pretrained.wrappers import ADAPTER
+from shardwright.pretrained.wrappers import ADAPTER, plain_name
 from shardwright.storage.places import Place
 from shardwright.tensors import Tensor
 from shardwright.text import some
@@ -22,14 +22,18 @@ _STALE = re.compile(r"\.(masked_bias|causal_mask|inv_freq|position_ids)$")
 _MASK = re.compile(r"\.(attn|attention|crossattention)\.bias$")
 _NEW_PART = re.compile(r"(?<![^.])(pooler|v_head|value_head)\.")
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|embeddings|wte|shared)\.weight$")
-_PEFT_LAYER = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 _LAYER = re.compile(r"(?<![^.])(h|layers?|blocks?)\.\d+\.")
 _SAMPLE = 64 << 10
 
 
 def fill_from_base(
-    weights: Mapping[str, Tensor], missing: Collection[str], open_ended: bool, tied: Mapping[str, str], base: Place
+    weights: Mapping[str, Tensor],
+    missing: Collection[str],
+    open_ended: bool,
+    tied: Mapping[str, str],
+    base: Place,
+    optional: Collection[str] = (),
 ) -> dict[str, Tensor]:
     """The tensors to add to `weights`, under live names. It is an error if one of `missing` cannot be had.
 
@@ -37,6 +41,7 @@ def fill_from_base(
         missing: Names that the checkpoint is known to lack.
         open_ended: Weights were left out without their names, so whatever only the base model has is wanted too.
         tied: The live model's ties, as alias -> owner.
+        optional: Those of `missing` that the caller can do without.
     """
     wanted = {*missing, *tied, *tied.values()} - weights.keys()
     if not wanted and not open_ended:
@@ -46,20 +51,20 @@ def fill_from_base(
         raise _refusal(base, "is quantized, so its tensors cannot stand in for the ones that were not saved")
     ties = declared_ties(config)
     stored = {name: tensor for name, tensor in read_weights(base).items() if not _is_stale(name, tensor)}
-    published = respell(stored, {_plain(name) for name in (*weights, *wanted)})
+    published = respell(stored, {plain_name(name) for name in (*weights, *wanted)})
     if not published:
         raise _refusal(base, f"shares no name with the checkpoint: it has {some(stored)}, against {some(weights)}")
 
     added = {}
     for name in sorted(wanted):
         group = [other for other in (*tied, *tied.values()) if tied.get(other, other) == tied.get(name, name)]
-        twins = _twins(_plain(name), ties, published)
+        twins = _twins(plain_name(name), ties, published)
         # A tied tensor's value in the checkpoint comes first: the base model's predates training.
         found = [weights.get(other) for other in (*group, *(twins if name in missing else ()))]
-        found += [published.get(_plain(other)) for other in (*group, name, *twins)]
+        found += [published.get(plain_name(other)) for other in (*group, name, *twins)]
         if tensor := next(filter(None, found), None):
             added[name] = tensor
-    if absent := sorted(set(missing) - weights.keys() - added.keys()):
+    if absent := sorted(set(missing) - weights.keys() - added.keys() - set(optional)):
         raise _refusal(base, f"does not have {some(absent)}, which the checkpoint lacks too")
     if open_ended:
         added = _the_rest(weights, wanted, published) | added
@@ -69,6 +74,28 @@ def fill_from_base(
         _refuse_unknown_names(others, tied, published, added, base)
     _refuse_other_shapes(weights, published, added, base)
     return added
+
+
+def perhaps_left_out(weights: Mapping[str, Tensor], tied: Mapping[str, str], base: Place) -> dict[str, Tensor]:
+    """As `fill_from_base`, for files that do not say whether they left anything out. Most such saves are complete."""
+    if not weight_files(base):
+        return {}
+    try:
+        added = fill_from_base(weights, (), True, tied, base)
+    except MissingWeightsError:
+        needed = (t for name, t in read_weights(base).items() if not _is_optional(name) and not _is_stale(name, t))
+        if sum(tensor.numel for tensor in needed) > sum(tensor.numel for tensor in weights.values()):
+            raise
+        return {}
+    return (
+        {}
+        if all(name not in tied and (_NEW_PART.search(name) or "seq_relationship." in name) for name in added)
+        else added
+    )
+
+
+def _is_optional(name: str) -> bool:
+    return bool(_NEW_PART.search(name) or PRETRAINING_HEAD.search(name))
 
 
 def _refusal(base: Place, cause: str) -> MissingWeightsError:
@@ -81,13 +108,6 @@ def _refusal(base: Place, cause: str) -> MissingWeightsError:
 
 def _is_stale(name: str, tensor: Tensor) -> bool:
     return bool(_STALE.search(name) or (len(tensor.shape) == 4 and _MASK.search(name)))
-
-
-def _plain(name: str) -> str:
-    """The name without PEFT's layers. An adapter's tensor stands for the one that it changes."""
-    if adapter := ADAPTER.search(name):
-        return f"{name[: adapter.start()]}.weight"
-    return _PEFT_LAYER.sub("", name)
 
 
 def _twins(name: str, ties: Mapping[str, str], published: Mapping[str, Tensor]) -> list[str]:
@@ -114,7 +134,7 @@ def _agree(one: Tensor | None, other: Tensor | None) -> bool:
 
 def _the_rest(weights: Mapping[str, Tensor], wanted: set[str], published: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """What only the base model has, less the head that a task's own head replaced."""
-    known = {_plain(name) for name in (*weights, *wanted) if not ADAPTER.search(name)}
+    known = {plain_name(name) for name in (*weights, *wanted) if not ADAPTER.search(name)}
     replaced = any(TASK_HEAD.search(name) and name not in published for name in weights)
     adapted = {
         name[: match.start()]: "original_module" if "modules_to_save" in match[0] else "base_layer"
@@ -142,14 +162,14 @@ def _refuse_unknown_names(
     """
     patterns = {_NUMBER.sub("N", name) for name in published}
     layers = {match[0] for name in added if (match := _NUMBER.search(name))}
-    placed = {tied.get(name, name) for name in (*weights, *added) if _plain(name) in published}
+    placed = {tied.get(name, name) for name in (*weights, *added) if plain_name(name) in published}
     for name, tensor in weights.items():
-        if _plain(name) in published or tied.get(name, name) in placed or _is_stale(name, tensor):
+        if plain_name(name) in published or tied.get(name, name) in placed or _is_stale(name, tensor):
             continue
         if TASK_HEAD.search(name) or _NEW_PART.search(name):
             continue
         layer, head = _NUMBER.search(name), PRETRAINING_HEAD.search(name)
-        in_a_layer = layer and (layer[0] in layers or _NUMBER.sub("N", _plain(name)) in patterns)
+        in_a_layer = layer and (layer[0] in layers or _NUMBER.sub("N", plain_name(name)) in patterns)
         if in_a_layer or any(
             rival.numel == tensor.numel and not _LAYER.search(other) and not (head and _EMBEDDING.search(other))
             for other, rival in added.items()
@@ -162,7 +182,7 @@ def _refuse_other_shapes(
 ) -> None:
     """Only a task's head may differ, and a vocabulary that was resized in every tensor that spans it."""
     for name, tensor in weights.items():
-        old = published.get(_plain(name))
+        old = published.get(plain_name(name))
         if old is None or old.shape == tensor.shape or TASK_HEAD.search(name):
             continue
         if ADAPTER.search(name):
@@ -170,11 +190,11 @@ def _refuse_other_shapes(
         else:
             vocabulary = _EMBEDDING.search(name) or PRETRAINING_HEAD.search(name)
             stale = any(
-                left.shape[:1] == old.shape[:1] and left is published.get(_plain(other))
+                left.shape[:1] == old.shape[:1] and left is published.get(plain_name(other))
                 for other, left in added.items()
                 if _EMBEDDING.search(other) or PRETRAINING_HEAD.search(other)
             )
             fits = bool(vocabulary) and old.shape[1:] == tensor.shape[1:] and not stale
         if not fits:
-            cause = f"is another model: its {_plain(name)} is {list(old.shape)}, and the checkpoint's {name} is "
+            cause = f"is another model: its {plain_name(name)} is {list(old.shape)}, and the checkpoint's {name} is "
             raise _refusal(base, f"{cause}{list(tensor.shape)}")

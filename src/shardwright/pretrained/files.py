@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from shardwright.errors import DamagedError
+from shardwright.pretrained.diffusion import is_diffusers
 from shardwright.storage.places import Place
 from shardwright.tensors import DType
 
 _CONFIG = "config.json"
 # Many training scripts save a config.json of their own, and some even have a model_type.
-_CONFIG_MARKS = ("architectures", "transformers_version", "auto_map")
+_CONFIG_MARKS = ("architectures", "transformers_version", "auto_map", "_diffusers_version")
 _TOKENIZER_MARKS = {"tokenizer_config.json", "tokenizer.json"}
 _TOKENIZER = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|normalizer|emoji|tekken"
@@ -30,12 +31,25 @@ _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w*)[ \t]+import[ \t]+(\([^)
 
 
 def read_config(folders: Sequence[Place]) -> dict[str, Any] | None:
-    """The first transformers config in `folders`."""
+    """The first transformers or diffusers config in `folders`."""
     return next(filter(None, map(_config_in, folders)), None)
 
 
-def companion_files(folders: Sequence[Place], dtype: DType) -> dict[str, bytes | Place]:
-    """What to write beside weights of `dtype`, by relative name. Earlier folders win.
+def companion_files(
+    folders: Sequence[Place], dtype: DType, config: dict[str, Any] | None = None
+) -> dict[str, bytes | Place]:
+    """What to write beside weights of `dtype`, by relative name. `config` replaces the folders' own."""
+    config = config or read_config(folders)
+    if is_diffusers(config):  # it names no dtype, and the tokenizer is another part of the pipeline
+        return {_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
+    result = tokenizer_files(folders)
+    if config:
+        result[_CONFIG] = (json.dumps(_with_dtype(config, dtype), indent=2) + "\n").encode()
+    return result | _code([*_auto_modules(config)], [_files_in(folder) for folder in folders])
+
+
+def tokenizer_files(folders: Sequence[Place]) -> dict[str, bytes | Place]:
+    """The tokenizer, the processor and the generation config, with any code of their own. Earlier folders win.
 
     A tokenizer's files all come from one folder, and so do a processor's: one stray
     tokenizer.json from the base model would silently undo the tokens that a run added.
@@ -56,10 +70,7 @@ def companion_files(folders: Sequence[Place], dtype: DType) -> dict[str, bytes |
     for name, place in chosen.items():
         if name.endswith(("_config.json", "_map.json", "_tokens.json", "_template.json")):
             result[name] = data = place.read_bytes().removeprefix(codecs.BOM_UTF8)
-            settings.append(_parse(data, place))
-    if config := read_config(folders):
-        result[_CONFIG] = (json.dumps(_with_dtype(config, dtype), indent=2) + "\n").encode()
-        settings.append(config)
+            settings.append(parse_json(data, place))
     modules = [module for value in settings for module in _auto_modules(value)]
     result |= _code(modules, [files for _, files in listed])
     return result
@@ -94,17 +105,17 @@ def _config_in(folder: Place) -> dict[str, Any] | None:
         return None
     data = place.read_bytes()
     try:
-        config = _parse(data, place)
+        config = parse_json(data, place)
     except DamagedError:
         if any(f'"{mark}"'.encode() in data for mark in _CONFIG_MARKS):
             raise
         return None
     if isinstance(config, dict) and isinstance(config.get("model_type"), str):
         return config if any(mark in config for mark in _CONFIG_MARKS) else None
-    return None
+    return config if isinstance(config, dict) and is_diffusers(config) else None
 
 
-def _parse(data: bytes, place: Place) -> Any:
+def parse_json(data: bytes, place: Place) -> Any:
     try:
         return json.loads(data)  # which detects a BOM and UTF-16
     except (ValueError, RecursionError) as error:

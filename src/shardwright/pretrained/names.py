@@ -49,7 +49,7 @@ def _refuse_unloadable(weights: Mapping[str, Tensor], config: Mapping[str, Any])
     adapter = next(filter(ADAPTER.search, weights), None)
     if adapter and not config.get("auto_map"):
         cause = f"{adapter} belongs to a PEFT adapter, which from_pretrained would ignore"
-        raise UnsupportedError(cause, advice=_ONE_FILE, code="not-loadable")
+        raise UnsupportedError(cause, advice=f"Add --adapter or --merge-lora. Or: {_ONE_FILE}", code="not-loadable")
     if "layernorm.weight" in weights and "pixio.layernorm.weight" in weights:
         cause = "from_pretrained would swap PixioBackbone's layernorm and pixio.layernorm"
         raise UnsupportedError(cause, advice=_ONE_FILE, code="not-loadable")

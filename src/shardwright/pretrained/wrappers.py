@@ -12,11 +12,19 @@ from shardwright.pretrained.ties import family_of
 #: Where a name enters the tensors that PEFT adds to a module.
 ADAPTER = re.compile(r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|ia3_l|modules_to_save)\.")
 
+_PEFT_LAYER = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _HEAD = re.compile(r"(lm_head|embed_out)\.weight$")
 _BACKBONES = ("model", "transformer", "bert", "roberta", "gpt_neox")
 # Attributes under which transformers' own composite models keep their parts.
 _OWN = {*_BACKBONES, "backbone", "decoder", "encoder", "language_model", "text_model", "thinker"}
-_WRAPPERS = {"lm", "llm", "net", "network", "module", "policy", "pretrained_model", "_orig_mod"}
+_WRAPPERS = {"lm", "llm", "net", "network", "module", "policy", "pretrained_model", "unet", "_orig_mod"}
+
+
+def plain_name(name: str) -> str:
+    """The name without PEFT's layers. An adapter's tensor stands for the one that it changes."""
+    if adapter := ADAPTER.search(name):
+        return f"{name[: adapter.start()]}.weight"
+    return _PEFT_LAYER.sub("", name)
 
 
 def wrapper_prefix(names: Iterable[str], config: Mapping[str, Any] | None) -> str | None:

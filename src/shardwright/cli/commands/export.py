@@ -33,6 +33,8 @@ from shardwright.text import counted, format_size
 )
 @click.option("--optimizer", is_flag=True, help="Also write optimizer.safetensors, beside the weights.")
 @click.option("--allow-missing", is_flag=True, help="Export what there is, although weights were left out.")
+@click.option("--adapter", is_flag=True, help="Write a PEFT adapter's folder. The default for a PEFT run.")
+@click.option("--merge-lora", is_flag=True, help="Write the whole model with its LoRA merged in. Takes --base.")
 @click.option(
     "--base",
     metavar="MODEL",
@@ -53,6 +55,7 @@ def command(output: Output, **arguments: Any) -> None:
         result = export(**arguments, progress=progress)
     job = f"ZeRO stage {result.stage}, {counted(result.world_size, 'rank')}, step {result.step}"
     weights = f"{counted(result.tensors, 'tensor')}, {counted(result.parameters, 'parameter')} in {result.dtype}"
+    weights = {"adapter": "a PEFT adapter, ", "merged": "LoRA merged in, "}.get(result.kind, "") + weights
     lines = [
         f"Read  {result.source} ({result.chosen}): {job}",
         f"Wrote {result.output}: {weights}, {format_size(result.bytes)} in {time.monotonic() - start:.1f} s",

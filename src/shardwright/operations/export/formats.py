@@ -8,13 +8,14 @@ from typing import Any
 
 from shardwright.checkpoint.names import LIGHTNING_KEY
 from shardwright.containers.inert import Call, Global, Storage, ordered_dict, parts_of
-from shardwright.containers.pickled_tensors import as_number, pickled_tensor
+from shardwright.containers.pickled_tensors import pickled_tensor
 from shardwright.containers.safetensors import safetensors_file
 from shardwright.containers.torch_writer import torch_file
 from shardwright.containers.weights import sharded_files
 from shardwright.errors import UnsupportedError
 from shardwright.layouts.contents import Contents
 from shardwright.operations.export.selection import Selection
+from shardwright.pretrained.diffusion import WEIGHTS_STEM, is_diffusers
 from shardwright.pretrained.files import companion_files
 from shardwright.pretrained.names import for_from_pretrained, retied
 from shardwright.storage.places import Place
@@ -40,16 +41,18 @@ def drop_ties(selection: Selection, tied: str | None, config: Mapping[str, Any] 
 
 
 def folder_files(
-    selection: Selection, config: Mapping[str, Any] | None, around: Sequence[Place], dtype: DType, most_bytes: int
+    selection: Selection, config: dict[str, Any] | None, around: Sequence[Place], dtype: DType, most_bytes: int
 ) -> dict[str, Source]:
     """`around` are the folders in which to look for the config and the tokenizer."""
     _leave_out_extras(selection, list(selection.extras))
     if config:
         selection.tensors = for_from_pretrained(selection.tensors, config)
-    files = sharded_files(selection.tensors, most_bytes)
-    for name, content in companion_files(around, dtype).items():
-        files[name] = Raw(content) if isinstance(content, bytes) else Stored.whole(content)
-    return files
+    files = sharded_files(selection.tensors, most_bytes, WEIGHTS_STEM if is_diffusers(config) else "model")
+    return files | as_sources(companion_files(around, dtype, config))
+
+
+def as_sources(files: Mapping[str, bytes | Place]) -> dict[str, Source]:
+    return {name: Raw(each) if isinstance(each, bytes) else Stored.whole(each) for name, each in files.items()}
 
 
 def single_file(selection: Selection, contents: Contents, suffix: str) -> Source:
@@ -78,7 +81,7 @@ def optimizer_file(selection: Selection, contents: Contents, folder: Place, allo
         selection.notes.append(f"The optimizer state is incomplete: {trained.state_problem}.")
     elif not tensors:
         selection.notes.append("The optimizer has no state for these weights: it keeps none, or has not stepped yet.")
-    steps = [as_number(group.scalars.get("step", group.settings.get("step"))) for group in trained.groups]
+    steps = [group.step for group in trained.groups]
     return safetensors_file(tensors, {"shardwright_format": "1", "steps": json.dumps(steps)})
 
 

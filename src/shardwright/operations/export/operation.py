@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from shardwright.checkpoint.opening import naming_a_whole_save, open_save
-from shardwright.containers.weights import weight_files
 from shardwright.errors import UsageError
 from shardwright.operations.export import formats
-from shardwright.operations.export.selection import Selection, account_for_missing, add_base, apply_patterns, select
+from shardwright.operations.export.plan import Plan, Request
+from shardwright.operations.export.selection import Patterns
 from shardwright.operations.protect import protect_checkpoints, protect_sources
-from shardwright.pretrained.files import read_config
-from shardwright.pretrained.hub import find_model
-from shardwright.pretrained.names import wrapper_prefix
-from shardwright.runs.saves import Save
 from shardwright.storage.addresses import Target, target
 from shardwright.storage.commit import check_output
-from shardwright.storage.places import LocalPlace, Place
-from shardwright.tensors import PRECISIONS, DType, Source, Tensor
+from shardwright.tensors import PRECISIONS, DType, Source
 from shardwright.text import counted, parse_size, some
-from shardwright.transfer.casts import Cast, cast
 from shardwright.transfer.executor import Progress
 from shardwright.transfer.outputs import Folder, write_outputs
 from shardwright.transfer.team import TEAM
@@ -34,6 +28,7 @@ class ExportResult:
 
     Attributes:
         source: The tag folder that was read, and `chosen` says why that one.
+        kind: "model", "adapter", or "merged" for a model with its LoRA merged in.
         files: Every file written.
         parameters: Elements in the exported weights, with tied ones counted once.
         missing: Names that were left out under `allow_missing`.
@@ -47,6 +42,7 @@ class ExportResult:
     world_size: int
     step: int
     output: str
+    kind: str
     files: tuple[str, ...]
     dtype: str
     tensors: int
@@ -71,6 +67,8 @@ def export(
     tied: Literal["copy", "drop"] | None = None,
     optimizer: bool = False,
     allow_missing: bool = False,
+    adapter: bool = False,
+    merge_lora: bool = False,
     base: str | os.PathLike[str] | None = None,
     force: bool = False,
     progress: Progress | None = None,
@@ -78,57 +76,47 @@ def export(
     """Write the weights of the checkpoint at `path` to `out`, whole or not at all.
 
     `out` is one file if it ends in .safetensors, .bin, .pt, .pth or .ckpt, and otherwise a folder for
-    `from_pretrained`. The options are those of `shardwright export`. `progress` is called with the bytes
-    written and the bytes in all.
+    `from_pretrained`: for a PEFT run, the adapter's. The options are those of `shardwright export`. `progress` is
+    called with the bytes written and the bytes in all.
     """
-    precision, most_bytes = _precision(dtype), parse_size(max_shard_size)
-    if tied not in (None, "copy", "drop"):
-        raise UsageError(f"{tied!r} is not a way to treat tied weights", advice="Choose copy or drop.")
     output = target(out)
-    suffix = next(filter(output.name.lower().endswith, formats.FILE_SUFFIXES), None)
-    state_file = output.parent / formats.OPTIMIZER_FILE if optimizer and suffix else None
+    request = Request(
+        suffix=next(filter(output.name.lower().endswith, formats.FILE_SUFFIXES), None),
+        precision=_precision(dtype),
+        most_bytes=parse_size(max_shard_size),
+        patterns=Patterns(_patterns(include), _patterns(exclude), strip_prefix),
+        tied=tied,
+        optimizer=optimizer,
+        allow_missing=allow_missing,
+        adapter=adapter,
+        merge_lora=merge_lora,
+        base=None if base is None else os.fspath(base),
+    )
+    state_file = output.parent / formats.OPTIMIZER_FILE if optimizer and request.suffix else None
     if state_file and state_file.name == output.name:
         raise UsageError(f"the optimizer state goes to {state_file}", advice="Give the weights another name.")
 
     opened = open_save(path, tag, also=also, tolerate_defects=allow_missing)
     save, contents = opened.save, opened.contents
-    bases: list[Place] = [] if base is None else [LocalPlace(find_model(os.fspath(base)))]
+    plan = Plan(request, save, contents)
     for each_output in filter(None, (output, state_file)):
-        protect_sources(each_output, save, [*bases, *(file for each in bases for file in weight_files(each))])
+        protect_sources(each_output, save, plan.base_places())
         protect_checkpoints(each_output)
-        check_output(each_output, folder=not suffix, force=force)
+        check_output(each_output, folder=not request.suffix, force=force)
 
     with naming_a_whole_save(opened.given, save):
-        selection = select(contents, strip_prefix)
-        selection.notes += [f"Went on although {defect.summary}." for defect in contents.defects]
-        selection.notes += contents.trained.notes
-        for each in bases:
-            add_base(selection, contents, each)
-        apply_patterns(selection, _patterns(include), _patterns(exclude), strip_prefix)
-        account_for_missing(selection, save.folder, allow_missing)
-        parameters = sum(tensor.numel for tensor in set(selection.tensors.values()))
-        around = [*_folders_around(save), *bases]
-        config = None if suffix else read_config(around)
-        if not strip_prefix and suffix != ".ckpt":
-            _suggest_prefix(selection, config)
-        formats.drop_ties(selection, tied, config)
-        converted = _convert(selection, precision)
-
+        weights, state = plan.make()
         outputs: dict[Target, Folder | Source] = {}
-        state = formats.optimizer_file(selection, contents, save.folder, allow_missing) if optimizer else None
-        if suffix:
-            outputs[output] = formats.single_file(selection, contents, suffix)
+        if isinstance(weights, Source):
+            outputs[output] = weights
             if state and state_file:
                 outputs[state_file] = state
         else:
-            files = formats.folder_files(selection, config, around, precision, most_bytes)
-            outputs[output] = Folder.of(files | ({formats.OPTIMIZER_FILE: state} if state else {}))
-            if not config:
-                selection.notes.append("No config.json was found. For from_pretrained, add --base MODEL.")
+            outputs[output] = Folder.of(weights | ({formats.OPTIMIZER_FILE: state} if state else {}))
+        selection = plan.selection
         written, unchecked = write_outputs(outputs, force=force, partial=selection.partial, progress=progress)
 
-    mine = [name for name, tensor in converted.items() if isinstance(tensor.source, Cast) and tensor.source.overflowed]
-    if overflowed := sorted(set().union(*TEAM.get().share(mine))):
+    if overflowed := sorted(set().union(*TEAM.get().share(plan.overflowed()))):
         selection.notes.append(f"Values too large for fp16 became infinite in {some(overflowed)}. bf16 holds them.")
     if unchecked:
         selection.notes.append(f"Data from {counted(len(unchecked), 'file')} is unchecked: {some(unchecked, 1)}.")
@@ -139,10 +127,11 @@ def export(
         world_size=contents.world_size,
         step=contents.model.step,
         output=str(output),
+        kind=plan.kind,
         files=tuple(written),
-        dtype=next(name for name, each in PRECISIONS.items() if each == precision),
+        dtype=next(name for name, each in PRECISIONS.items() if each == request.precision),
         tensors=len(selection.tensors),
-        parameters=parameters,
+        parameters=plan.parameters,
         bytes=sum(written.values()),
         missing=tuple(selection.missing),
         unchecked=tuple(unchecked),
@@ -160,20 +149,3 @@ def _precision(dtype: object) -> DType:
 
 def _patterns(patterns: str | Sequence[str]) -> Sequence[str]:
     return [patterns] if isinstance(patterns, str) else patterns
-
-
-def _folders_around(save: Save) -> list[Place]:
-    """Where a run keeps its config and tokenizer: beside `latest`, or in the folder that holds its checkpoints."""
-    numbered = save.root.name.startswith(("checkpoint-", "checkpoint_")) or save.root.name.endswith(".ckpt")
-    return [save.folder, save.root, *([save.root.parent] if numbered else [])]
-
-
-def _suggest_prefix(selection: Selection, config: Mapping[str, Any] | None) -> None:
-    if prefix := wrapper_prefix(selection.tensors, config):
-        selection.notes.append(f"The model seems to sit inside a wrapper. To get it alone, add --strip-prefix {prefix}")
-
-
-def _convert(selection: Selection, precision: DType) -> dict[str, Tensor]:
-    converted = {tensor: cast(tensor, precision) for tensor in selection.tensors.values()}  # ties stay one tensor
-    selection.tensors = {name: converted[tensor] for name, tensor in selection.tensors.items()}
-    return selection.tensors

@@ -10,7 +10,8 @@ from typing import Any
 from shardwright.checkpoint.names import own_names, under_prefix
 from shardwright.errors import MissingWeightsError, UsageError
 from shardwright.layouts.contents import Contents
-from shardwright.pretrained.base import fill_from_base
+from shardwright.pretrained.base import fill_from_base, perhaps_left_out
+from shardwright.pretrained.wrappers import ADAPTER
 from shardwright.storage.places import Place
 from shardwright.tensors import Tensor
 from shardwright.text import counted, some
@@ -33,7 +34,14 @@ class Selection:
     missing: list[str]
     nameless_missing: bool
     partial: bool
+    buffers: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+
+    def rename(self, new: Callable[[str], str]) -> None:
+        """The optimizer's state keeps the names that it had."""
+        self.tensors = {new(name): tensor for name, tensor in self.tensors.items()}
+        self.tied = {new(alias): new(owner) for alias, owner in self.tied.items()}
+        self.missing = [*map(new, self.missing)]
 
     def keep(self, wanted: Callable[[str], bool]) -> None:
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if wanted(name)}
@@ -57,41 +65,57 @@ def select(contents: Contents, strip_prefix: str | None) -> Selection:
         missing=[names[name] for name in weights.missing if name in names],
         nameless_missing=weights.frozen_saved is False,
         partial=len(names) < len(every),
+        buffers={names[name] for name in weights.buffers if name in names},
     )
     if outside := [every[name] for name in weights.tensors if name not in names]:
         selection.notes.append(f"Left out {counted(len(outside), 'tensor')} outside {strip_prefix}: {some(outside)}.")
     return selection
 
 
-def add_base(selection: Selection, contents: Contents, base: Place) -> None:
-    """Take from the base model what the checkpoint never saved."""
-    open_ended = not contents.weights.frozen_saved
-    added = fill_from_base(selection.tensors, selection.missing, open_ended, selection.tied, base)
+def add_base(
+    selection: Selection, contents: Contents, base: Place, needed: Callable[[str], bool] = lambda _name: True
+) -> None:
+    """Take from the base model what the checkpoint never saved. It is an error if it lacks a name that is `needed`."""
+    tensors, missing, frozen_saved = selection.tensors, selection.missing, contents.weights.frozen_saved
+    if frozen_saved is None and not missing and not any(map(ADAPTER.search, tensors)):
+        added = perhaps_left_out(tensors, selection.tied, base)
+    else:
+        optional = [name for name in missing if not needed(name)]
+        added = fill_from_base(tensors, missing, not frozen_saved, selection.tied, base, optional)
     selection.tensors |= added
-    selection.missing = [name for name in selection.missing if name not in added]
+    selection.missing = [name for name in missing if name not in added]
     selection.nameless_missing = False
     if added:
         selection.notes.append(f"Took {counted(len(added), 'tensor')} from {base}: {some(added)}.")
 
 
-def apply_patterns(selection: Selection, include: Sequence[str], exclude: Sequence[str], prefix: str | None) -> None:
+@dataclass(frozen=True)
+class Patterns:
     """Shell-style patterns, tried on each name with and without the stripped prefix."""
-    start = f"{prefix.rstrip('.')}." if prefix else ""
 
-    def matches(name: str, patterns: Sequence[str]) -> bool:
-        return any(p in (name, start + name) or fnmatchcase(name, p) or fnmatchcase(start + name, p) for p in patterns)
+    include: Sequence[str]
+    exclude: Sequence[str]
+    prefix: str | None
 
-    names = [*selection.tensors, *selection.missing, *selection.extras]
-    for pattern in (*include, *exclude):
-        if not any(matches(name, [pattern]) for name in names):
-            advice = f"A pattern must match a whole name, as '*.bias' does. The names are {some(names)}."
-            if pattern in include:
-                raise UsageError(f"--include {pattern!r} matches no tensor", advice=advice)
-            selection.notes.append(f"--exclude {pattern!r} matches no tensor. {advice}")
-    if include or exclude:
-        selection.keep(lambda name: (not include or matches(name, include)) and not matches(name, exclude))
-        if not selection.tensors and not selection.missing:
-            raise UsageError("the patterns leave no tensor", advice="Loosen --include or --exclude.")
+    def wants(self, name: str) -> bool:
+        return (not self.include or self._matches(name, self.include)) and not self._matches(name, self.exclude)
+
+    def apply(self, selection: Selection) -> None:
+        names = [*selection.tensors, *selection.missing, *selection.extras]
+        for pattern in (*self.include, *self.exclude):
+            if not any(self._matches(name, [pattern]) for name in names):
+                advice = f"A pattern must match a whole name, as '*.bias' does. The names are {some(names)}."
+                if pattern in self.include:
+                    raise UsageError(f"--include {pattern!r} matches no tensor", advice=advice)
+                selection.notes.append(f"--exclude {pattern!r} matches no tensor. {advice}")
+        if self.include or self.exclude:
+            selection.keep(self.wants)
+            if not selection.tensors and not selection.missing:
+                raise UsageError("the patterns leave no tensor", advice="Loosen --include or --exclude.")
+
+    def _matches(self, name: str, patterns: Sequence[str]) -> bool:
+        whole = f"{self.prefix.rstrip('.')}.{name}" if self.prefix else name
+        return any(p in (name, whole) or fnmatchcase(name, p) or fnmatchcase(whole, p) for p in patterns)
 
 
 def account_for_missing(selection: Selection, folder: Place, allow_missing: bool) -> None:
