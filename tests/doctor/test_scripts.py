@@ -204,6 +204,8 @@ def test_scripts_that_cannot_be_read_or_run():
     assert found(doctor(script="gone.sh")) == [("error", "script")]
     assert found(check_script("-N1", "$LAUNCHER")) == [("warning", "no-launch")]
     assert found(check_script(TWO, "python prepare.py\nsrun some-cli train")) == [("warning", "no-launch")]
+    assert "over 3,000 commands" in check_script("-N1", "A=1\n" * 3001).findings[0].cause
+    assert "nested too deeply" in check_script("-N1", "${A:-" * 40 + "}" * 40).findings[0].cause
     assert "expands to over" in check_script("-N1", f"export A='{'eval $A;' * 500}'\neval $A").findings[0].cause
 
 

@@ -138,6 +138,7 @@ def take_flag(words: list[Word], at: int, name: str | None, *, valued: bool) -> 
 def launcher_flags(launcher: Launcher, words: list[Word]) -> tuple[list[Flag], int, bool]:
     """The flags before the script, where the script stands, and whether an unknown variable may hold more flags."""
     flags, at, partial = [], 0, False
+    last_script = max((index for index, word in enumerate(words) if word.value.endswith(".py")), default=0)
     while at < len(words):
         value = words[at].value
         if value.startswith("-") and value != "--":
@@ -149,7 +150,7 @@ def launcher_flags(launcher: Launcher, words: list[Word]) -> tuple[list[Flag], i
                 valued = name not in launcher.switches
             flags.append(take_flag(words, at, name, valued=valued))
             at += len(flags[-1].words)
-        elif value == "--" or (not is_known(value) and any(word.value.endswith(".py") for word in words[at + 1 :])):
+        elif value == "--" or (not is_known(value) and at < last_script):
             if value.endswith(".py"):
                 break
             partial |= value != "--"

@@ -13,7 +13,7 @@ from shardwright.preflight.doctor.reading.words import Word, hide, show
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "!", "{", "}", "fi", "done", "esac")
-_MAX_WORDS = 50_000
+_MAX_WORDS, _MAX_STATEMENTS = 50_000, 3000
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,16 @@ class _Reader:
         self.text, self.variables, self.file = text, variables, file
         self.blocks: list[set[str]] = []
         self.export_all = False
-        self.line, self.at, self.count = 1, 0, 0
+        self.line, self.at, self.count, self.statements = 1, 0, 0, 0
 
     def read(self, statement: list[Token], conditional: bool) -> Iterator[Command]:
         while statement and statement[0].source in _KEYWORDS:
             self._keyword(statement.pop(0).source)
         if not statement:
             return
+        self.statements += 1
+        if self.statements > _MAX_STATEMENTS:
+            raise UnsupportedError(f"has over {_MAX_STATEMENTS:,} commands", file=self.file, advice="Check the path.")
         first = statement[0].source
         if first in ("for", "case"):
             self.blocks.append(set())

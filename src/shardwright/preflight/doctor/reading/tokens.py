@@ -16,6 +16,7 @@ _GAP = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _PLAIN = re.compile(r"""[^ \t\n;&|()<>'"\\$`]+""")
 _IN_QUOTES = re.compile(r'[^"\\$`]+')
 _VARIABLE = re.compile(r"\$(?:[A-Za-z_]\w*|[\d@*#?$!-])", re.ASCII)
+_MAX_NESTING = 32
 _CLOSERS = {"(": ")", "{": "}"}
 
 
@@ -105,6 +106,8 @@ def _end(text: str, start: int) -> int:
     at = start + 1
     while at < len(text):
         letter, closer = text[at], waiting[-1]
+        if len(waiting) > _MAX_NESTING:
+            raise RecursionError
         if letter == closer:
             waiting.pop()
             if not waiting:
