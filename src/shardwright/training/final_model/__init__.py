@@ -1,9 +1,41 @@
-"""The final model."""
+"""The model as a folder that `from_pretrained` loads, written by all ranks at once."""
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import Any
 
+from shardwright.errors import UsageError
+from shardwright.tensors import PRECISIONS, DType
+from shardwright.text import parse_size
 
-def write_model(engine: Any, out: Any, **options: Any) -> Any:
-    raise NotImplementedError
+__all__ = ["write_model"]
+
+
+def write_model(
+    engine: Any,
+    out: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    strip_prefix: str | None = None,
+    max_shard_size: int | str = "5GB",
+    tokenizer: Any = None,
+) -> Path:
+    """Collective. A model that `out` holds already is replaced, and its other files stay. Returns `out`."""
+    from shardwright.training.final_model.staging import staged_model
+
+    if "://" in os.fspath(out) or not os.fspath(out):
+        raise UsageError(f"{out!r} is not a local folder", advice="Write to a folder, and upload that.")
+    folder = Path(out).expanduser()
+    with staged_model(engine, folder, _precision(dtype), strip_prefix, parse_size(max_shard_size), tokenizer):
+        return folder
+
+
+def _precision(dtype: object) -> DType | None:
+    """Also takes torch's names, and its dtypes themselves."""
+    known = PRECISIONS | {precision.name: precision for precision in PRECISIONS.values()}
+    found = known.get(str(dtype).lower().removeprefix("torch."))
+    if dtype is not None and found is None:
+        raise UsageError(f"{dtype!r} is not a type to save in", advice="Choose fp32, bf16 or fp16.")
+    return found

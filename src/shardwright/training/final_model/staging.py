@@ -1,0 +1,164 @@
+"""One writing of the model, from the agreed plan to the published folder. Every rank makes the same calls."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwright.errors import OutputError, ShardwrightError, UnsupportedError
+from shardwright.runs.heartbeats import this_machine
+from shardwright.storage.sinks import writing
+from shardwright.tensors import DType
+from shardwright.text import format_size, some
+from shardwright.training import job, phases, watching
+from shardwright.training.final_model import publishing
+from shardwright.training.final_model.live import Live, partitioned, why_unsupported
+from shardwright.training.final_model.plan import Plan, make_plan, write_config
+from shardwright.training.final_model.writing import Writer, mapped
+from shardwright.training.wrapping import wrapped
+
+
+class StagedModel:
+    """Written and synced in a hidden folder on each disk.
+
+    Attributes:
+        wanted: Set it to False on a disk's first rank to keep that disk's copy from being published.
+    """
+
+    def __init__(self, plan: Plan, out: Path, shown: Path) -> None:
+        self.plan, self.out, self.wanted = plan, out, True
+        self._shown, self._job, self._what = shown, job.current(), f"writing the model to {shown}"
+        self._channel = self._job.channel()
+        self._adapters: dict[Live, Any] = {}
+        looks = self._channel.decide(self._look, _agree, self._what)
+        token, exists, self._machines = looks
+        home = out if exists else out.parent
+        self.disks = self._job.disks(home, self._channel)
+        self.folder = home / publishing.staging_name(out, token)
+
+    def _look(self) -> tuple[str, bool, str]:
+        if self.out.exists() and not self.out.is_dir():
+            raise OutputError("is a file, and the output is a folder", file=self._shown, advice="Choose another name.")
+        layout = [(name, live.shape, live.dtype.name) for name, live in self.plan.lives.items()]
+        layout += [(name, (source.size,), "") for name, source in self.plan.files.items()]
+        digest = hashlib.sha256(repr(layout).encode()).hexdigest()
+        return digest, self.out.is_dir(), f"{job.node_name()}/{this_machine().partition('/')[2][:36]}"
+
+    def write(self, engine: Any, tokenizer: Any) -> None:
+        files, rank, keeper = self.plan.files, self._job.rank, self.disks.keeper
+        on_my_disk = set(self.disks.mine)
+        teams = [team for ranks in self._machines if (team := [each for each in ranks if each in on_my_disk])]
+        writer = Writer(files, self.folder, self._shown, rank, teams)
+        size = sum(source.size for source in files.values())
+
+        def describe() -> None:
+            with writing(self._shown):
+                usage = shutil.disk_usage(self.folder.parent)
+                if usage.total and usage.free < size:
+                    cause = f"needs {format_size(size)}, and the disk has {format_size(usage.free)} of free space"
+                    raise OutputError(cause, file=self._shown, advice="Free some space.", code="disk-full")
+                self.folder.mkdir()
+                write_config(self.plan, self.folder)
+                if tokenizer is not None:
+                    tokenizer.save_pretrained(self.folder)
+
+        def write() -> tuple[int, set[str]]:
+            with partitioned(engine):
+                for live in dict.fromkeys(self.plan.adapters.values()):
+                    with live.whole() as values:
+                        if any(rank == team[0] for team in teams):
+                            dtype = getattr(torch, live.dtype.name)
+                            self._adapters[live] = values.to("cpu", dtype, copy=True).view(live.shape)
+                writer.write(one_machine=len(self._machines) == 1 and self.disks.shared, progress=phase.progress)
+            return writer.written, writer.overflowed
+
+        def check(results: list[tuple[int, set[str]]]) -> set[str]:
+            for ranks in self.disks.groups:
+                if (written := sum(results[each][0] for each in ranks)) != size:
+                    cause = f"the ranks hold {written:,} of the model's {size:,} bytes: the layout is not one we know"
+                    raise UnsupportedError(cause, advice="Save a checkpoint, and use `shardwright export`.")
+            return set().union(*(names for _, names in results))
+
+        def finish() -> None:
+            writer.sync()
+            if keeper and self.plan.adapters:
+                self._save_adapters()
+
+        with phases.phase(self._what) as phase:
+            self._channel.together(lambda: describe() if keeper else None, self._what)
+            self._channel.together(writer.create, self._what)
+            if overflowed := self._channel.decide(write, check, self._what):
+                self.plan.notes.append(f"Values too large for fp16 became infinite in {some(sorted(overflowed))}.")
+            self._channel.together(finish, self._what)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What DeepSpeed's gather would give, under the live names, on the first rank of a node."""
+        tensors = self._adapters | mapped(self.plan.files, self.folder)
+        return {name: tensors[live] for name, live in self.plan.lives.items() if live in tensors}
+
+    def publish(self, started: float) -> None:
+        def publish() -> int:
+            if not (self.disks.keeper and self.wanted):
+                return 0
+            with writing(self._shown):
+                size = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+                publishing.publish(self.folder, self.out, self.plan.files)
+            return size
+
+        if size := self._channel.decide(publish, max, self._what):
+            copies = "" if self.disks.shared else f", on each of {len(self.disks.groups)} disks"
+            took = f"in {time.monotonic() - started:.2f} s{copies}"
+            self._job.say(f"Saved the model to {self._shown} ({format_size(size)}) {took}.")
+            for note in self.plan.notes:
+                self._job.say(note, logging.WARNING)
+
+    def _save_adapters(self) -> None:
+        model = self.plan.model
+        state = {name: self._adapters[live] for name, live in self.plan.adapters.items()}
+        with contextlib.ExitStack() as stack, writing(self._shown):
+            if hasattr(type(model), "should_save_on_this_rank"):  # transformers 5 writes on rank 0 only
+                stack.enter_context(wrapped(model, "should_save_on_this_rank", lambda *_: True))
+            model.save_pretrained(str(self.folder), state_dict=state)
+
+
+@contextlib.contextmanager
+def staged_model(
+    engine: Any, out: Path, dtype: DType | None, strip_prefix: str | None, most_bytes: int, tokenizer: Any
+) -> Iterator[StagedModel]:
+    """Write the model, and publish it when the block ends."""
+    if reason := why_unsupported(engine):
+        advice = "Save a checkpoint, and use `shardwright export`."
+        raise UnsupportedError(f"save_model cannot write a model that uses {reason}", advice=advice)
+    with watching.collective("save_model", "saving"):
+        started, channel = time.monotonic(), job.current().channel()
+        plan = channel.together(
+            lambda: make_plan(engine, dtype, strip_prefix, most_bytes), "naming the model's weights"
+        )
+        staged = StagedModel(plan, Path(os.path.realpath(out)), out)
+        try:
+            staged.write(engine, tokenizer)
+            yield staged
+            staged.publish(started)
+        finally:
+            if staged.disks.keeper:
+                publishing.discard(staged.folder)
+
+
+def _agree(looks: list[tuple[str, bool, str]]) -> tuple[str, bool, list[list[int]]]:
+    """A name for this attempt, whether the output exists, and the ranks of each machine."""
+    if odd := next((rank for rank, look in enumerate(looks) if look[0] != looks[0][0]), None):
+        advice = "Give save_model the same model and the same options on every rank."
+        raise ShardwrightError(f"ranks 0 and {odd} would write different models", advice=advice)
+    machines: dict[str, list[int]] = {}
+    for rank, look in enumerate(looks):
+        machines.setdefault(look[2], []).append(rank)
+    return os.urandom(4).hex(), any(look[1] for look in looks), list(machines.values())

@@ -1,0 +1,181 @@
+"""All ranks write the weights' files at once.
+
+Only the ranks of one machine ever write into one file: they share a page cache, whereas two NFS clients that write
+parts of one page can undo each other. So on one machine each rank writes what it holds, and nothing is sent. On
+several, each file falls to one machine on each disk, and the tensors pass through the job's collectives, one at a time.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwright.storage import disk
+from shardwright.storage.sinks import Sink, writing
+from shardwright.tensors import FP16, DType, Source
+from shardwright.training.final_model.live import Held, Live
+from shardwright.training.final_model.plan import Piece, pieces
+from shardwright.transfer.executor import Move, run
+from shardwright.transfer.reader import Reader
+from shardwright.transfer.sources import Slice
+
+
+class Elements(Source):
+    """A flat tensor on any device, in the type that the file has."""
+
+    __slots__ = ("dtype", "on_overflow", "values")
+
+    def __init__(self, values: Any, dtype: DType, on_overflow: Callable[[], object]) -> None:
+        self.values, self.dtype, self.on_overflow = values, dtype, on_overflow
+        self.size = values.numel() * dtype.itemsize
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        target = torch.frombuffer(out, dtype=getattr(torch, self.dtype.name))
+        values = self.values[start // self.dtype.itemsize :][: target.numel()]
+        target.copy_(values)
+        if self.dtype == FP16 and values.dtype != target.dtype and target.isinf().any():
+            self.on_overflow()
+
+
+class Range(Sink):
+    """A stretch of a file that exists, and that another step syncs."""
+
+    def __init__(self, path: Path, offset: int, shown: Path) -> None:
+        self._path, self._offset, self._shown = path, offset, shown
+        self._descriptor = -1
+
+    def open(self, size: int) -> None:
+        with writing(self._shown):
+            self._descriptor = os.open(self._path, os.O_WRONLY)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with writing(self._shown):
+            disk.write(self._descriptor, self._offset + offset, data)
+            disk.start_writeback(self._descriptor, self._offset + offset, len(data))
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            with writing(self._shown):
+                os.close(descriptor)
+
+    abort = close
+
+
+class Writer:
+    """One rank's part. `machines` are the ranks of each machine that sees this rank's disk."""
+
+    def __init__(
+        self, files: Mapping[str, Source], folder: Path, shown: Path, rank: int, machines: Sequence[Sequence[int]]
+    ) -> None:
+        self._files, self._folder, self._shown = files, folder, shown
+        self._team = next(ranks for ranks in machines if rank in ranks)
+        self._place = self._team.index(rank)
+        self._mine = list(files)[machines.index(self._team) :: len(machines)]
+        self.overflowed: set[str] = set()
+        self.written = 0
+
+    def create(self) -> None:
+        for name in self._mine[self._place :: len(self._team)]:
+            with writing(self._shown / name):
+                self._folder.mkdir(exist_ok=True)
+                descriptor = disk.create(self._folder / name)
+                try:
+                    disk.reserve(descriptor, self._files[name].size)
+                finally:
+                    os.close(descriptor)
+
+    def write(self, *, one_machine: bool, progress: Callable[[int, int], None]) -> None:
+        """Collective. A rank that cannot write stays in step with the others, and raises at the end."""
+        where = places(self._files)
+        direct = [live for live in where if one_machine and live.held is not None]
+        rest = where.keys() - set(direct)
+        moves = [move for live in direct if live.held for move in self._moves(live, live.held, where[live])]
+        for name in self._mine[self._place :: len(self._team)]:
+            headers = (piece for piece in pieces(self._files[name]) if not isinstance(piece.source, Live))
+            moves += [Move(Slice(p.source, p.start, p.size), self._range(name, p.offset)) for p in headers]
+        errors: list[Exception] = []
+        self._run(moves, errors, None if rest else progress)
+        # A tensor from each file in turn, so that all the machines write at the same time.
+        queues: dict[str, list[Live]] = defaultdict(list)
+        for live in filter(rest.__contains__, where):
+            queues[where[live][0][0]].append(live)
+        done, total = 0, sum(live.size for live in rest)
+        for batch in zip_longest(*queues.values()):
+            moves = []
+            for live in filter(None, batch):
+                with live.whole() as values:
+                    if any(name in self._mine for name, _ in where[live]):
+                        start, stop = (values.numel() * (self._place + i) // len(self._team) for i in (0, 1))
+                        moves += self._moves(live, Held(start, values[start:stop].to("cpu", copy=True)), where[live])
+                done += live.size
+            self._run(moves, errors, None)
+            progress(done, total)
+        if errors:
+            raise errors[0]
+
+    def sync(self) -> None:
+        for name in self._mine[self._place :: len(self._team)]:
+            with writing(self._shown / name):
+                disk.sync_file(self._folder / name)
+
+    def _moves(self, live: Live, held: Held, spots: Iterable[tuple[str, Piece]]) -> list[Move]:
+        source = Elements(held.values, live.dtype, lambda: self.overflowed.add(live.name))
+        begins, moves = held.start * live.dtype.itemsize, []
+        for name, piece in spots:
+            first, last = max(begins, piece.start), min(begins + source.size, piece.start + piece.size)
+            if first < last and name in self._mine:
+                sink = self._range(name, piece.offset + first - piece.start)
+                moves.append(Move(Slice(source, first - begins, last - first), sink))
+        return moves
+
+    def _range(self, name: str, offset: int) -> Range:
+        return Range(self._folder / name, offset, self._shown / name)
+
+    def _run(self, moves: list[Move], errors: list[Exception], progress: Callable[[int, int], None] | None) -> None:
+        try:
+            if moves and not errors:
+                run(moves, progress=progress)
+                self.written += sum(move.source.size for move in moves)
+        except Exception as error:
+            errors.append(error)
+
+
+def places(files: Mapping[str, Source]) -> dict[Live, list[tuple[str, Piece]]]:
+    """Where each tensor goes: to several places if it is tied, or split into experts."""
+    where: dict[Live, list[tuple[str, Piece]]] = defaultdict(list)
+    for name, source in files.items():
+        for piece in pieces(source):
+            if isinstance(piece.source, Live):
+                where[piece.source].append((name, piece))
+    return dict(where)
+
+
+def mapped(files: Mapping[str, Source], folder: Path) -> dict[Live, Any]:
+    """The written tensors, read from their files only as they are used. Changes to them stay in memory."""
+    maps = {}
+    for name in files:
+        with (folder / name).open("rb") as file:
+            maps[name] = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    tensors = {}
+    for live, spots in places(files).items():
+        parts = {p.start: (name, p) for name, p in sorted(spots, key=lambda spot: spot[1].start)}.values()
+        (name, first), *_ = parts
+        if all(each == name and p.offset - p.start == first.offset for each, p in parts):
+            data = _own_storage(maps[name][first.offset : first.offset + live.size])
+        else:
+            data = torch.cat([maps[each][p.offset : p.offset + p.size] for each, p in parts])
+        tensors[live] = data.view(getattr(torch, live.dtype.name)).view(live.shape)
+    return tensors
+
+
+def _own_storage(part: Any) -> Any:
+    """safetensors refuses tensors that share a storage, and `torch.save` would write all of it."""
+    return torch.from_numpy(part.numpy())
