@@ -16,4 +16,4 @@ def why_not_whole(save: Save, ignoring: Collection[str] = ()) -> DamagedError | 
     `ignoring` has the codes of findings that the caller can make good, such as "latest-missing".
     """
     found = obstacle(each for each in Survey(save).findings if each.code not in ignoring)
-    return found and DamagedError(found.cause, file=found.file, advice=found.advice, code=found.code)
+    return DamagedError(found.cause, file=found.file, advice=found.advice, code=found.code) if found else None

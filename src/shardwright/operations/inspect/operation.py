@@ -85,7 +85,7 @@ def inspect(
         stage=_stage(survey),
         world_size=survey.world_size or None,
         kinds=contents.kinds if contents else (),
-        precision=survey.precision and next(name for name, each in PRECISIONS.items() if each == survey.precision),
+        precision=next((name for name, each in PRECISIONS.items() if each == survey.precision), None),
         step=survey.step,
         samples=samples if type(samples) is int else None,
         global_batch=facts.global_batch(model) if model else None,

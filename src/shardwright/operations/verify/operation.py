@@ -56,9 +56,7 @@ def verify(
         raise UsageError(f"{expect_world_size} is not a world size", advice="Give the number of ranks, 1 or more.")
     chosen = choose(path, tag, also)
     survey = Survey(chosen.save, prove=not quick)
-    findings, size, unchecked = list(survey.findings), 0, []
-    if not quick:
-        findings, size, unchecked = with_data(survey, progress)
+    findings, size, unchecked = (list(survey.findings), 0, []) if quick else with_data(survey, progress)
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
     findings += [*world_size_findings(survey, expect_world_size), *model_file_findings(survey, chosen.given)]
     return VerifyResult(

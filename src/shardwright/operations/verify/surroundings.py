@@ -50,7 +50,7 @@ def _implied(survey: Survey) -> Iterator[tuple[int, str]]:
         arguments = open_torch_file(save.root / "training_args.bin").value
         state = dig(arguments.state, "distributed_state") if isinstance(arguments, Call) else None
         count = dig(state.state, "num_processes") if isinstance(state, Call) else None
-        if type(count) is int and not survey.manifest:  # reshard leaves this file as it was
+        if isinstance(count, int) and not survey.manifest:  # reshard leaves this file as it was
             yield count, "training_args.bin records"
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     batch, micro, steps = (model and model.config(key) for key in keys)
