@@ -91,10 +91,11 @@ def logged(work):
 
 def assert_continues(resumed, unbroken, step):
     """Bit for bit, from the state that was saved to the last loss."""
-    assert resumed.start.differences(unbroken.saved[step]) == []
-    assert resumed.losses == {later: loss for later, loss in unbroken.losses.items() if later > step}
-    assert resumed.losses
-    assert resumed.end.differences(unbroken.end) == []
+    expected = {later: loss for later, loss in unbroken.losses.items() if later > step}
+    assert expected
+    assert not (found := resumed.start.differences(unbroken.saved[step])), f"{found}\n{resumed.log}"
+    assert resumed.losses == expected, f"{resumed.losses} != {expected}"
+    assert not (found := resumed.end.differences(unbroken.end)), found
 
 
 def the_error(ranks, turn):

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import threading
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from tests.live.mounts import private_mount, require_mounts
 from tests.live.recipe import Recipe
 from tests.live.resuming import (
     assert_continues,
@@ -28,21 +28,6 @@ from tests.live.resuming import (
 AB = ["a", "b"]
 
 
-def private_mount(common):
-    """A turn after which this rank sees its node's folder at the path `common`, as Lightning's absolute paths need."""
-
-    def enter():
-        import ctypes
-
-        libc, new_namespace, recursive_private, bind = ctypes.CDLL(None, use_errno=True), 0x20000, 0x44000, 0x1000
-        assert libc.unshare(new_namespace) == 0
-        assert libc.mount(None, b"/", None, recursive_private, None) == 0
-        assert libc.mount(os.fsencode(os.getcwd()), os.fsencode(common), None, bind, None) == 0
-        os.chdir(common)
-
-    return enter
-
-
 @pytest.fixture
 def cluster(jobs):
     """`cluster(framework, nodes, turns...)` is each rank's results, with one rank on each node."""
@@ -50,10 +35,7 @@ def cluster(jobs):
     def run(framework, nodes, *turns):
         if framework != "lightning":
             return jobs.run(in_turn, len(nodes), *turns, nodes=nodes)
-        (jobs.folder / "mounted").mkdir(exist_ok=True)
-        probe = ["unshare", "--mount", "mount", "--bind", jobs.folder, jobs.folder / "mounted"]
-        if not shutil.which("unshare") or subprocess.run(probe, capture_output=True, check=False).returncode:
-            pytest.skip("Lightning broadcasts an absolute path, so its nodes need mount namespaces, which need root")
+        require_mounts(jobs.folder / "mounted")
         ranks = jobs.run(in_turn, len(nodes), private_mount(jobs.folder / "mounted"), *turns, nodes=nodes)
         return [turns[1:] for turns in ranks]
 
@@ -67,8 +49,8 @@ def test_nodes_come_back_in_order_swapped_behind_wiped_or_fewer(jobs, cluster, f
     recipe = Recipe(framework, stage, "bf16", features=features, micro_batch=6, steps=4, save_at=(2, 3))
     recipe = recipe.but(automatic_names=framework in ("accelerate", "lightning"))
     twice = recipe.but(out="twice", steps=3)
-    turns = attached(recipe), attached(twice, replicas=2, background=stage == 2), stock(twice.but(out="stock"))
-    unbroken = cluster(framework, AB, *turns)[0][0]
+    turns = attached(twice.but(out="run")), attached(twice, replicas=2, background=stage == 2)
+    unbroken = cluster(framework, AB, stock(recipe.but(out="all")), stock(twice.but(out="stock")), *turns)[0][0]
     a, b = jobs.folder / "a", jobs.folder / "b"
     assert not list(a.glob("run/**/*zero_pp_rank_1_*"))
     assert not list(b.glob("run/**/*zero_pp_rank_0_*"))
@@ -208,7 +190,7 @@ def test_a_node_that_dies_or_falls_silent_in_mid_transfer_is_one_error_in_bounde
 
         if dist.get_rank() == 2:
             Link._reply = lambda *_: os.kill(os.getpid(), fault)
-        ran = attached(recipe.but(resume=True), timeout=8)()
+        ran = attached(recipe.but(resume=True), timeout=5)()
         print("ended:", ran.error, flush=True)
         signal.pause()
 

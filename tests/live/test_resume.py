@@ -36,11 +36,13 @@ def test_three_ranks_at_stage_3_resume_on_two_at_stage_2(jobs, framework):
     before = sorted(jobs.folder.rglob("*"))
 
     smaller = recipe.but(stage=2, resume=True, save_at=())
-    for resumed in jobs.run(in_turn, 2, attached(smaller), attached(smaller.but(out="stock", micro_batch=6)))[0]:
+    for resumed in jobs.run(in_turn, 2, attached(smaller), attached(smaller.but(out="stock", micro_batch=3)))[0]:
         assert resumed.start.differences(unbroken.saved[2]) == []
-        assert resumed.losses == pytest.approx({step: unbroken.losses[step] for step in (3, 4, 5, 6)}, rel=1e-4)
+        # Lightning's gradients depend on the accumulation, so after a change only the first loss is the same.
+        later = [3] if "multiply the loss by 3/2" in resumed.log and framework == "lightning" else [3, 4, 5, 6]
+        assert [resumed.losses[step] for step in later] == pytest.approx([unbroken.losses[s] for s in later], rel=1e-4)
         for step, rates in resumed.rates.items():
             assert rates == pytest.approx(unbroken.rates[step])
         assert "saved by 3 ranks at stage 3" in resumed.log
-        assert "global batch" not in resumed.log
+        assert "global batch changes" not in resumed.log
     assert sorted(jobs.folder.rglob("*")) == before

@@ -38,7 +38,7 @@ def test_an_automatic_resume_falls_back_and_a_named_one_fails(jobs, framework, s
     unbroken, _, resumed, *_ = ranks[0]
     assert_continues(resumed, unbroken, 2)
     for turn, step in enumerate((3, 4, 5), 3):
-        assert f"{folder[step]}: " in next(line for line in resumed.log.splitlines()[5 - step :] if "Skipped" in line)
+        assert f"{folder[step]}: " in [line for line in resumed.log.splitlines() if "Skipped" in line][5 - step]
         assert str(folder[step]) in the_error(ranks, turn).file
     assert [the_error(ranks, turn).code for turn in (3, 4, 5)] == ["checksum-mismatch", "file-cut", "shards-missing"]
 
@@ -54,6 +54,16 @@ def test_latest_rolls_back_and_a_run_with_no_whole_save_does_not_start_afresh(jo
     assert_continues(ranks[0][5], ranks[0][0], 2)
     assert "Skipped run/gone, which latest names" in ranks[0][5].log
     assert the_error(ranks, 7).code == "no-whole-save"
+
+
+def test_tags_may_be_nested_empty_or_whole_paths(jobs):
+    recipe = Recipe(steps=1, save_at=(1,), save_options={"tag": "a/b"})
+
+    def load(run):
+        calls = [("run", None), ("run", "a/b"), ("run/a/b", ""), ("elsewhere", Path("run/a/b").absolute())]
+        return [Path(run.engine.load_checkpoint(*call)[0]).parent.resolve() for call in calls]
+
+    assert jobs.run(in_turn, 1, attached(recipe, after=load))[0][0].extra == [jobs.folder / "run/a/b"] * 4
 
 
 def test_shards_of_two_saves_under_one_name_are_refused_and_a_stale_manifest_is_not(jobs):
@@ -116,7 +126,7 @@ def test_a_changed_global_batch_is_reported_with_the_setting_that_keeps_it(jobs)
         "engine": "train_micro_batch_size_per_gpu to 3 and gradient_accumulation_steps to 4",
         "trainer": "per_device_train_batch_size to 3 and gradient_accumulation_steps to 4",
         "accelerate": "batch_size to 3 and gradient_accumulation_steps to 4",
-        "lightning": "batch_size to 3 and accumulate_grad_batches to 4",
+        "lightning": "batch_size to 6 and accumulate_grad_batches to 2",
     }
     recipes = [Recipe(name, out=name, micro_batch=3, steps=1, save_at=(1,)) for name in FRAMEWORKS]
     jobs.run(in_turn, 2, *map(stock, recipes))

@@ -1,10 +1,12 @@
 """Resuming a bare engine whose layout, groups or parameters are not those that were saved."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.live.recipe import Recipe
-from tests.live.resuming import attached, flip_a_bit, in_turn, logged, on_rank_0, shard, stock, the_error
+from tests.live.resuming import attached, flip_a_bit, in_turn, logged, shard, stock, the_error
 
 ODD = ("tied", "frozen", "scalar")
 LAYOUTS = {
@@ -141,7 +143,7 @@ def test_the_options_of_load_checkpoint_keep_their_meaning(jobs):
     flat = Recipe(stage=2, features=("tied", "frozen"), steps=2, save_at=(2,), out="flat", save_options=client)
     cut = flat.but(stage=3, out="cut")
     lean = flat.but(out="lean", save_options={"exclude_frozen_parameters": True})
-    saved = jobs.run(in_turn, 2, attached(flat), attached(cut), attached(lean))[0][0].end
+    saved, saved_cut, _ = (ran.end for ran in jobs.run(in_turn, 2, attached(flat), attached(cut), attached(lean))[0])
     turns = [
         load_with(flat),
         load_with(flat.but(stage=3), load_optimizer_states=False),
@@ -160,8 +162,9 @@ def test_the_options_of_load_checkpoint_keep_their_meaning(jobs):
     path, state = whole[2]
     assert path == "flat/global_step2/mp_rank_00_model_states.pt"
     assert (state["epoch"], state["seen"].tolist(), state["range"]) == (7, [0, 1, 2], range(4))
-    for (_, after, _), step in zip(weights_only, (2, 0, 0, 0), strict=True):
-        assert after.differences(saved, ignore=["state", "counters", "groups"]) == []
+    for (_, after, (path, _)), step in zip(weights_only, (2, 0, 0, 0), strict=True):
+        truth = saved if path.startswith("flat") else saved_cut
+        assert after.differences(truth, ignore=["state", "counters", "groups"]) == []
         assert (after.state, after.counters["step"]) == ({}, step)
 
     before, after, _ = ranks[0][5].result
@@ -180,7 +183,7 @@ def test_the_options_of_load_checkpoint_keep_their_meaning(jobs):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_flipped_bit_is_found_although_no_rank_reads_its_whole_record(jobs, stage):
     recipe = Recipe(stage=stage, steps=2, save_at=(2,))
-    jobs.run(in_turn, 1, stock(recipe), on_rank_0(lambda: flip_a_bit(shard(jobs.folder, 0))))
+    jobs.run(in_turn, 1, stock(recipe), lambda: flip_a_bit(shard(Path("run"), 0)))
     ranks = jobs.run(in_turn, 3, attached(recipe.but(resume="run/global_step2")))
     error = the_error(ranks, 0)
     assert (error.code, error.file) == ("checksum-mismatch", str(shard(jobs.folder, 0).relative_to(jobs.folder)))

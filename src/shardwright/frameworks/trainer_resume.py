@@ -11,7 +11,7 @@ from typing import Any
 
 from shardwright.errors import UsageError
 from shardwright.runs.batches import Batch
-from shardwright.runs.resume_files import TRAINER_STATE
+from shardwright.runs.health.framework_files import TRAINER_STATE
 from shardwright.training import job
 from shardwright.training.attachment import Attachment
 from shardwright.training.cluster.pool import Pool

@@ -6,7 +6,7 @@ import time
 
 from shardwright.runs import manifest
 from shardwright.storage.addresses import Target, locate, target
-from shardwright.storage.commit import staged, write_file
+from shardwright.storage.commit import staged
 from shardwright.storage.places import LocalPlace
 from shardwright.tensors import Source
 from shardwright.training import phases
@@ -15,7 +15,7 @@ from shardwright.training.channel import Channel
 from shardwright.training.cluster.proof import as_saved
 from shardwright.training.job import Job
 from shardwright.transfer.executor import Move, run
-from shardwright.transfer.sources import Stored
+from shardwright.transfer.sources import Raw, Stored
 
 
 def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
@@ -45,8 +45,8 @@ def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
                 send(root / file, Stored.whole(LocalPlace(save.root / file)))
 
     def finish() -> None:
-        write_file(folder / manifest.NAME, content.encode())
-        write_file(root / "latest", (tag if nested else name).encode())
+        send(folder / manifest.NAME, Raw(content.encode()))
+        send(root / "latest", Raw((tag if nested else name).encode()))
 
     channel.together(send_mine, what)
     channel.together(lambda: finish() if job.rank == 0 else None, what)

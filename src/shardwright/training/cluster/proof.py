@@ -57,12 +57,13 @@ def prove(pool: Pool, wanted: Callable[[str], bool] = lambda name: True) -> bool
 
     reports = pool.channel.run(check, f"checking {pool.folder}")
     failures = {copy: error for found, _ in reports for copy, error in found.items()}
+    for (_, name), error in failures.items():
+        if all((index, name) in failures for index in pool.copies[name]):
+            raise error
     for index, name in failures:
         del pool.pieces[index].files[name]
     pool.refresh()
-    for (index, name), error in failures.items():
-        if name not in pool.copies:
-            raise error
+    for (index, _), error in failures.items():
         where = f"rank {pool.pieces[index].ranks[0]}'s disk"
         pool.job.say(f"Using another copy in place of the one on {where}: {error.summary}", logging.WARNING)
     if unchecked := sorted({name for _, found in reports for name in found}):

@@ -117,6 +117,11 @@ class Survey(NamedTuple):
     expected: bool
 
 
+def is_plain_tag(tag: str) -> bool:
+    """Whether it is the tidy path of a folder below the root."""
+    return not {"", ".", ".."} & set(tag.split("/"))
+
+
 def kept_folder(run: Path, nested: bool) -> Path:
     """`nested` means a framework's run. Accelerate takes everything in its `checkpoints` folder for a checkpoint."""
     run = Path(os.path.abspath(run))
@@ -142,6 +147,9 @@ def survey(job: Job, channel: Channel, request: Request, mirror: str | None) -> 
                 report.sightings.extend(_sight(base_of(store, request, None), request, store, ranks))
             if request.root is None and request.tag is None:
                 report = report._replace(latest=read_latest(LocalPlace(request.run)))
+                if report.latest and "/" in report.latest and is_plain_tag(report.latest):  # too deep for the listing
+                    deep = replace(request, tag=report.latest)
+                    report.sightings.extend(_sight(LocalPlace(request.run), deep, "disk", ranks))
         if mirror and job.rank == 0:
             try:
                 found = _sight(locate(mirror), request, "mirror", tuple(range(job.world_size)))
@@ -162,7 +170,7 @@ class _Report(NamedTuple):
 def _sight(base: Place, request: Request, store: str, ranks: tuple[int, ...]) -> Iterator[Sighting]:
     def folders(parent: Place, wanted: str | re.Pattern[str] | None) -> dict[str, str]:
         """The plain name of each matching folder, by its stored name."""
-        if isinstance(wanted, str) and store != "mirror":
+        if isinstance(wanted, str) and (store != "mirror" or "/" in wanted):
             return {wanted: wanted} if (parent / wanted).is_dir() else {}
         entries = [entry for entry in (parent.iterdir() if parent.is_dir() else ()) if entry.is_dir()]
         names = {entry.name: AGAIN.sub("", entry.name) for entry in entries if not entry.name.startswith(".")}

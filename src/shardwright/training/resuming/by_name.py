@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from shardwright.checkpoint.names import without_compile
-from shardwright.containers.pickled_tensors import pickled_tensor
+from shardwright.containers.inert import dig
+from shardwright.containers.pickled_tensors import as_number, pickled_tensor
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.layouts.detect import read_contents
 from shardwright.storage.places import Place
@@ -91,6 +92,9 @@ class ByName(Share):
 
         def finish() -> dict[str, Any]:
             settings, scalars = zip(*saved(), strict=True)
+            if "lr" not in settings[0]:  # elastic_checkpoint saves no settings, but the scheduler knows the rates
+                for each, rate in zip(settings, dig(self.model.state, "lr_scheduler", "_last_lr") or (), strict=False):
+                    each["lr"] = as_number(rate)
             state, param_groups = {}, []
             for number, (group, drawn) in enumerate(zip(live.groups, sources, strict=True)):
                 like = drawn[0] if drawn else 0

@@ -12,11 +12,11 @@ from typing import Any
 
 from shardwright.errors import UnsupportedError
 from shardwright.layouts.files import TagFolder
-from shardwright.runs.batches import advise, consequences, saved_batch
+from shardwright.runs.batches import Batch, advise, consequences, lightning_scaling, saved_batch
 from shardwright.training import job as jobs
 from shardwright.training.attachment import Attachment
 from shardwright.training.cluster.pool import Pool
-from shardwright.training.cluster.survey import Request
+from shardwright.training.cluster.survey import Request, is_plain_tag
 from shardwright.training.resuming import live
 from shardwright.training.resuming.choosing import agree, with_good_copies, with_whole_save
 from shardwright.training.resuming.direct import load_directly
@@ -56,6 +56,8 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
     arguments = dict(bind(inner, args, kwargs).arguments)
     folder, tag = os.fspath(arguments.pop("load_dir")), arguments.pop("tag")
     tag = None if tag is None else str(tag)
+    if tag is not None and not is_plain_tag(tag):  # DeepSpeed only joins the two, so "" and whole paths work
+        folder, tag = os.path.split(os.path.abspath(os.path.join(folder, tag)))
     pin = next((pin for pin in reversed(_pins) if pin.path == os.path.abspath(folder)), None)
     if engine.load_universal_checkpoint():
         jobs.current().say("The config has load_universal, so DeepSpeed loads this itself, with no checks.")
@@ -88,13 +90,20 @@ def _load(engine: Any, attachment: Attachment, pool: Pool, wanted: Wanted, inner
     else:
         loaded = load_directly(engine, pool, wanted, attachment.options.fresh_state)
     pool.job.say(f"Loaded {pool.folder}, saved at step {loaded.model.step:,}.")
-    old, new = saved_batch(loaded.model), live.batch_of(engine)
-    if wanted.optimizer and old and (change := consequences(old, new)):
-        keep, (micro, accumulation) = advise(old, new.ranks, new.micro), _SETTINGS[attachment.framework]
-        aim = "To keep it" if keep.total == old.total else f"These ranks cannot keep it. For {keep.total:,}"
-        remedy = f"{aim}, set {micro} to {keep.micro} and {accumulation} to {keep.accumulation}."
-        pool.job.say(f"{change} {remedy}", logging.WARNING)
+    if wanted.optimizer and (old := saved_batch(loaded.model)):
+        for advice in _batch_advice(old, live.batch_of(engine), attachment.framework):
+            pool.job.say(advice, logging.WARNING)
     return loaded
+
+
+def _batch_advice(old: Batch, new: Batch, framework: str) -> Iterator[str]:
+    lightning, (micro, accumulation) = framework == "lightning", _SETTINGS[framework]
+    if change := consequences(old, new):
+        keep = advise(old, new.ranks, None if lightning else new.micro, lightning=lightning)
+        aim = "To keep it" if keep.total == old.total else f"These ranks cannot keep it. For {keep.total:,}"
+        yield f"{change} {aim}, set {micro} to {keep.micro} and {accumulation} to {keep.accumulation}."
+    if lightning and (scaling := lightning_scaling(old, new)):
+        yield scaling
 
 
 def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: Wanted) -> str | None:
