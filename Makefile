@@ -9,7 +9,17 @@ ARGS ?=
 DEV := .venv
 DEMO := .venv-demo
 
-.PHONY: demo test lint bench setup
+# Older releases for `make matrix`, each a folder of packages that goes in front of the development environment's.
+RELEASES := build/releases
+deepspeed-0.16 := deepspeed==0.16.9
+deepspeed-0.18 := deepspeed==0.18.9
+transformers-4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.18.0
+MATRIX ?= deepspeed-0.16+transformers-4 deepspeed-0.18+transformers-5 deepspeed-0.20+transformers-4
+MATRIX_TESTS ?= tests/live/test_saving.py tests/live/test_saving_background.py tests/live/test_saving_signals.py \
+	tests/live/test_saving_parallel.py tests/live/test_resume.py
+
+.PHONY: demo test lint bench matrix setup
+.PRECIOUS: $(RELEASES)/%/.installed
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/shardwright export examples/tiny-run build/demo --force
@@ -27,7 +37,20 @@ lint: setup
 bench: setup
 	$(DEV)/bin/python -m benchmarks $(ARGS)
 
+matrix: $(addprefix matrix-,$(MATRIX))
+
+.SECONDEXPANSION:
+matrix-%: setup $$(foreach release,$$(subst +, ,$$*),$(RELEASES)/$$(release)/.installed)
+	PYTHONPATH=$(abspath $(RELEASES))/$(subst +,:$(abspath $(RELEASES))/,$*) \
+		$(DEV)/bin/python -m pytest -n 2 $(MATRIX_TESTS) $(ARGS)
+
 setup: $(DEV)/.installed
+
+# A release with no packages listed above is the development environment's own.
+$(RELEASES)/%/.installed: Makefile | $(DEV)/.installed
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(if $($*),DS_ACCELERATOR=cpu $(DEV)/bin/python -m pip install --quiet --no-deps --target $(@D) $($*))
+	touch $@
 
 $(DEMO)/.installed: pyproject.toml
 	test -x $(DEMO)/bin/pip || $(PYTHON) -m venv $(DEMO)

@@ -78,3 +78,12 @@ def test_every_private_disk_is_committed_and_rotated(jobs, framework):
             assert (folder.parent / ("scheduler.bin" if automatic else "trainer_state.json")).exists()
         assert scratch(jobs.folder / node) == []
     assert manifests[0] == manifests[1]
+
+
+def test_trainers_gathered_weights_are_part_of_the_commit(jobs):
+    zero = {"stage3_gather_16bit_weights_on_model_save": True}
+    recipe = Recipe("trainer", 3, "bf16", zero, model="gpt2", steps=2, save_at=(1,))
+    runs = [(recipe, attached(background=True)), (recipe.but(seed=3), attached())]  # the second replaces the first
+    jobs.run(in_turn, 2, *runs)
+    assert "model.safetensors" in check_manifest(jobs.folder / tag_folder(recipe, 1))["beside"]
+    assert scratch(jobs.folder) == []

@@ -39,6 +39,7 @@ def test_a_direct_write(tmp_path, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_copy_spans_blocks_is_complete_on_return_and_reuses_them(tmp_path, monkeypatch, device):
     monkeypatch.setattr(buffers, "BLOCK", 1 << 20)
+    monkeypatch.setattr(buffers, "PINNED_BLOCK", 1 << 20)
     pool, addresses = buffers.Buffers(), []
     for _ in range(2):
         pickled, storages = take_apart(state(device))

@@ -17,7 +17,9 @@ from shardwright.training.saving.snapshot import TensorBytes
 from shardwright.transfer.sources import Chain
 
 #: A power of two, because torch rounds each pinned allocation up to one.
-BLOCK = 64 << 20
+PINNED_BLOCK = 64 << 20
+#: Large, because the C library bypasses the caches only for large copies. Untouched pages take no memory.
+BLOCK = 1 << 30
 _ALIGNMENT = 64
 _SHARE = 0.8  # of the free memory; the rest is for the page cache and for training's own growth
 
@@ -28,28 +30,32 @@ class Buffers:
     def __init__(self) -> None:
         self._blocks: list[Any] = []
         self._used = 0
+        self._held = 0  # the most that was ever used
         self._limit = 0
         self._stream: Any = None
 
     def reset(self, ranks_on_node: int) -> None:
         """Start a save. The last one must be finished."""
         self._used = 0
-        self._limit = len(self._blocks) * BLOCK + int(_SHARE * available_memory() / ranks_on_node)
+        self._limit = self._held + int(_SHARE * available_memory() / ranks_on_node)
 
     def copy(self, tensors: Sequence[Any]) -> list[Source] | None:
         """Copies of flat uint8 tensors, complete on return. None if host memory is too short."""
         needed = self._used + sum(tensor.numel() + -tensor.numel() % _ALIGNMENT for tensor in tensors)
         cuda = next((tensor.device for tensor in tensors if tensor.device.type == "cuda"), None)
-        if needed > self._limit or not self._grow(needed, pinned=cuda is not None):
+        # The first file may have no device tensor, as at stage 3, and the next must not find the blocks unpinned.
+        if needed > self._limit or not self._grow(needed, pinned=torch.cuda.is_initialized()):
             return None
+        self._held = max(self._held, needed)
         with self._side_stream(cuda):
             return [self._copy(tensor) for tensor in tensors]
 
     def _grow(self, size: int, *, pinned: bool) -> bool:
         had = len(self._blocks)
         try:
-            while len(self._blocks) * BLOCK < size:
-                self._blocks.append(torch.empty(BLOCK, dtype=torch.uint8, pin_memory=True) if pinned else _block())
+            while sum(map(len, self._blocks)) < size:
+                block = len(self._blocks[0]) if self._blocks else PINNED_BLOCK if pinned else BLOCK
+                self._blocks.append(torch.empty(block, dtype=torch.uint8, pin_memory=True) if pinned else _block(block))
         except (OSError, RuntimeError, MemoryError):
             del self._blocks[had:]
             return False
@@ -70,7 +76,7 @@ class Buffers:
         pieces: list[Source] = []
         done, size = 0, tensor.numel()
         while done < size:
-            index, start = divmod(self._used, BLOCK)
+            index, start = divmod(self._used, len(self._blocks[0]))
             target = self._blocks[index][start : start + size - done]
             count = target.numel()
             if tensor.device.type == "cpu" and torch.get_num_threads() == 1:
@@ -83,8 +89,8 @@ class Buffers:
         return Chain(pieces)
 
 
-def _block() -> Any:
-    memory = mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _block(size: int) -> Any:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Huge pages shorten the first copy. Left out of forks, the block is not copied again after a data loader starts.
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with contextlib.suppress(AttributeError, OSError):

@@ -23,7 +23,6 @@ from shardwright.training.saving import files, publishing, rotation
 _OF_ONE_RANK = re.compile(r"(?:rng_state_|random_states_|.*/offloaded_tensors/rank)(\d+)(?:\.pth|\.pkl|/.*)")
 _SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # every save in a run folder replaces them
 _SMALL = 4 << 20
-_BACKGROUND_THREADS = 2
 
 
 class _Report(NamedTuple):
@@ -79,7 +78,7 @@ class Staged:
         what = f"saving {self.root}"
         try:
             with phases.phase(f"writing {self.root}", background=background) as phase:
-                reports = channel.run(lambda: self._write(phase, background), what)
+                reports = channel.run(lambda: self._write(phase), what)
         except Exception:
             self.discard()
             raise
@@ -105,9 +104,9 @@ class Staged:
             with contextlib.suppress(OSError):
                 disk.remove(self.staging)
 
-    def _write(self, phase: phases.Phase, background: bool) -> _Report:
-        rank, threads = self.disks.rank, _BACKGROUND_THREADS if background else None
-        self.written |= files.write(self.waiting, self.staging, self.root, rank, phase.progress, threads)
+    def _write(self, phase: phases.Phase) -> _Report:
+        rank = self.disks.rank
+        self.written |= files.write(self.waiting, self.staging, self.root, rank, phase.progress)
         self.waiting.clear()
         found = {name: files.adopt(path, rank) for name, path in self.foreign.items()}
         adopted = {name: entry for name, entry in found.items() if entry}
@@ -150,8 +149,9 @@ class Staged:
                     target = (self.root if self.in_place else self.staging) / name
                     files.make_folders(target.parent)
                     write_file(target, data)
-            for folder in {path.parent for path in self.foreign.values()} | {self.root} if self.in_place else ():
-                disk.sync_folder(folder)
+            if self.in_place:
+                for folder in {(self.root / name).parent for name in files.walk(self.root)} - {self.root}:
+                    files.sync_names(folder, self.root)
         for tag, content in manifests.items():
             files.write_small(self.staging / tag / manifest.NAME, content.encode(), self.root / tag / manifest.NAME)
         if self.latest is not None:

@@ -18,6 +18,9 @@ from shardwright.transfer import executor
 from shardwright.transfer.executor import Move, Progress
 from shardwright.transfer.sources import Raw, Stored
 
+# One checksums while the other writes. More only spin on the file's lock, on cores that training needs.
+_THREADS = 2
+
 
 class _Summing(Sink):
     """Passes bytes on, and keeps the CRC-32 of each chunk and of the tail."""
@@ -53,12 +56,10 @@ def own_name(path: Path, rank: int) -> Path:
     return path.with_name(f"{SCRATCH_MARK}{rank}-{path.name}")
 
 
-def write(
-    sources: Mapping[str, Source], staging: Path, root: Path, rank: int, progress: Progress, threads: int | None = None
-) -> dict[str, Entry]:
+def write(sources: Mapping[str, Source], staging: Path, root: Path, rank: int, progress: Progress) -> dict[str, Entry]:
     """Write and sync files under their `own_name` in `staging`. Errors name where they were going in `root`."""
     sinks = {name: _Summing(FileSink(own_name(staging / name, rank), root / name)) for name in sources}
-    executor.run([Move(sources[name], sink) for name, sink in sinks.items()], progress=progress, threads=threads)
+    executor.run([Move(sources[name], sink) for name, sink in sinks.items()], progress=progress, threads=_THREADS)
     return {name: sink.entry(rank) for name, sink in sinks.items()}
 
 
@@ -73,7 +74,7 @@ def adopt(path: Path, rank: int) -> Entry | None:
     """Sync and checksum a file that a framework wrote. None if the script has since deleted it or is changing it."""
     sink = _Summing(Sink())
     try:
-        executor.run([Move(Stored.whole(LocalPlace(path)), sink)], threads=2)
+        executor.run([Move(Stored.whole(LocalPlace(path)), sink)], threads=_THREADS)
     except DamagedError:
         return None
     with writing(path):
@@ -96,7 +97,7 @@ def walk(folder: Path) -> Iterator[str]:
 
 
 def make_folders(path: Path) -> None:
-    """Create `path` and its parents, with names that survive a crash."""
+    """Create `path` and its parents. Their names are durable only after `sync_names`."""
     if not path.is_dir():
         make_folders(path.parent)
         try:
@@ -104,4 +105,14 @@ def make_folders(path: Path) -> None:
         except FileExistsError:
             if not path.is_dir():
                 raise
-        disk.sync_folder(path.parent)
+
+
+def sync_names(folder: Path, top: Path | None = None) -> None:
+    """Sync `folder` and those above it, as far as `top` or the end of its filesystem."""
+    device = folder.stat().st_dev
+    for each in (folder, *folder.parents):
+        if each.stat().st_dev != device:
+            return
+        disk.sync_folder(each)
+        if each == top:
+            return

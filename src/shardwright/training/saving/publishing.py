@@ -34,8 +34,7 @@ def mark_ready(staging: Path, tags: Sequence[str], shown: Path) -> None:
         draft = staging / f"{_READY}-draft"
         files.write_small(draft, json.dumps({"version": 1, "tags": list(tags)}).encode(), shown)
         disk.rename(draft, staging / _READY)
-        disk.sync_folder(staging)
-        disk.sync_folder(staging.parent)
+        files.sync_names(staging)
 
 
 def withdraw(staging: Path) -> None:
@@ -58,13 +57,15 @@ def publish_staged(staging: Path, root: Path, save_id: str) -> None:
             if _id_in(staging / tag) == save_id:  # else it is moved, and this is what it replaced
                 files.make_folders((root / tag).parent)
                 publish(staging / tag, root / tag)
+                if "/" in tag:
+                    files.sync_names((root / tag).parent, root)
             disk.remove(staging / tag)
         moved = sorted(set(files.walk(staging)) - {"latest"})
         for name in moved:
             files.make_folders((root / name).parent)
             disk.rename(staging / name, root / name)
         for folder in {(root / name).parent for name in moved}:
-            disk.sync_folder(folder)
+            files.sync_names(folder, root)
         if (staging / "latest").exists():
             disk.rename(staging / "latest", root / "latest")
             disk.sync_folder(root)
