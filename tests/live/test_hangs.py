@@ -215,9 +215,20 @@ def test_frozen_store_host_is_named(jobs):
     jobs.start(in_this_file, 2, script).wait_for_output(1, "rank 0, or the launcher on its node, is frozen")
 
 
+def test_work_after_the_other_ranks_have_finished_is_no_hang(jobs):
+    def script():
+        run = trained(Recipe(steps=1), hang_report=0.5)
+        time.sleep(2.5 * (run.rank == 0))
+
+    outcomes = jobs.attempt(in_this_file, 2, script)
+    assert [outcome.status for outcome in outcomes] == [0, 0]
+    assert "has exited" not in outcomes[0].stderr
+
+
 def test_healthy_job_ends_quietly_whoever_leaves_first(jobs):
     def script():
         run = trained(Recipe(steps=2, save_at=(1, 2)), hang_report=5)
+        run.engine.global_steps = -1  # scripts do set it
         if (child := os.fork()) == 0:
             raise SystemExit  # a forked child's exit is not the rank's
         os.waitpid(child, 0)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from shardwright.training import job
 from shardwright.training.attachment import Attachment, Options
-from shardwright.training.watching import startup
+from shardwright.training.watching import startup, targets
 from shardwright.training.watching.process import Process
 from shardwright.training.wrapping import wrap
 
@@ -59,11 +59,12 @@ def install(engine: Any, attachment: Attachment) -> None:
     assert _process is not None
     current = job.current()
     _process.join(current)
-    _process.activity.follow(attachment)
+    _process.activity.follow(engine, attachment)
     for method, name, phase in _ENGINE_CALLS:
         _gated(engine, method, name, phase)
     with collective("shardwright.attach", "starting"):
-        startup.announce(engine, attachment, current)
+        if targets.trains(engine):
+            startup.announce(engine, attachment, current)
 
 
 def guard(attachment: Attachment) -> None:

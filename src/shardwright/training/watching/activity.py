@@ -20,6 +20,7 @@ from shardwright.runs.heartbeats import Beat, format_duration, this_machine
 from shardwright.text import format_size
 from shardwright.training import phases
 from shardwright.training.attachment import Attachment, Options
+from shardwright.training.job import log, started
 from shardwright.training.watching import stacks, targets
 
 #: How much longer a rank may go without a step when it shows other signs of work.
@@ -58,9 +59,9 @@ class Activity:
         self.idle = False
         self.thread = threading.get_ident()
         self.waiting: Call | None = None
-        self._attachment: weakref.ref[Attachment] | None = None
+        self._followed: tuple[weakref.ref[Any], weakref.ref[Attachment]] | None = None
         self._calls: list[tuple[str, float]] = []
-        self._events = 0
+        self._events, self._stumbled = 0, False
         self._lock = threading.Lock()
         self._host, self._started = socket.gethostname(), time.time()
         self._mark: object = None
@@ -77,9 +78,12 @@ class Activity:
     def interval(self) -> float:
         return 5 * self.tick
 
-    def follow(self, attachment: Attachment) -> None:
-        self._attachment, self.thread = weakref.ref(attachment), threading.get_ident()
-        self.restart_rate()
+    def follow(self, engine: Any, attachment: Attachment) -> None:
+        """A reference or reward model's engine makes no steps, so it does not displace one that does."""
+        if targets.trains(engine) or self._followed is None:
+            self._followed = weakref.ref(engine), weakref.ref(attachment)
+            self.thread, self.idle = threading.get_ident(), not targets.trains(engine)
+            self.restart_rate()
         self.sample()
 
     def restart_rate(self) -> None:
@@ -101,12 +105,18 @@ class Activity:
     def note_advance(self) -> None:
         self._events += 1
 
+    def stumbled(self, error: Exception) -> None:
+        """Watching must never end a job, nor end itself: the gates depend on it. So it says so once, and goes on."""
+        if not self._stumbled:
+            self._stumbled = True
+            log.warning("WARNING: hang reports and progress may be incomplete on rank %d: %r", self.rank, error)
+
     def sample(self) -> Sample:
         with self._lock:
             now = time.monotonic()
-            attachment = self._attachment() if self._attachment else None
-            engine = attachment.engine if attachment else None
-            step = None if engine is None else int(engine.global_steps)
+            engine, attachment = (self._followed[0](), self._followed[1]()) if self._followed else (None, None)
+            total_steps = targets.total_steps(engine, attachment) if attachment else None
+            step = None if engine is None else max(0, int(engine.global_steps))
             if step is not None and (not self._steps or self._steps[-1][1] != step):
                 self._steps.append((now, step))
             work, calls, waiting = phases.current(), list(self._calls), self.waiting
@@ -118,7 +128,9 @@ class Activity:
             where = stacks.position(self.thread) if self.state == "running" else stacks.Position()
             if (motion := (where.stack, _collectives())) != self._motion:
                 self._motion, self._moved = motion, now
-            phase, detail = self._phase(work, calls, engine is not None, now)
+            over = self._followed and (engine is None or step == (total_steps or -1) or not started())
+            otherwise = "idle" if self.idle or over else "training" if self._followed else "starting"
+            phase, detail = _phase(work, calls, otherwise, now)
             overdue = self._overdue(now, waiting, phase, where)
             beat = Beat(
                 rank=self.rank,
@@ -135,7 +147,7 @@ class Activity:
                 phase=phase,
                 detail=f"(waiting for the other ranks at {waiting.name})" if waiting else detail,
                 step=step if step is not None or not self._steps else self._steps[-1][1],
-                total_steps=targets.total_steps(attachment) if attachment else None,
+                total_steps=total_steps,
                 seconds_per_step=self._rate(),
                 advanced=self._advanced_time,
                 stalled=overdue >= 0,
@@ -145,17 +157,6 @@ class Activity:
                 report=self.report,
             )
             return Sample(beat, where.stack, now - self._moved < self.options.hang_report / 4, overdue)
-
-    def _phase(
-        self, work: list[phases.Phase], calls: list[tuple[str, float]], has_engine: bool, now: float
-    ) -> tuple[str, str]:
-        detail = f"({_describe(work[-1], now)})" if work else ""
-        if calls:
-            return calls[0][0], detail or f"(for {format_duration(now - calls[0][1])})"
-        if held := [entry for entry in work if not entry.background]:
-            loading = held[0].text.startswith(("load", "read", "fetch", "resum", "choos", "download"))
-            return "loading" if loading else "saving", detail
-        return "idle" if self.idle else "training" if has_engine else "starting", detail
 
     def _rate(self) -> float | None:
         """The first entry is not the end of a step, so it does not count."""
@@ -168,13 +169,23 @@ class Activity:
         patience = self.options.hang_report
         if waiting:
             return now - waiting.since - patience
-        if phase in ("starting", "idle") and not where.inside.partition("(")[2].startswith(("distributed/", "comm/")):
+        if phase in ("starting", "idle") and not stacks.in_collective(where.inside):
             return -patience  # data is being prepared or a model uploaded, which has no pace that we know
         gaps = [later[0] - earlier[0] for earlier, later in pairwise(self._steps)]
         patience = max(patience, 5 * statistics.median(gaps)) if gaps else 3 * patience
         if phase in ("saving", "loading", "gathering"):
             return now - self._advanced - BUSY_PATIENCE * self.options.hang_report
         return max(now - self._moved - patience, now - self._advanced - BUSY_PATIENCE * patience)
+
+
+def _phase(work: list[phases.Phase], calls: list[tuple[str, float]], otherwise: str, now: float) -> tuple[str, str]:
+    detail = f"({_describe(work[-1], now)})" if work else ""
+    if calls:
+        return calls[0][0], detail or f"(for {format_duration(now - calls[0][1])})"
+    if held := [entry for entry in work if not entry.background]:
+        loading = held[0].text.startswith(("load", "read", "fetch", "resum", "choos", "download"))
+        return "loading" if loading else "saving", detail
+    return otherwise, detail
 
 
 def _describe(entry: phases.Phase, now: float) -> str:

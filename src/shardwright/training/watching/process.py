@@ -83,7 +83,7 @@ class Process:
         self._closed = True
         error = self._error or getattr(sys, "last_value", None)
         if error:
-            first = str(error).strip().partition("\n")[0][:300]
+            first = str(error).strip().partition("\n")[0][:300].rstrip(":")
             self.activity.error = first if isinstance(error, ShardwrightError) else f"{type(error).__name__}: {first}"
         self.activity.state = "failed" if self.activity.error else "finished"
         if self._watchdog:

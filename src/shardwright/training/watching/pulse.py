@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
@@ -19,7 +20,8 @@ from shardwright.training.watching.activity import Activity
 def say(text: str, level: int = logging.INFO) -> None:
     """Whole lines. A bar leaves its line open, and pdsh would join ours to it."""
     if getattr(getattr(sys.modules.get("tqdm.std"), "tqdm", None), "_instances", None) and log.isEnabledFor(level):
-        print(file=sys.stderr)
+        with contextlib.suppress(OSError, ValueError):
+            print(file=sys.stderr)
     for line in text.splitlines():
         log.log(level, "%s", printable(line))
 
@@ -46,17 +48,23 @@ class Pulse:
         try:
             while True:
                 last = self._stop.is_set()
-                beat = self._activity.sample().beat
-                self._file(beat)
-                if beat.rank == 0:
-                    self._progress(beat, last)
+                try:
+                    self._tick(last)
+                except Exception as error:
+                    self._activity.stumbled(error)
                 if last:
                     return
-                if self.on_tick:
-                    self.on_tick()
                 self._stop.wait(self._activity.tick)
         finally:
             self._stopped.set()
+
+    def _tick(self, last: bool) -> None:
+        beat = self._activity.sample().beat
+        self._file(beat)
+        if beat.rank == 0:
+            self._progress(beat, last)
+        if self.on_tick and not last:
+            self.on_tick()
 
     def _file(self, beat: Beat) -> None:
         news, now = (self.logs, beat.state, beat.phase, beat.stalled, beat.report, beat.job), time.monotonic()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardwright.runs.heartbeats import Beat, format_duration
 from shardwright.text import format_ranks, some
 from shardwright.training.watching.signs import Sign
-from shardwright.training.watching.stacks import Position
+from shardwright.training.watching.stacks import Position, in_collective
 
 LOSS = "The job has lost a rank:"
 ONLY_SLOW = "If the missing ranks are only slow"
@@ -39,6 +39,12 @@ class Survey(NamedTuple):
     @property
     def ended(self) -> list[int]:
         return [rank for rank, sign in self.signs.items() if sign.beat.state != "running" or self.is_dead(rank)]
+
+    @property
+    def winding_down(self) -> bool:
+        """Some ranks have finished and nobody waits for them: the rest are uploading a model, or the like."""
+        states = {"absent" if self.is_absent(rank) else sign.beat.state for rank, sign in self.signs.items()}
+        return states == {"running", "finished"} and not any(map(_in_collective, self.signs.values()))
 
     def is_dead(self, rank: int) -> bool:
         return self.seen.get(rank) == ["gone"] and self.signs[rank].beat.state == "running"
@@ -155,7 +161,7 @@ def _absence_advice(survey: Survey) -> Iterator[str]:
 
 
 def _in_collective(sign: Sign) -> bool:
-    return not sign.moving and sign.beat.inside.partition("(")[2].startswith(("distributed/", "comm/"))
+    return not sign.moving and in_collective(sign.beat.inside)
 
 
 def _at(where: Beat | Position) -> str:

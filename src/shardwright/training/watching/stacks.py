@@ -52,6 +52,11 @@ def dumped_position(dump: str, thread: int) -> Position | None:
     return None
 
 
+def in_collective(inside: str) -> bool:
+    """By a position's `inside`: whether the thread is in `torch.distributed` or `deepspeed.comm`."""
+    return inside.partition("(")[2].startswith(("distributed/", "comm/"))
+
+
 def _position(frames: list[Frame]) -> Position:
     """`frames` start with the innermost."""
     while len(frames) > 1 and frames[0][0].startswith(_OURS) and frames[1][0].startswith(_OURS):

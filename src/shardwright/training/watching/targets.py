@@ -17,15 +17,19 @@ class Output(NamedTuple):
     weights_only: bool = False
 
 
-def total_steps(attachment: Attachment) -> int | None:
+def trains(engine: Any) -> bool:
+    return engine.basic_optimizer is not None
+
+
+def total_steps(engine: Any, attachment: Attachment) -> int | None:
     target, found = attachment.target, [attachment.options.total_steps]
     if attachment.framework == "trainer":
         found += [target.state.max_steps, target.args.max_steps]
     elif attachment.framework == "lightning":
         by_epochs = (target.max_epochs or 0) * _ceiling(target.num_training_batches / target.accumulate_grad_batches)
         found.append(min(filter(_is_count, (target.max_steps, by_epochs)), default=None))
-    if attachment.engine is not None:
-        found.append((attachment.engine.scheduler_params() or {}).get("total_num_steps"))
+    if engine is not None:
+        found.append((engine.scheduler_params() or {}).get("total_num_steps"))
     return next((int(count) for count in found if _is_count(count)), None)  # type: ignore[arg-type]
 
 
@@ -40,7 +44,7 @@ def asked_ranks(attachment: Attachment) -> tuple[int, str] | None:
 def output(attachment: Attachment) -> Output | None:
     target = attachment.target
     if attachment.framework == "trainer":
-        args, total = target.args, total_steps(attachment)
+        args, total = target.args, total_steps(attachment.engine, attachment)
         if args.save_strategy == "no":
             return _local(args.output_dir, 1, "", weights_only=True)
         planned = None

@@ -71,8 +71,12 @@ class Watchdog:
         try:
             while not self._member.sleep(self._stop):
                 self._answered = time.monotonic()
-                if not self._tick():
-                    break
+                try:
+                    if not self._tick():
+                        break
+                except Exception as error:
+                    self._store.add("news", 0)  # raises too, if it is the store that has failed
+                    self._activity.stumbled(error)
             else:
                 self._member.post(self._activity.sample())
                 if self._broken_link:
@@ -130,7 +134,8 @@ class Watchdog:
                 self._condemn(report.gate_report(survey, call.name, now - call.since, options.timeout))
             return
         listening = options.hang_report / 2
-        if sample.overdue < -listening or self._activity.report:
+        head_start = 2 * self._activity.tick * (self._activity.rank > 0)  # a report by rank 0 need not be repeated
+        if sample.overdue < head_start - listening or self._activity.report:
             self._drop_inquiry()
         elif self._inquiry is None:
             claim = f"claim/{self._reports}/{int(max(0, sample.overdue) // options.hang_report)}"
@@ -144,7 +149,7 @@ class Watchdog:
     def _explain(self, survey: Survey, earlier: dict[int, Sign], sample: Sample) -> None:
         timeout, waited = self._activity.options.timeout, sample.beat.time - sample.beat.advanced
         callers = [sign for rank, sign in survey.signs.items() if sign.call and not survey.is_absent(rank)]
-        if len(callers) == survey.world_size and len(survey.calls) == 1:
+        if (len(callers) == survey.world_size and len(survey.calls) == 1) or (survey.winding_down and not callers):
             return
         if callers:
             text = report.gate_report(survey, callers[0].call, waited, timeout)
