@@ -96,7 +96,7 @@ def live_tensors(engine: Any, dtype: DType | None, notes: list[str]) -> dict[str
 def _state(engine: Any) -> dict[str, Any]:
     if engine.zero_optimization_stage() < 3:
         return dict(engine.module.state_dict(keep_vars=True))
-    state = {}  # a model's own state_dict would work on empty placeholders
+    state: dict[str, Any] = {}  # a model's own state_dict would work on empty placeholders
     for path, module in engine.module.named_modules(remove_duplicate=False):
         buffers = {name: b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set}
         members = {**module._parameters, **buffers}

@@ -114,7 +114,7 @@ class StagedModel:
                 publishing.publish(self.folder, self.out, self.plan.files)
             return size
 
-        if size := self._channel.decide(publish, max, self._what):
+        if size := self._channel.decide(publish, lambda sizes: max(sizes), self._what):
             copies = "" if self.disks.shared else f", on each of {len(self.disks.groups)} disks"
             took = f"in {time.monotonic() - started:.2f} s{copies}"
             self._job.say(f"Saved the model to {self._shown} ({format_size(size)}) {took}.")
