@@ -49,11 +49,11 @@ def _implied(survey: Survey) -> Iterator[tuple[int, str]]:
     with contextlib.suppress(ShardwrightError):
         arguments = open_torch_file(save.root / "training_args.bin").value
         state = dig(arguments.state, "distributed_state") if isinstance(arguments, Call) else None
-        count = dig(state.state, "num_processes") if isinstance(state, Call) else None
-        if isinstance(count, int) and not survey.manifest:  # reshard leaves this file as it was
-            yield count, "training_args.bin records"
+        recorded = dig(state.state, "num_processes") if isinstance(state, Call) else None
+        if isinstance(recorded, int) and not survey.manifest:  # reshard leaves this file as it was
+            yield recorded, "training_args.bin records"
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    batch, micro, steps = (model and model.config(key) for key in keys)
+    batch, micro, steps = (model.config(key) if model else None for key in keys)
     if type(batch) is int and type(micro) is int and type(steps) is int and micro > 0 and steps > 0:
         yield batch // (micro * steps), "the batch sizes in its config imply"
     if (previous := _previous(save)) and (count := _ranks_listed(previous)) > survey.world_size:
