@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import shardwright
-from tests.live.models import VOCAB, gpt2
+from tests.live.models import VOCAB, Wrapper, gpt2
 from tests.live.recipe import Recipe
 from tests.live.truth import differences, read_truth
 
@@ -241,3 +241,31 @@ def test_a_projector_and_modules_to_save_come_from_a_middle_step(jobs, cli):
     merged, report = type(base).from_pretrained(folder / "merged", output_loading_info=True)
     assert not any(report.values()), report
     torch.testing.assert_close(merged(**PICTURE).logits, live, rtol=0, atol=1e-5)
+
+
+def train_two_adapters():
+    """Inside a wrapper, as with Lightning."""
+    import deepspeed
+    import torch.distributed as dist
+
+    model = peft.get_peft_model(load_base("base"), lora(target_modules=["q_proj"], init_lora_weights=False))
+    model.add_adapter("style", lora(r=2, target_modules=["v_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "style"])
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.05)
+    engine, *_ = deepspeed.initialize(model=Wrapper(model), optimizer=optimizer, config=Recipe().deepspeed_config(2))
+    engine.backward(engine(TOKENS, TOKENS).loss)
+    engine.step()
+    engine.save_checkpoint("run", exclude_frozen_parameters=True)
+    if dist.get_rank() == 0:
+        model.save_pretrained("run")
+
+
+def test_several_adapters_inside_a_wrapper_get_the_files_that_peft_writes(jobs):
+    folder = jobs.folder
+    llama().save_pretrained(folder / "base")
+    jobs.run(train_two_adapters, 2)
+    shardwright.export(folder / "run", folder / "out")
+    for file in ("adapter_model.safetensors", "style/adapter_model.safetensors"):
+        assert differences(load_file(folder / "out" / file), load_file(folder / "run" / file)) == []
+    with pytest.raises(shardwright.UnsupportedError, match="default, style"):
+        shardwright.export(folder / "run", folder / "merged", merge_lora=True, base=folder / "base")

@@ -8,9 +8,14 @@ from shardwright.tensors import FP32, Source, Tensor
 from shardwright.transfer.casts import cast
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from shardwright.transfer.reader import Reader
 
-_BLOCK = 256 << 10  # elements of any one operand that are held at a time
+    Floats = NDArray[np.float32]
+
+_BLOCK = 256 << 10  # elements of the right factor that are held at a time; of the rest, a quarter as many
 
 
 def add_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -33,26 +38,37 @@ class _LowRank(Source):
 
     def fill(self, start: int, out: memoryview, reader: Reader) -> None:
         import numpy as np
-        from numpy.typing import NDArray
-
-        def rows_of(source: Source, width: int, first: int, stop: int) -> NDArray[np.float32]:
-            block = np.empty((stop - first, width), np.float32)
-            reader.fill(source, first * width * 4, block.data.cast("B"))
-            return block
 
         if not out:
             return
-        reader.fill(self.base, start, out)
-        result, columns = np.frombuffer(out, np.float32), self.columns
-        low, high = start // 4, start // 4 + len(result)
-        last = -(-high // columns)
-        ranks, rows = max(_BLOCK // columns, 1), max(_BLOCK // max(columns, self.rank), 1)
-        for rank in range(0, self.rank, ranks):
-            right = rows_of(self.right, columns, rank, min(rank + ranks, self.rank))
-            for row in range(low // columns, last, rows):
-                left = rows_of(self.left, self.rank, row, min(row + rows, last))[:, rank : rank + ranks]
-                with np.errstate(all="ignore"):
-                    delta = (left @ right).reshape(-1)
-                    delta *= self.scale
-                    first, stop = max(row * columns, low), min(row * columns + len(delta), high)
-                    result[first - low : stop - low] += delta[first - row * columns : stop - row * columns]
+        for offset in range(0, len(out), _BLOCK):  # a cast takes scratch memory as large as what is asked of it
+            reader.fill(self.base, start + offset, out[offset : offset + _BLOCK])
+        result, columns, low = np.frombuffer(out, np.float32), self.columns, start // 4
+        last = -(-(low + len(result)) // columns)
+        ranks, rows = max(_BLOCK // columns, 1), max(_BLOCK // 4 // self.rank, 1)
+        for row in range(low // columns, last, rows):
+            left = _rows(self.left, self.rank, row, min(row + rows, last), reader)
+            for rank in range(0, self.rank, ranks):
+                right = _rows(self.right, columns, rank, min(rank + ranks, self.rank), reader)
+                self._add(left[:, rank : rank + ranks], right, result, row * columns - low)
+                del right
+
+    def _add(self, left: Floats, right: Floats, result: Floats, at: int) -> None:
+        """The product starts at element `at` of `result`, and may pass either end of it."""
+        import numpy as np
+
+        rows = max(_BLOCK // 4 // self.columns, 1)
+        with np.errstate(all="ignore"):
+            for row in range(0, len(left), rows):
+                delta = (left[row : row + rows] @ right).reshape(-1)
+                delta *= self.scale
+                result[max(at, 0) : at + len(delta)] += delta[max(-at, 0) : len(result) - at]
+                at += len(delta)
+
+
+def _rows(source: Source, width: int, first: int, stop: int, reader: Reader) -> Floats:
+    import numpy as np
+
+    block = np.empty((stop - first, width), np.float32)
+    reader.fill(source, first * width * 4, block.data.cast("B"))
+    return block
