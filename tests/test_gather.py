@@ -146,3 +146,29 @@ def test_force_never_replaces_a_source(cli, tmp_path):
     before = snapshot(tmp_path)
     assert "is a source" in cli("gather", *nodes, nodes[1], "--force", status=1).stderr
     assert snapshot(tmp_path) == before
+
+
+def test_a_manifest_tells_apart_saves_that_look_alike(cli, tmp_path):
+    other = ZERO3.copy_to(tmp_path / "other")
+    state = torch.load(other / RANK_1, weights_only=False)
+    state["optimizer_state_dict"]["fp32_flat_groups"][0].data += 1
+    torch.save(state, other / RANK_1)
+    for name, source in (("a", ZERO3.checkpoint), ("b", other)):
+        shardwright.reshard(source, tmp_path / name, world_size=3)
+    nodes = scatter(tmp_path / "a", tmp_path, 3)
+    assert shardwright.gather(nodes, tmp_path / "whole").proven
+    assert files(tmp_path / "whole") == files(tmp_path / "a")
+
+    assert "another save" in cli("gather", *nodes, tmp_path / "b", tmp_path / "out", status=1).stderr
+    shutil.copyfile(tmp_path / "b" / RANK_1, nodes[1] / RANK_1)
+    assert "manifest" in cli("gather", *nodes, tmp_path / "out", status=1).stderr
+    assert (
+        "manifest" in cli("export", nodes[0], tmp_path / "out", "--also", nodes[1], "--also", nodes[2], status=1).stderr
+    )
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_checking_the_pieces_where_they_lie(cli, tmp_path, relay, command):
+    first, second = scatter(TRAINER.checkpoint, tmp_path, 2)
+    assert "good for resuming" in cli(command, first, "--also", f"b:{second}").stdout

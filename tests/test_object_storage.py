@@ -8,7 +8,8 @@ from safetensors.torch import load, load_file
 
 import shardwright
 from shardwright.storage import objects, uploads
-from shardwright.storage.addresses import locate
+from shardwright.storage.addresses import locate, target
+from shardwright.storage.commit import write_file
 from tests import servers
 from tests.cases import assert_identical, case
 from tests.test_export_failures import flip_a_master
@@ -100,6 +101,11 @@ def test_a_link_that_drops_once_is_retried_and_one_that_stays_down_leaves_nothin
     assert_identical(load(written["model.safetensors"]), weights)
 
 
+def test_a_small_file(bucket):
+    write_file(target(f"{bucket.url}/a/latest"), b"tag")
+    assert bucket.contents() == {"a/latest": b"tag"}
+
+
 def test_a_listing_of_several_pages(bucket):
     bucket.fs.pipe({f"{bucket.url}/many/{number:04}": b"" for number in range(1003)})
     assert len(locate(f"{bucket.url}/many").iterdir()) == 1003
@@ -119,3 +125,12 @@ def test_credentials_are_never_printed(cli, bucket, tmp_path, url):
         shardwright.export(url, tmp_path / "out")
     assert "ter2222" not in str(caught.value)
     assert "made-up-secret" not in locate(bucket.url)._describe(OSError("signed with made-up-secret"))
+
+
+def test_the_other_commands(cli, bucket):
+    run, four = bucket.put(ZERO3.checkpoint, "run"), f"{bucket.url}/four"
+    cli("reshard", run, four, "--world-size", "4")
+    assert "proven by its manifest" in cli("verify", four).stdout
+    assert "world size 4" in cli("inspect", four).stdout
+    assert cli("latest", four).stdout.startswith(four)
+    cli("diff", run, four, "--optimizer")

@@ -15,7 +15,7 @@ from shardwright import verify
 from shardwright.runs.health.findings import CODES
 from shardwright.runs.saves import list_saves
 from shardwright.runs.whole import why_not_whole
-from shardwright.storage.places import locate
+from shardwright.storage.addresses import locate
 from tests import damage
 from tests.cases import case
 from tests.damage import STAGES, codes, only

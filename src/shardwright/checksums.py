@@ -40,8 +40,23 @@ class Tally:
                 crc = whole if end - begin == len(data) else crc32(data[begin - offset : end - offset])
                 self.crc ^= crc32_combine(crc, 0, self.size - end)
                 self.covered += end - begin
-            low, high = bisect_left(self._edges, offset), bisect_right(self._edges, stop)
-            self._edges[low:high] = [offset] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+            self._mark(offset, stop)
+
+    def merge(self, edges: list[int], crc: int) -> None:
+        """Add what another process has seen, as its `state` gives it. If the two overlap, nothing is added."""
+        spans = list(zip(edges[::2], edges[1::2], strict=True))
+        if all(self.gaps(*span) == [span] for span in spans):
+            self.crc ^= crc
+            for start, stop in spans:
+                self.covered += stop - start
+                self._mark(start, stop)
+
+    def state(self) -> tuple[list[int], int]:
+        return self._edges, self.crc
+
+    def _mark(self, start: int, stop: int) -> None:
+        low, high = bisect_left(self._edges, start), bisect_right(self._edges, stop)
+        self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The stretches between `start` and `stop` that have not been seen."""

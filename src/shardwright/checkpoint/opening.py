@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.layouts.contents import Contents
 from shardwright.layouts.detect import read_contents
+from shardwright.layouts.files import is_shard_name
+from shardwright.runs import manifest
 from shardwright.runs.choose import choose_save
 from shardwright.runs.saves import Save, list_saves
 from shardwright.storage.addresses import Where, locate
@@ -36,7 +38,21 @@ def open_save(
         contents = read_contents(save.folder)
         if contents.defects and not tolerate_defects:
             raise contents.defects[0]
+        _hold_to_manifest(save)
     return Opened(given, save, reason, contents)
+
+
+def _hold_to_manifest(save: Save) -> None:
+    """Shards of two runs can agree in every size and step. If none is the manifest's, it is only out of date."""
+    record = manifest.read(save.folder)
+    if record is None:
+        return
+    here = [entry for entry in save.folder.iterdir() if is_shard_name(entry.name) and entry.name in record.files]
+    foreign = [file for file in here if manifest.mismatch(record.files[file.name], file)]
+    if 0 < len(foreign) < len(here):
+        cause = "is not the file that the manifest lists: it is from another save, or was altered"
+        advice = f"Bring together the files of one save. If you changed it on purpose, delete {manifest.NAME}."
+        raise DamagedError(cause, file=foreign[0], advice=advice, code="shards-mixed")
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ from shardwright.layouts.files import is_shard_name
 from shardwright.operations.comparing import Difference, compare
 from shardwright.runs.health.thinned import read_thinned
 from shardwright.runs.saves import find_saves, holds_shards
-from shardwright.storage.places import Place, locate
+from shardwright.storage.addresses import locate
+from shardwright.storage.places import Place
 from shardwright.tensors import Tensor
 from shardwright.text import counted, some
 from shardwright.transfer.executor import Progress

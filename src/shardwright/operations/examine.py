@@ -12,7 +12,8 @@ from shardwright.runs.choose import choose_save, refuse_several_runs
 from shardwright.runs.health.findings import Finding, from_error
 from shardwright.runs.health.framework_files import point_latest
 from shardwright.runs.saves import Save, list_saves
-from shardwright.storage.places import Place, locate
+from shardwright.storage.addresses import locate
+from shardwright.storage.places import Place
 from shardwright.text import command
 
 Paths = Sequence[str | os.PathLike[str]]

@@ -12,7 +12,7 @@ from shardwright.runs.choose import read_latest
 from shardwright.runs.health.findings import Finding, obstacle
 from shardwright.runs.health.survey import Survey
 from shardwright.runs.saves import Save
-from shardwright.storage.places import locate
+from shardwright.storage.addresses import locate
 from shardwright.text import command
 from shardwright.transfer.executor import Progress
 

@@ -182,8 +182,9 @@ def write_file(output: Target, data: bytes) -> None:
             sink.open(len(data))
             sink.write(0, memoryview(data))
             sink.close()
-        finally:
+        except BaseException:
             sink.abort()
+            raise
 
 
 def check_output(output: Target, *, folder: bool, size: int = 0, force: bool = False) -> None:

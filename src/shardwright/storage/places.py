@@ -6,7 +6,6 @@ import io
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -195,10 +194,3 @@ class _Stream(io.RawIOBase):
         self._place.read_into(self._position, out)
         self._position += len(out)
         return len(out)
-
-
-def locate(where: str | os.PathLike[str] | Place, also: Sequence[str | os.PathLike[str]] = ()) -> Place:
-    """The place that a user's path stands for. With `also`, those folders' files seem to be in it too."""
-    from shardwright.storage.addresses import locate
-
-    return locate(where, also)

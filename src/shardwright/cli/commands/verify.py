@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, with_output
+from shardwright.cli.output import Output, in_a_team, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.cli.reports import VERDICTS, finding_lines
 from shardwright.operations.verify import VerifyResult, verify
@@ -23,6 +23,7 @@ from shardwright.text import counted, format_size
 @click.option("--quick", is_flag=True, help="Check the structure only, and read no tensor data.")
 @click.option("--expect-world-size", metavar="N", type=int, help="Fail unless N ranks saved it.")
 @with_output
+@in_a_team
 def command(output: Output, **arguments: Any) -> None:
     """Check every byte of a checkpoint, and say what to do about each fault.
 

@@ -11,7 +11,8 @@ from shardwright.errors import DamagedError, UsageError
 from shardwright.operations.examine import run_saves
 from shardwright.operations.prune import contents, removal
 from shardwright.operations.prune.plan import Action, Item, decide
-from shardwright.storage.places import LocalPlace, locate
+from shardwright.storage.addresses import locate
+from shardwright.storage.places import LocalPlace
 from shardwright.text import some
 from shardwright.transfer.executor import Progress
 

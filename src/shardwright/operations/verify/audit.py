@@ -13,8 +13,12 @@ from shardwright.storage.sinks import Sink
 from shardwright.transfer.executor import Move
 from shardwright.transfer.ledger import Ledger, Record
 from shardwright.transfer.sources import Chain, Stored
+from shardwright.transfer.team import Team
 
 _UNSEEN = -1
+
+#: The CRCs of whole cells, and the state of those that are partly read.
+Seen = tuple[dict[int, int], dict[int, tuple[list[int], int]]]
 
 
 class FileAudit:
@@ -50,6 +54,20 @@ class FileAudit:
                         self._begun.pop(cell, None)
             position, cell = stop, cell + 1
 
+    def seen(self) -> Seen:
+        whole = {cell: crc for cell, crc in enumerate(self._crcs) if crc != _UNSEEN}
+        return whole, {cell: tally.state() for cell, tally in self._begun.items()}
+
+    def merge(self, seen: Seen) -> None:
+        """Count what another process has read."""
+        for cell, crc in seen[0].items():
+            self._crcs[cell] = crc
+        for cell, state in seen[1].items():
+            tally = self._begun.setdefault(cell, Tally(self._edges[cell + 1] - self._edges[cell]))
+            tally.merge(*state)
+            if tally.complete:
+                self._crcs[cell] = tally.crc
+
     def unread(self) -> Iterator[tuple[int, int]]:
         for cell, crc in enumerate(self._crcs):
             if crc == _UNSEEN:
@@ -80,6 +98,16 @@ class Audit(Ledger):
             audit.add(record.start + offset, data)
         else:
             super().add(record, offset, data)
+
+    def divide(self, team: Team) -> None:
+        """Pool what the team has read so far. Each process keeps some of the files, to finish and to judge."""
+        reports = team.share({name: audit.seen() for name, audit in self.files.items()})
+        del reports[team.rank]
+        ranks = team.deal([audit.size for audit in self.files.values()])
+        self.files = {name: self.files[name] for name, rank in zip(self.files, ranks, strict=True) if rank == team.rank}
+        for name, audit in self.files.items():
+            for report in reports:
+                audit.merge(report[name])
 
     def rest(self) -> list[Move]:
         """The plan that reads what has not gone by: pickles, padding, headers and whatever has no name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,15 +10,17 @@ from shardwright.containers.torch_reader import open_torch_file
 from shardwright.errors import ShardwrightError
 from shardwright.layouts.files import is_shard_name
 from shardwright.operations.verify.audit import Audit, FileAudit
-from shardwright.operations.verify.values import ValueScan
+from shardwright.operations.verify.values import Fault, ValueScan
 from shardwright.runs.health.findings import Finding, GoodFor, finding, from_error
 from shardwright.runs.health.framework_files import state_files
 from shardwright.runs.health.survey import Survey
 from shardwright.runs.manifest import Entry
 from shardwright.storage.places import Place
 from shardwright.text import counted, some
-from shardwright.transfer.executor import Progress, run
+from shardwright.transfer.executor import Move, Progress, run
 from shardwright.transfer.ledger import Record
+from shardwright.transfer.sources import Slice
+from shardwright.transfer.team import TEAM, Team
 
 _RESTORE = "Copy the file again from where it was written, or use an earlier checkpoint."
 _DIVERGED = "The run had diverged when it saved. Resume from an earlier checkpoint."
@@ -34,28 +37,43 @@ class DataCheck:
 
 def check_data(survey: Survey, progress: Progress | None) -> DataCheck:
     """Two plans that together read each byte once: the tensors by name, then all that they left."""
-    check = DataCheck()
+    check, team = DataCheck(), TEAM.get()
     try:
         audit = Audit(list(_audits(survey)))
         total = sum(each.size for each in audit.files.values())
         scan = ValueScan(survey.contents) if survey.contents else None
-        run(scan.plan if scan else (), ledger=audit, progress=progress and (lambda done, _: progress(done, total)))
-        rest = audit.rest()
-        left = sum(move.source.size for move in rest)
-        run(rest, ledger=audit, progress=progress and (lambda done, _: progress(total - left + done, total)))
+        unchecked = {name for name, each in audit.files.items() if not each.checked}
+        own = total // team.size
+        with team.together():
+            plan = [_own_part(move, team) for move in (scan.plan if scan else ())]
+            run(plan, ledger=audit, progress=progress and (lambda done, _: progress(min(done, own), own)))
+        if team.size > 1:
+            audit.divide(team)
+        with team.together():
+            rest = audit.rest()
+            left = sum(move.source.size for move in rest)
+            run(rest, ledger=audit, progress=progress and (lambda done, _: progress(max(own - left + done, 0), own)))
     except ShardwrightError as error:
         check.findings.append(from_error(error, survey.save.folder, survey.earlier, "nothing"))
         return check
     check.bytes = total
-    check.findings += _altered(survey, audit)
-    check.findings += _bad_values(survey, scan) if scan else ()
-    unchecked = {name for name, each in audit.files.items() if not each.checked} | set(audit.unproven_files())
+    reports = team.share((list(_altered(survey, audit)), scan.counts if scan else Counter(), audit.unproven_files()))
+    check.findings += sorted((each for altered, _, _ in reports for each in altered), key=lambda each: each.file)
+    check.findings += _bad_values(survey, sum((counts for _, counts, _ in reports), Counter()))
+    unchecked.update(*(files for _, _, files in reports))
     check.unchecked = sorted(unchecked)
     if check.unchecked:
         cause = f"has no checksums, so altered bytes would go unnoticed ({counted(len(unchecked), 'such file')})"
         advice = "It is in torch's legacy format, is a swap file, or was saved with CRC-32 switched off."
         check.findings.append(finding("unchecked", check.unchecked[0], cause, advice, survey.earlier))
     return check
+
+
+def _own_part(move: Move, team: Team) -> Move:
+    """This process's stretch of a move. No element is split."""
+    size = move.source.size
+    start, stop = (min(-(-size * rank // team.size // 64) * 64, size) for rank in (team.rank, team.rank + 1))
+    return Move(Slice(move.source, start, stop - start), move.sink)
 
 
 def _audits(survey: Survey) -> Iterator[FileAudit]:
@@ -95,9 +113,9 @@ def _altered(survey: Survey, audit: Audit) -> Iterator[Finding]:
         yield finding("checksum-mismatch", name, cause, _RESTORE, survey.earlier, leaves)
 
 
-def _bad_values(survey: Survey, scan: ValueScan) -> Iterator[Finding]:
+def _bad_values(survey: Survey, found: Counter[tuple[Fault, str]]) -> Iterator[Finding]:
     folder, fix = survey.save.folder, survey.earlier
-    counts = dict(sorted(scan.counts.items()))
+    counts = dict(sorted(found.items()))
     for (fault, name), count in counts.items():
         cause = f"{name} has {counted(count, 'value')} that {'is' if count == 1 else 'are'} NaN"
         if fault == "buffer":
