@@ -40,14 +40,15 @@ bench: setup
 matrix: $(addprefix matrix-,$(MATRIX))
 
 .SECONDEXPANSION:
+# pytest must not look for plug-ins: it would find those of the releases that are hidden.
 matrix-%: setup $$(foreach release,$$(subst +, ,$$*),$(RELEASES)/$$(release)/.installed)
 	PYTHONPATH=$(abspath $(RELEASES))/$(subst +,:$(abspath $(RELEASES))/,$*) \
-		$(DEV)/bin/python -m pytest -n 2 $(MATRIX_TESTS) $(ARGS)
+		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(DEV)/bin/python -m pytest -p xdist -n 2 $(MATRIX_TESTS) $(ARGS)
 
 setup: $(DEV)/.installed
 
 # A release with no packages listed above is the development environment's own.
-$(RELEASES)/%/.installed: Makefile | $(DEV)/.installed
+$(RELEASES)/%/.installed: | $(DEV)/.installed
 	rm -rf $(@D) && mkdir -p $(@D)
 	$(if $($*),DS_ACCELERATOR=cpu $(DEV)/bin/python -m pip install --quiet --no-deps --target $(@D) $($*))
 	touch $@

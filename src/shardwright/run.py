@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
+    argv = sys.argv[1:] if argv is None else argv
     given = vars(parser.parse_args(argv))
     words, as_module = given.pop("words"), given.pop("module")
     script, *arguments = words[words[:1] == ["--"] :] or parser.error("name the script to run")
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{error.name} is not installed in this environment")
     except ShardwrightError as error:
         parser.error(str(error))
-    everywhere.install(options)
+    everywhere.install(options, [flag for flag in argv[: -len(words)] if flag not in ("-m", "--module")])
     if as_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:

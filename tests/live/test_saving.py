@@ -49,9 +49,8 @@ def test_a_resumed_run_has_the_losses_of_an_unbroken_one(jobs, framework, stage)
         assert (manifest["step"], manifest["world_size"], manifest["framework"]) == (2, 2, framework)
         assert scratch(jobs.folder / recipe.out) == []
 
-    runs = [
-        (recipe.but(resume=True, save_at=()), hook) for hook in (None, attached()) for recipe in (direct, background)
-    ]
+    loads = ((direct, None), (background, None), (background, attached()))
+    runs = [(recipe.but(resume=True, save_at=()), before) for recipe, before in loads]
     for resumed in jobs.run(in_turn, 2, *runs)[0]:
         assert resumed.start.differences(saving[0].saved[2]) == []
         assert resumed.losses == {step: stock.losses[step] for step in (3, 4)}

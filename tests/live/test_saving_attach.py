@@ -50,6 +50,17 @@ train(Recipe(steps=1, save_at=(1,)))
     check_manifest(jobs.folder / "run/global_step1")
 
 
+def test_the_ranks_that_lightning_starts_are_attached_too(jobs):
+    script = (
+        "from lightning.pytorch.strategies.launchers import subprocess_script as s; print(s._basic_subprocess_cmd())"
+    )
+    (jobs.folder / "train.py").write_text(script)
+    outcome = jobs.attempt(as_main, 1, "-m", "shardwright.run", "--timeout", "9", "train.py", "--lr", "1")[0]
+    command = [sys.executable, "-m", "shardwright.run", "--timeout", "9", str(jobs.folder / "train.py"), "--lr", "1"]
+    assert outcome.stdout.strip() == str(command)
+    assert "Nothing was attached" in outcome.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [([], "name the script"), (["absent.py"], "no script named absent.py"), (["--backgrond", "x.py"], "--backgrond")],

@@ -1,6 +1,8 @@
 """Expert, pipeline and tensor-parallel jobs write more files, by other routes. All of them must be in the commit."""
 
+import copy
 import os
+from importlib.metadata import version
 
 import pytest
 
@@ -13,6 +15,9 @@ from tests.live.test_resume_parallel import experts, pipeline, tensors
 
 @pytest.mark.parametrize("make", [experts, pipeline, tensors])
 def test_a_background_save_has_stocks_files_and_stock_resumes_from_it(jobs, make):
+    if make is tensors and version("deepspeed").startswith("0.16."):
+        pytest.skip("this release cannot train with tensor parallelism on a CPU")
+
     def run():
         import deepspeed
         import torch
@@ -22,6 +27,7 @@ def test_a_background_save_has_stocks_files_and_stock_resumes_from_it(jobs, make
         def start(seed):
             torch.manual_seed(seed)
             arguments, step = make()
+            arguments["config"] = copy.deepcopy(arguments["config"])  # DeepSpeed 0.16 takes keys out of it
             return deepspeed.initialize(**arguments)[0], step
 
         engine, step = start(0)

@@ -11,7 +11,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -20,7 +20,7 @@ from typing import Any
 from shardwright.frameworks.attach import CLASSES, attach_with, wait
 from shardwright.training import job, watching
 from shardwright.training.attachment import Options
-from shardwright.training.wrapping import wrap
+from shardwright.training.wrapping import require, wrap
 
 _attached = 0
 _inside = 0  # constructors and `prepare` calls under way, whose own Accelerators and engines are theirs
@@ -49,12 +49,15 @@ class _AfterImport(importlib.abc.MetaPathFinder):
             hook(module)
 
 
-def install(options: Options) -> None:
+def install(options: Options, flags: Sequence[str]) -> None:
+    """`flags` say the same as `options`, for the processes that Lightning starts."""
     watching.start(options)
     hooks: dict[str, Callable[[ModuleType], None]] = {"deepspeed": functools.partial(_hook_initialize, options)}
     for framework, module, name in CLASSES:
         if framework != "engine":
             hooks[module] = functools.partial(_hook_class, options, framework, name)
+    for package in ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning"):
+        hooks[f"{package}.strategies.launchers.subprocess_script"] = functools.partial(_hook_launcher, flags)
     for module in [module for module in hooks if module in sys.modules]:
         hooks.pop(module)(sys.modules[module])
     sys.meta_path.insert(0, _AfterImport(hooks))
@@ -107,6 +110,21 @@ def _hook_class(options: Options, framework: str, name: str, module: ModuleType)
         wrap(kind, "_prepare_deepspeed", _nested)
     if framework == "trainer":
         wrap(kind, "create_accelerator_and_postprocess", _nested)
+
+
+def _hook_launcher(flags: Sequence[str], module: ModuleType) -> None:
+    """Without torchrun or srun, Lightning starts the other ranks with a command that names only the script."""
+
+    def through_us(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = inner(*args, **kwargs)
+        command = result[0] if isinstance(result, tuple) else result
+        if command[1:3] != ["-m", "shardwright.run"]:
+            command[1:1] = ["-m", "shardwright.run", *flags]
+        return result
+
+    for name in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd"):
+        require(module, "lightning", name)
+        wrap(module, name, through_us)
 
 
 def _uses_deepspeed(framework: str, x: Any) -> bool:

@@ -82,7 +82,7 @@ class Attachment:
         self.on_engine: list[Callable[[Any], None]] = []
         #: The checkpoint that was last saved or loaded, and the engine's step then.
         self.last_used: tuple[Path, int] | None = None
-        #: The step of the newest save that was begun, and which ranks share its disk.
+        #: The step that was last saved or loaded, and which ranks share its disk.
         self.saved_step: int | None = None
         self.disks: Disks | None = None
         #: Run by `wait`, for work that outlasts a save.

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from shardwright.errors import ShardwrightError
 from shardwright.training.job import log
 
 
@@ -30,7 +31,9 @@ class _Task:
                 step()
         except BaseException as error:
             self.error = error
-            log.error("The background save of %s failed: %s", self.path, error)
+            origin = error.__cause__ or error
+            unforeseen = None if isinstance(origin, ShardwrightError | OSError) else origin
+            log.error("The background save of %s failed: %s", self.path, error, exc_info=unforeseen)
             self.done.set()
 
 

@@ -73,7 +73,9 @@ class Preemption:
             return
         this = job.current()
         this.say(f"Received {signal.Signals(number).name}: saving step {step}, then exiting.")
-        if self._attachment.saved_step != step or self.folder:
+        used = self._attachment.last_used
+        elsewhere = self.folder and not (used and used[0].absolute() == self.folder.absolute())
+        if self._attachment.saved_step != step or elsewhere:
             save()
         this.channel().together(self._attachment.wait, "finishing the last save")
         raise SystemExit(0)

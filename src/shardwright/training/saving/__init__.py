@@ -56,7 +56,7 @@ def settle_loads(engine: Any, attachment: Attachment) -> None:
         root = bind(inner, args, kwargs).arguments["load_dir"]
         settle(attachment, [root])
         loaded = inner(*args, **kwargs)
-        attachment.last_used, attachment.saved_step = (Path(root), engine.global_steps), None
+        attachment.last_used, attachment.saved_step = (Path(root), engine.global_steps), engine.global_steps
         return loaded
 
     wrap(engine, "load_checkpoint", load_checkpoint)

@@ -37,12 +37,13 @@ def mark_ready(staging: Path, tags: Sequence[str], shown: Path) -> None:
         files.sync_names(staging)
 
 
-def withdraw(staging: Path) -> None:
+def withdraw(*stagings: Path) -> None:
     """Take the marker back. Every disk must do so before any deletes its part, or the rest would seem finishable."""
-    if (staging / _READY).exists():
-        with writing(staging.parent):
-            disk.remove(staging / _READY)
-            disk.sync_folder(staging)
+    for staging in stagings:
+        if (staging / _READY).exists():
+            with writing(staging.parent):
+                disk.remove(staging / _READY)
+                disk.sync_folder(staging)
 
 
 def publish_staged(staging: Path, root: Path, save_id: str) -> None:

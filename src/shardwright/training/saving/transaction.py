@@ -81,7 +81,7 @@ class Save:
         save_id, created, (exists, used, interrupted) = channel.decide(look, choose, self._what)
         if interrupted:
             publishing.recover([root], channel)
-            self.together(lambda: [publishing.withdraw(left) for left in publishing.leftovers([root]).values()])
+            self.together(lambda: publishing.withdraw(*publishing.leftovers([root]).values()))
         hidden = self._kind == "hidden" and not exists
         in_place = self._kind == "visible" and not used
         staging = root.with_name(rotation.NEW + root.name) if hidden else root / manifest.unfinished_name(save_id)
