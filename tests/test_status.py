@@ -126,6 +126,17 @@ def test_bars_are_thinned_and_lines_kept(chunks, lines):
 
 
 @needs_torch
+@pytest.mark.parametrize(("nccl", "hosts"), [(True, 2), (True, 1), (False, 2)])
+def test_nccl_settings_are_suggested_where_they_apply(nccl, hosts):
+    report = import_module("shardwright.training.watching.report")
+    beats = [Beat(rank, 1024, 0, 0, 5, host=f"n{rank % hosts}", place="train.py:9") for rank in range(1024)]
+    signs = {beat.rank: report.Sign(beat, 1, 0, 7, False, "", "", "") for beat in beats}
+    text = report.stall_report(report.Survey(1024, signs, frozenset(), {}, nccl), 40, 21)
+    assert "  ranks 0-1023: at train.py:9\n" in text
+    assert ("NCCL_P2P_DISABLE" in text, "NCCL_IB_DISABLE" in text) == (nccl, nccl and hosts > 1)
+
+
+@needs_torch
 @pytest.mark.parametrize(
     ("arguments", "environ", "gpus", "reason"),
     [

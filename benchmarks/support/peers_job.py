@@ -14,12 +14,12 @@ from shardwright.checksums import crc32
 from shardwright.storage.places import LocalPlace
 from shardwright.storage.sinks import MemorySink
 from shardwright.training import job
-from shardwright.training.cluster.link import linked
+from shardwright.training.cluster.link import MESSAGE, linked
 from shardwright.transfer.executor import Move, run
 from shardwright.transfer.ledger import Record
 from shardwright.transfer.sources import Stored
 
-MESSAGE = 256 << 20
+PLAIN = 256 << 20
 
 
 def main(size: int, repeats: int) -> None:
@@ -33,13 +33,13 @@ def main(size: int, repeats: int) -> None:
             os.fsync(file.fileno())
 
     def plain() -> None:
-        for message in torch.from_numpy(data).split(MESSAGE):
+        for message in torch.from_numpy(data).split(PLAIN):
             dist.send(message, 1) if sender else dist.recv(message, 0)
 
     def ours() -> None:
         with linked(job.current(), channel, {"shard": LocalPlace("shard")}) as link:
-            source = Stored(Record(link.place(0, "shard", size), 0, size, crc, "data"))
-            channel.together(lambda: sender or run([Move(source, MemorySink(data.data))]), "reading")
+            source = Stored(Record(link.place(0, "shard", size, checksummed=True), 0, size, crc, "data"))
+            channel.together(lambda: sender or run([Move(source, MemorySink(data.data))], window=MESSAGE), "reading")
 
     transfers = {"`dist.send`, 256 MiB at a time": plain, "read from a peer": ours}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in transfers}

@@ -85,9 +85,9 @@ def counting(turn):
 
         inner, counts = Link.read_into, {}
 
-        def read_into(link, rank, name, offset, out):
+        def read_into(link, rank, name, offset, out, raw):
             counts[Path(name).name] = counts.get(Path(name).name, 0) + len(out)
-            inner(link, rank, name, offset, out)
+            inner(link, rank, name, offset, out, raw)
 
         Link.read_into = read_into
         try:
@@ -219,18 +219,18 @@ def test_the_link_moves_many_windows_notices_changed_bytes_and_leaks_nothing(job
 
         channel, used = job.current().channel(), []
 
-        def fetch(name):
+        def fetch(name, **options):
             with links.linked(job.current(), channel, {name: LocalPlace(name)}) as link:
-                source = Stored.whole(link.place(1 - dist.get_rank(), name, len(data)))
+                source = Stored.whole(link.place(1 - dist.get_rank(), name, len(data), **options))
                 try:
                     return channel.together(lambda: read(source) == data, "reading")
                 except ShardwrightError as error:
                     return error.code
 
         for _ in range(4):
-            assert fetch("file") is True
+            assert fetch("file") is fetch("file", checksummed=True) is True
             used.append((threading.active_count(), psutil.Process().num_fds()))
-        absent = fetch("absent")
+        absent = fetch("absent", checksummed=True)
         whole = links._tensor
         links._tensor = lambda x: torch.zeros(len(x), dtype=torch.uint8) if len(x) == 2 << 20 else whole(x)
         return used[-1] <= used[1], absent, fetch("file")

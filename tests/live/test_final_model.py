@@ -233,6 +233,61 @@ def test_peft_adapter_on_every_node(jobs):
         assert "model.safetensors" not in listing
 
 
+def test_other_kinds_of_model_and_optimizer(jobs):
+    """A diffusers model, an adapter loaded by transformers itself, BF16_Optimizer's masters, and a refusal."""
+
+    def script():
+        import deepspeed
+        from deepspeed.moe.layer import MoE
+        from diffusers import AutoencoderTiny
+        from peft import LoraConfig
+
+        from tests.live import models
+        from tests.live.truth import _live_values
+
+        def engine_for(model, stage):
+            optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad])
+            return deepspeed.initialize(
+                model=model, optimizer=optimizer, config=Recipe(stage=stage).deepspeed_config(2)
+            )[0]
+
+        blocks = {"encoder_block_out_channels": (4,), "decoder_block_out_channels": (4,)}
+        painter = AutoencoderTiny(num_encoder_blocks=(1,), num_decoder_blocks=(1,), **blocks)
+        shardwright.save_model(engine_for(painter, 3), "painter")
+        assert differences(dict(AutoencoderTiny.from_pretrained("painter").state_dict()), _live_values(painter)) == []
+
+        adapted = models.gpt2()
+        adapted.add_adapter(LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True))
+        shardwright.save_model(engine_for(adapted, 3), "adapted")
+        lora = {
+            f"base_model.model.{n}".replace(".default", ""): v for n, v in _live_values(adapted).items() if "lora" in n
+        }
+        assert differences(load_file("adapted/adapter_model.safetensors"), lora) == []
+
+        run = trained(Recipe(stage=1, dtype="bf16", config={"data_types": {"grad_accum_dtype": "fp32"}}), attach=False)
+        shardwright.save_model(run.engine, "masters", dtype="fp32")
+        masters = run.truth().masters
+        assert differences({name: files_in("masters")[name] for name in masters}, masters) == []
+
+        with pytest.raises(shardwright.UnsupportedError, match="expert parallelism"):
+            shardwright.save_model(engine_for(MoE(4, torch.nn.Linear(4, 4), num_experts=2, ep_size=2), 0), "experts")
+
+    jobs.run(script, 2, nodes=["a", "b"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_elements_are_cast_on_their_way_from_the_device(device):
+    from shardwright.tensors import FP16
+    from shardwright.training.final_model.writing import Elements
+    from shardwright.transfer.executor import read
+
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    values, overflows = torch.linspace(-7e4, 1, 3_000_001, device=device), []
+    assert read(Elements(values, FP16, lambda: overflows.append(True))) == values.half().cpu().numpy().tobytes()
+    assert overflows
+
+
 def test_a_failure_anywhere_is_raised_everywhere_and_keeps_the_old_model(jobs):
     """Fails rank 1's first few disk calls, and then each of rank 0's but its writes: it is rank 0 that publishes."""
 

@@ -38,7 +38,9 @@ def test_every_layout_loads_into_others(jobs):
         for load, before, after in zip(
             loads, saved, jobs.run(in_turn, world_size, *map(attached, loads))[0], strict=True
         ):
-            assert after.start.differences(before.end) == [], (load, world_size)
+            # zero.Init leaves buffers in fp32, where the engine would cast them.
+            assert after.start.differences(before.end, ignore=["buffers/positions"]) == [], (load, world_size)
+            assert torch.equal(*(truth.buffers["positions"].bfloat16() for truth in (after.start, before.end)))
             assert after.end.counters["optimizer_step"] == 3
 
 

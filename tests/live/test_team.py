@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 
 import pytest
@@ -56,3 +57,19 @@ def test_to_an_object_store(jobs, cli, bucket, tmp_path):
     results = team(jobs, 2, "export", source, f"{bucket.url}/team", *SMALL_FILES, env=bucket.environment)
     assert [status for status, _ in results] == [0, 0]
     assert bucket.contents("team") == files(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("to", ["native", "dcp"])
+@pytest.mark.parametrize("store", [False, True], ids=["disk", "object store"])
+def test_reshard(jobs, cli, request, tmp_path, to, store):
+    source, options = case("ds0.20-z3-bf16-w2-trainer").checkpoint, ("--world-size", 5, "--to", to)
+    bucket = request.getfixturevalue("bucket") if store else None
+    cli("reshard", source, tmp_path / "alone", *options)
+    out = f"{bucket.url}/team" if store else tmp_path / "team"
+    results = team(jobs, 2, "reshard", source, out, *options, env=bucket.environment if store else None)
+    assert [status for status, _ in results] == [0, 0]
+    written = [bucket.contents("team") if store else files(out), files(tmp_path / "alone")]
+    if to == "native":  # a manifest has an id and a time of its own
+        manifests = [json.loads(each.pop("global_step3/shardwright.json")) for each in written]
+        assert (manifests[0]["files"], manifests[0]["beside"]) == (manifests[1]["files"], manifests[1]["beside"])
+    assert written[0] == written[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fractions import Fraction
 
 from shardwright.containers.inert import as_dict, is_dict
 from shardwright.layouts.model_file import ModelFile
@@ -55,12 +56,15 @@ def saved_batch(model: ModelFile, micro: int | None = None) -> Batch | None:
     return Batch(micro, total // (micro * ranks), ranks) if micro and total % (micro * ranks) == 0 else None
 
 
-def advise(old: Batch, ranks: int, micro: int | None = None) -> Batch:
+def advise(old: Batch, ranks: int, micro: int | None = None, *, lightning: bool = False) -> Batch:
     """The batch for `ranks` with the old total, or else the nearest total.
 
     The micro-batch is the largest that fits, and no larger than `micro` (default: the old one), since memory limits it.
+    Under Lightning the accumulation stays as it was if it can: see `lightning_scaling`.
     """
     each = max((2 * old.total + ranks) // (2 * ranks), 1)
+    if lightning and not micro and each % old.accumulation == 0:
+        return Batch(each // old.accumulation, old.accumulation, ranks)
     size = next(size for size in range(min(micro or old.micro, each, 1 << 20), 0, -1) if each % size == 0)
     return Batch(size, each // size, ranks)
 
@@ -74,6 +78,17 @@ def consequences(old: Batch, new: Batch) -> str | None:
         f"from the step count will {'skip' if new.total > old.total else 'repeat'} samples once, and a step holds "
         f"other samples than before. A schedule set in steps now covers {new.total / old.total:.0%} as many samples; "
         "one set in epochs gets another length, so the learning rate jumps."
+    )
+
+
+def lightning_scaling(old: Batch, new: Batch) -> str | None:
+    """Lightning divides the loss by the accumulation and so does DeepSpeed, so gradients shrink as it grows."""
+    if new.accumulation == old.accumulation:
+        return None
+    return (
+        f"With micro-batch {new.micro} and accumulation {new.accumulation}, multiply the loss by "
+        f"{Fraction(new.accumulation, old.accumulation)}: Lightning and DeepSpeed each divide it by the accumulation, "
+        "so the gradients would not be on the scale of the saved moments."
     )
 
 

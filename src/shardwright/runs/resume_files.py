@@ -6,22 +6,19 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from shardwright.containers.inert import Call, as_dict, dig, is_dict
 from shardwright.containers.torch_reader import interpreting, open_torch_file
 from shardwright.containers.torch_writer import torch_file
-from shardwright.errors import DamagedError
 from shardwright.layouts.model_file import ModelFile
 from shardwright.runs.batches import Batch
+from shardwright.runs.health.framework_files import TRAINER_STATE, read_trainer_state
 from shardwright.storage.places import Place
 from shardwright.tensors import Source
 from shardwright.text import format_ranks
 from shardwright.transfer.sources import Raw
 
-Framework = Literal["engine", "trainer", "accelerate", "lightning"]
-
-TRAINER_STATE = "trainer_state.json"
 _TRAINER_RNG = re.compile(r"rng_state(?:_(\d{1,6}))?\.pth")
 _ACCELERATE_RNG = re.compile(r"random_states_(\d{1,6})\.pkl")
 _ACCELERATE_SCHEDULER = re.compile(r"scheduler(?:_\d+)?\.bin")
@@ -44,17 +41,9 @@ class Changes:
     notes: list[str] = field(default_factory=list)
 
 
-def framework_of(root: Place, model: ModelFile) -> Framework:
-    names = [entry.name for entry in root.iterdir()]
-    if "pytorch-lightning_version" in model.state:
-        return "lightning"
-    if TRAINER_STATE in names:
-        return "trainer"
-    return "accelerate" if any(map(_ACCELERATE_RNG.fullmatch, names)) else "engine"
-
-
 def trainer_micro_batch(root: Place) -> int | None:
-    size = _trainer_state(root).get("train_batch_size") if (root / TRAINER_STATE).is_file() else None
+    file = root / TRAINER_STATE
+    size = read_trainer_state(file).get("train_batch_size") if file.is_file() else None
     return size if type(size) is int and size > 0 else None
 
 
@@ -140,19 +129,9 @@ def _generators(file: Place) -> Callable[[], Source]:
     return make
 
 
-def _trainer_state(root: Place) -> dict[str, Any]:
-    try:
-        state = json.loads((root / TRAINER_STATE).read_text())
-        if not isinstance(state, dict):
-            raise ValueError("it is not a JSON object")
-    except (ValueError, RecursionError) as error:
-        raise DamagedError(f"cannot be read: {error}", file=root / TRAINER_STATE, code="file-corrupt") from error
-    return state
-
-
 def _change_trainer_state(root: Place, batch: Batch | None, changes: Changes) -> None:
     """Some releases of Trainer take the micro-batch from here, whatever the arguments say."""
-    state = _trainer_state(root)
+    state = read_trainer_state(root / TRAINER_STATE)
     if batch and state.get("train_batch_size") not in (None, batch.micro):
         text = json.dumps(state | {"train_batch_size": batch.micro}, indent=2, sort_keys=True) + "\n"
         changes.files[TRAINER_STATE] = lambda: Raw(text.encode())

@@ -42,12 +42,14 @@ def write_outputs(
     force: bool,
     partial: bool = False,
     progress: Progress | None = None,
+    last: Callable[[], Mapping[str, Source]] | None = None,
     check: Callable[[Place], None] | None = None,
 ) -> Written:
     """Nothing appears until all is written and checked, and then the first output appears last.
 
     Args:
         partial: As for the executor.
+        last: Gives more files for the first output, once all others are written. Every process calls it.
         check: Is shown the first output, before that is published.
     """
     team = TEAM.get()
@@ -81,7 +83,10 @@ def write_outputs(
             ledger = run(plan, total=sum(f[2] for f in mine), partial=partial, progress=progress, settle=team.size == 1)
         with team.together():
             unchecked = ledger.unproven_files() if team.size == 1 else settle(ledger, team, partial)
+        more = last() if last else {}
         with team.together():
+            if more and team.rank == 0:
+                run(Move(source, next(iter(stagings.values())).sink(name)) for name, source in more.items())
             if check and team.rank == 0:
                 check(next(iter(stagings.values())).reopen())
             stack.close()

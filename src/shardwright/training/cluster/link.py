@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import itertools
+import mmap
 import os
 import pickle
-import posixpath
 import struct
 import threading
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
 from shardwright.checksums import crc32
-from shardwright.errors import NotFoundError, ShardwrightError
-from shardwright.storage.places import Place
+from shardwright.errors import ShardwrightError
+from shardwright.storage.places import LocalPlace, Place
 from shardwright.training.channel import Channel
+from shardwright.training.cluster.peer_file import PeerFile
 from shardwright.training.job import Job
-from shardwright.transfer.executor import WINDOW
 from shardwright.transfer.reader import new_buffer
 
-_REQUEST = struct.Struct("<16s4q")  # the file's key, the asking rank, the reply's tag, offset, size
+#: The most that one request moves, and so the best window for a plan that reads from peers.
+MESSAGE = 16 << 20
+
+_REQUEST = struct.Struct("<16s4q?")  # the file's key, the asking rank, the reply's tag, offset, size, and "no CRC"
 _STATUS = struct.Struct("<IH2042s")  # the data's CRC-32, and the length and pickle of an error
 _REQUESTS = 0  # the tag of every request
 _SERVERS = 4
@@ -41,7 +47,7 @@ def linked(job: Job, channel: Channel, offered: Mapping[str, Place]) -> Iterator
     Read only inside one of the channel's steps, so that no rank leaves while another still needs it.
     """
     what = "connecting the ranks"
-    store = job.store(f"link-{channel.decide(lambda: os.urandom(8).hex(), min, what)}")
+    store = job.store("link-" + channel.decide(lambda: os.urandom(8).hex(), lambda names: names[0], what))
     made: list[Link] = []
     try:
         channel.together(lambda: made.append(Link(job, store, channel.timeout, offered)), what)
@@ -51,44 +57,8 @@ def linked(job: Job, channel: Channel, offered: Mapping[str, Place]) -> Iterator
             link.close()
 
 
-class PeerFile(Place):
-    """A file that another rank offers."""
-
-    def __init__(self, link: Link, rank: int, name: str, size: int) -> None:
-        self._link, self._rank, self._name, self._size = link, rank, name, size
-
-    def __str__(self) -> str:
-        return f"{self._name} on rank {self._rank}"
-
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self._name)
-
-    @property
-    def parent(self) -> Place:
-        return PeerFile(self._link, self._rank, posixpath.dirname(self._name), 0)
-
-    def __truediv__(self, name: str) -> Place:
-        raise NotFoundError("is not a folder", file=self)
-
-    def is_dir(self) -> bool:
-        return False
-
-    def is_file(self) -> bool:
-        return True
-
-    def iterdir(self) -> list[Place]:
-        return []
-
-    def size(self) -> int:
-        return self._size
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self._link.read_into(self._rank, self._name, offset, out)
-
-
 class Link:
-    """Each request moves one window at most, so a rank's buffers come to a few megabytes however much it serves."""
+    """A rank's buffers come to one message for each serving thread, however much it serves."""
 
     def __init__(self, job: Job, store: Any, timeout: float, offered: Mapping[str, Place]) -> None:
         self._rank, self._size, self._timeout = job.rank, job.world_size, timedelta(seconds=timeout)
@@ -109,27 +79,28 @@ class Link:
         for thread in self._threads:
             thread.start()
 
-    def place(self, rank: int, name: str, size: int) -> Place:
-        return PeerFile(self, rank, name, size)
+    def place(self, rank: int, name: str, size: int, *, checksummed: bool = False) -> Place:
+        """What `rank` offers. Each reply has a CRC, unless the caller checks the bytes against saved checksums."""
+        return PeerFile(f"{name} on rank {rank}", name, size, partial(self.read_into, rank, name, raw=checksummed))
 
-    def read_into(self, rank: int, name: str, offset: int, out: memoryview) -> None:
+    def read_into(self, rank: int, name: str, offset: int, out: memoryview, raw: bool) -> None:
         """Fill `out` from what `rank` offered as `name`. Safe to call from several threads."""
-        for start in range(0, len(out), WINDOW):
-            self._read(rank, name, offset + start, out[start : start + WINDOW])
+        for start in range(0, len(out), MESSAGE):
+            self._read(rank, name, offset + start, out[start : start + MESSAGE], raw)
 
     def close(self) -> None:
         """gloo cannot cancel a receive or send to oneself, so each rank wakes the next one's listener."""
         with contextlib.suppress(RuntimeError):
-            stop = bytearray(_REQUEST.pack(b"", self._rank, 0, 0, 0))
+            stop = bytearray(_REQUEST.pack(b"", self._rank, 0, 0, 0, False))
             self._group.send([_tensor(stop)], (self._rank + 1) % self._size, _REQUESTS).wait(_FAREWELL)
         for _ in range(_SERVERS):
             self._asked.put(None)
         for thread in self._threads:
             thread.join(_FAREWELL.total_seconds())
 
-    def _read(self, rank: int, name: str, offset: int, out: memoryview) -> None:
+    def _read(self, rank: int, name: str, offset: int, out: memoryview, raw: bool) -> None:
         tag = 1 + 2 * (next(self._tags) % 2**29)
-        request = bytearray(_REQUEST.pack(_key(name), self._rank, tag, offset, len(out)))
+        request = bytearray(_REQUEST.pack(_key(name), self._rank, tag, offset, len(out), raw))
         status = bytearray(_STATUS.size)
         try:
             replies = [self._group.recv([_tensor(out)], rank, tag), self._group.recv([_tensor(status)], rank, tag + 1)]
@@ -140,7 +111,7 @@ class Link:
         crc, length, failure = _STATUS.unpack(status)
         if length:
             raise pickle.loads(failure[:length])
-        if crc32(out) != crc:
+        if not raw and crc32(out) != crc:
             raise _lost(rank, name, "the bytes changed on the way")
 
     def _listen(self) -> None:
@@ -148,30 +119,50 @@ class Link:
             while True:
                 request = bytearray(_REQUEST.size)
                 self._group.recv_anysource([_tensor(request)], _REQUESTS).wait(_IDLE)
-                key, rank, tag, offset, size = _REQUEST.unpack(request)
-                if not size:
+                asked = _REQUEST.unpack(request)
+                if not any(asked[0]):
                     return
-                self._asked.put((key, rank, tag, offset, size))
+                self._asked.put(asked)
 
     def _serve(self) -> None:
-        window = new_buffer(WINDOW)
+        buffer = new_buffer(MESSAGE)
         while request := self._asked.get():
-            key, rank, tag, offset, size = request
             with contextlib.suppress(RuntimeError):
-                self._reply(key, rank, tag, offset, window[:size])
+                self._reply(buffer, *request)
 
-    def _reply(self, key: bytes, rank: int, tag: int, offset: int, data: memoryview) -> None:
-        failure = b""
-        try:
-            self._offered[key].read_into(offset, data)
-        except ShardwrightError as error:
-            brief = type(error)(f"{error.cause[:300]} (on rank {self._rank})", code=error.code)
-            brief.file, brief.advice = error.file and error.file[-150:], error.advice[:300]
-            failure = pickle.dumps(brief)
-        sending = self._group.send([_tensor(data)], rank, tag)
-        status = bytearray(_STATUS.pack(crc32(data), len(failure), failure))
-        for work in (sending, self._group.send([_tensor(status)], rank, tag + 1)):
-            work.wait(self._timeout)
+    def _reply(self, buffer: memoryview, key: bytes, rank: int, tag: int, offset: int, size: int, raw: bool) -> None:
+        file, data, failure = self._offered[key], buffer[:size], b""
+        with contextlib.ExitStack() as stack:
+            try:
+                if raw and (mapped := stack.enter_context(_mapped(file, offset, size))):
+                    data = mapped
+                else:
+                    file.read_into(offset, data)
+            except ShardwrightError as error:
+                brief = type(error)(f"{error.cause[:300]} (on rank {self._rank})", code=error.code)
+                brief.file, brief.advice = error.file and error.file[-150:], error.advice[:300]
+                failure = pickle.dumps(brief)
+            sending = self._group.send([_tensor(data)], rank, tag)
+            status = bytearray(_STATUS.pack(0 if raw else crc32(data), len(failure), failure))
+            for work in (sending, self._group.send([_tensor(status)], rank, tag + 1)):
+                work.wait(self._timeout)
+
+
+@contextlib.contextmanager
+def _mapped(file: Place, offset: int, size: int) -> Iterator[memoryview | None]:
+    """Bytes straight from the page cache, where that is possible. Only the kernel may read them: a bad page is then
+    a failed send, and not a signal."""
+    start, mapping = offset - offset % mmap.ALLOCATIONGRANULARITY, None
+    if isinstance(file, LocalPlace) and offset + size <= file.size():
+        with contextlib.suppress(OSError, ValueError), file.path.open("rb") as stream:
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            mapping = mmap.mmap(stream.fileno(), offset + size - start, flags, mmap.PROT_READ, offset=start)
+    if mapping is None:
+        yield None
+        return
+    with mapping:  # torch takes no read-only buffer, so it gets the address
+        address = numpy.frombuffer(mapping, numpy.uint8).ctypes.data + offset - start
+        yield memoryview((ctypes.c_ubyte * size).from_address(address))
 
 
 def _key(name: str) -> bytes:

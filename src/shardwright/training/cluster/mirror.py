@@ -27,7 +27,7 @@ def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
         name = save.root.name if nested else tag
         return f"{name}@step{content.step}-{content.id[:8]}" if (locate(mirror) / name).is_dir() else name
 
-    name = channel.decide(lambda: choose_name() if job.rank == 0 else "", max, what)
+    name = channel.decide(lambda: choose_name() if job.rank == 0 else "", lambda names: names[0], what)
     root = target(mirror) / name if nested else target(mirror)
     folder = root / (tag if nested else name)
 

@@ -80,8 +80,8 @@ def assemble(job: Job, channel: Channel, request: Request, candidate: Candidate,
         bad = {name for name in stock.wrong if name.startswith(f"{tag}/")}
         files = {name: size for name, size in stock.files.items() if name not in bad}
         pieces.append(Piece(ranks, sightings[group[0]].store == "mirror", files, stock.wrong.keys() - bad))
-        if index := [index for index in group if index in folders]:
-            own[number] = folders[index[0]]
+        if readable := [index for index in group if index in folders]:
+            own[number] = folders[readable[0]]
     pool = Pool(job, channel, root, tag, manifest, pieces, own)
     wrong = {name: error for stock in stocks for name, error in stock.wrong.items()}
     if manifest:

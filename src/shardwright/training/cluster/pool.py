@@ -12,8 +12,10 @@ from shardwright.errors import DamagedError
 from shardwright.runs.manifest import Manifest
 from shardwright.storage.places import LocalPlace, Place
 from shardwright.training.channel import Channel
-from shardwright.training.cluster.link import Link, linked
+from shardwright.training.cluster.link import MESSAGE, Link, linked
 from shardwright.training.job import Job
+from shardwright.transfer.executor import Move, Progress, run
+from shardwright.transfer.ledger import Ledger
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Pool:
         self.proven: set[str] = set()
         self._shown = Path(channel.decide(lambda: str(root), lambda roots: roots[0], "naming the save"))
         self._link: Link | None = None
+        self._checksummed = False
+        self._opened: dict[str, Place] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -67,6 +71,7 @@ class Pool:
         for name, indexes in self.copies.items():
             self.copies[name] = [index for index in indexes if name not in self.pieces[index].edited] or indexes
         self._places: dict[str, _Pooled] = {}
+        self._opened = {}
 
     @property
     def folder(self) -> Place:
@@ -109,23 +114,33 @@ class Pool:
             try:
                 yield
             finally:
-                self._link = None
+                self._link, self._opened = None, {}
+
+    def run(self, plan: list[Move], *, checksummed: bool, progress: Progress, settle: bool) -> Ledger:
+        """Carry out a plan of bulk reads. `checksummed` says that its records have CRCs, so the link need add none."""
+        far = self._link is not None or all(piece.mirror for piece in self.pieces)
+        self._checksummed, self._opened = checksummed, {}
+        try:
+            return run(plan, progress=progress, settle=settle, window=MESSAGE if far else None)
+        finally:
+            self._checksummed, self._opened = False, {}
 
     def open(self, name: str) -> Place:
+        return self._opened.get(name) or self._opened.setdefault(name, self._open(name))
+
+    def _open(self, name: str) -> Place:
         index = self._choice(name)
         if index in self.own:
             return self.copy(index, name)
         if self._link is None:
             raise RuntimeError(f"{name} is on another disk, and the pool is not being served")
         ranks = self.pieces[index].ranks
-        return self._link.place(ranks[self.job.rank % len(ranks)], self.shown(name), self.size(name))
+        return self._link.place(
+            ranks[self.job.rank % len(ranks)], self.shown(name), self.size(name), checksummed=self._checksummed
+        )
 
     def size(self, name: str) -> int:
         return self.pieces[self._choice(name)].files[name]
-
-    @property
-    def link(self) -> Link | None:
-        return self._link
 
     def _choice(self, name: str) -> int:
         if name not in self.copies:
@@ -140,7 +155,6 @@ class Pool:
 class _Pooled(Place):
     def __init__(self, pool: Pool, path: str) -> None:
         self._pool, self._path = pool, path
-        self._opened: tuple[Link | None, Place] | None = None
 
     def __str__(self) -> str:
         return self._pool.shown(self._path)
@@ -171,6 +185,4 @@ class _Pooled(Place):
         return self._pool.size(self._path)
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self._opened is None or self._opened[0] is not self._pool.link:
-            self._opened = self._pool.link, self._pool.open(self._path)
-        self._opened[1].read_into(offset, out)
+        self._pool.open(self._path).read_into(offset, out)

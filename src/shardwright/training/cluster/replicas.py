@@ -9,7 +9,6 @@ from pathlib import Path
 
 from shardwright.errors import OutputError
 from shardwright.runs import manifest
-from shardwright.runs.manifest import Entry
 from shardwright.storage.commit import staged, staged_locally
 from shardwright.storage.places import LocalPlace
 from shardwright.storage.sinks import writing
@@ -17,7 +16,7 @@ from shardwright.text import counted
 from shardwright.training import phases
 from shardwright.training.attachment import Committed
 from shardwright.training.channel import Channel
-from shardwright.training.cluster.link import Link, linked
+from shardwright.training.cluster.link import MESSAGE, Link, linked
 from shardwright.training.cluster.pieces import UNUSED
 from shardwright.training.cluster.proof import as_saved
 from shardwright.training.cluster.survey import kept_folder
@@ -41,16 +40,18 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
     mine = wanted[disks[here].index(job.rank) :: len(disks[here])]
     what = f"copying {save.path} to other nodes"
 
-    def fetch(link: Link, name: str, entry: Entry) -> None:
-        if manifest.mismatch(entry, LocalPlace(save.root / name)):  # small files are on every disk already
-            source = as_saved(link.place(entry.rank, name, entry.size), entry, save.manifest.chunk)
+    def fetch(link: Link) -> None:
+        for name, entry in ((name, files[name]) for name in mine):
+            if not manifest.mismatch(entry, LocalPlace(save.root / name)):  # small files are on every disk already
+                continue
+            source = as_saved(link.place(entry.rank, name, entry.size, checksummed=True), entry, save.manifest.chunk)
             whole = staged(save.root / name, folder=False, size=entry.size, force=True)
             with whole as staging, phases.phase(what, background=True) as phase:
-                run([Move(source, staging.sink())], progress=phase.progress)
+                run([Move(source, staging.sink())], progress=phase.progress, window=MESSAGE)
 
     offered = {name: LocalPlace(save.root / name) for name, entry in files.items() if entry.rank == job.rank}
     with linked(job, channel, offered) as link:
-        channel.together(lambda: [fetch(link, name, files[name]) for name in mine], what)
+        channel.together(lambda: fetch(link), what)
     names = [*files, f"{tag}/{manifest.NAME}"]
     if problem := next(filter(None, channel.run(lambda: _keep(save, names) if save.disks.keeper else "", what)), ""):
         risk = "A save that is replaced or rotated away is gone before the next one has its replicas."

@@ -20,7 +20,6 @@ from shardwright.training.resuming.module_state import fill_module
 from shardwright.training.resuming.own_file import OwnFile, own_file
 from shardwright.training.resuming.schedule import regrouped
 from shardwright.training.resuming.share import Share
-from shardwright.transfer.executor import run
 from shardwright.transfer.ledger import Ledger
 from shardwright.transfer.shared_checks import settle
 from shardwright.transfer.team import Team
@@ -39,7 +38,12 @@ def load_directly(engine: Any, pool: Pool, wanted: Wanted, fresh_state: bool) ->
     try:
         with phases.phase(what) as phase:
             alone = isinstance(share, OwnFile)
-            ledger = channel.together(lambda: run(filling.plan, progress=phase.progress, settle=alone), what)
+            ledger = channel.together(
+                lambda: pool.run(
+                    filling.plan, checksummed=share.model.file.checksummed, progress=phase.progress, settle=alone
+                ),
+                what,
+            )
         filling.plan.clear()
         _finish_checks(ledger, pool, alone, what)
     except DamagedError as error:
@@ -110,7 +114,7 @@ def _prepare(live: Live, share: Share, filling: Filling, wanted: Wanted) -> Call
 def _finish_checks(ledger: Ledger, pool: Pool, alone: bool, what: str) -> None:
     channel, job = pool.channel, pool.job
     if alone:
-        unchecked = channel.decide(ledger.unproven_files, lambda each: sorted(set().union(*each)), what)
+        unchecked = sorted({file for files in channel.run(ledger.unproven_files, what) for file in files})
     else:
         team = Team(job.rank, job.world_size, lambda value: channel.gather(value, what))
         with team.together():

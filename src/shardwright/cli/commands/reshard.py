@@ -1,0 +1,77 @@
+"""`shardwright reshard`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from shardwright.cli import options
+from shardwright.cli.output import Output, in_a_team, with_output
+from shardwright.cli.progress import showing_progress
+from shardwright.operations.reshard import ReshardResult, reshard
+from shardwright.text import counted, format_size
+
+_MOST_LISTED = 24
+
+
+@click.command("reshard")
+@options.checkpoint
+@click.argument("out", type=options.PATH)
+@click.option("--world-size", metavar="N", type=int, help="The new job's number of GPUs, on all nodes together.")
+@click.option("--stage", metavar="1|2|3", type=int, help="The new ZeRO stage. Default: the config's, else the old one.")
+@click.option(
+    "--config",
+    metavar="DS_CONFIG",
+    type=options.PATH,
+    help="The new job's DeepSpeed config: its stage, precision, sub_group_size, round robin and alignment.",
+)
+@click.option(
+    "--to",
+    type=click.Choice(["native", "dcp"]),
+    default="native",
+    help="DeepSpeed's own files (the default), or a PyTorch Distributed Checkpoint for FSDP.",
+)
+@options.tag
+@options.also
+@click.option("--dry-run", is_flag=True, help="Print the plan and the space that it needs, and write nothing.")
+@options.force
+@with_output
+@in_a_team
+def command(output: Output, **arguments: Any) -> None:
+    """Cut a checkpoint for another number of GPUs or another ZeRO stage, with its optimizer state.
+
+    CKPT is a run folder, a checkpoint folder or a shard. OUT becomes a folder that DeepSpeed, Trainer, Accelerate or
+    Lightning resumes from as it is.
+    """
+    start = time.monotonic()
+    with showing_progress("Resharding") as progress:
+        result = reshard(**arguments, progress=progress)
+    output.result(result, _lines(result, time.monotonic() - start))
+    for note in result.notes:
+        output.note(note)
+
+
+def _lines(result: ReshardResult, seconds: float) -> Iterator[str]:
+    old = f"ZeRO stage {result.source_stage}, {counted(result.source_world_size, 'rank')}, step {result.step}"
+    yield f"Read  {result.source} ({result.chosen}): {old}"
+    new = "PyTorch Distributed Checkpoint"
+    if result.stage and result.world_size:
+        new = f"ZeRO stage {result.stage}, {counted(result.world_size, 'rank')}, {result.dtype}"
+    size = f"{counted(len(result.files), 'file')}, {format_size(result.bytes)}"
+    if result.dry_run:
+        yield f"Would write {result.output}: {new}, {size} of disk space"
+        yield from (f"  {format_size(size):>9}  {name}" for name, size in list(result.files.items())[:_MOST_LISTED])
+        yield from [f"  and {len(result.files) - _MOST_LISTED:,} more"] * (len(result.files) > _MOST_LISTED)
+    else:
+        yield f"Wrote {result.output}: {new}, {size} in {seconds:.1f} s"
+    if result.samples is not None:
+        yield f"Samples consumed: {result.samples:,}"
+    if result.global_batch:
+        aim = "To keep the" if result.global_batch == result.source_batch else "For the nearest"
+        batch = f"micro-batch {result.micro_batch} per GPU, gradient accumulation {result.gradient_accumulation}"
+        yield f"{aim} global batch of {result.global_batch:,}: {batch}"
+    yield "The new job must have:"
+    yield from (f"  {setting}" for setting in result.keep)

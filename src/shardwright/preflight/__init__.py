@@ -1,0 +1,1 @@
+"""Looking at a job from outside: `doctor` before it starts, and `status` while it runs."""
