@@ -51,7 +51,9 @@ def plan_dcp(save: Save, contents: Contents, shown: object, world_size: int | No
         files = DcpFiles(state)
         batch = saved_batch(model, trainer_micro_batch(save.root))
     new_batch = advise(batch, world_size) if batch and world_size else None
-    notes = [*trained.notes, *filter(None, [batch and new_batch and consequences(batch, new_batch)])]
+    notes = list(trained.notes)
+    if batch and new_batch and (change := consequences(batch, new_batch)):
+        notes.append(change)
     if weights.frozen_saved is False or weights.missing:
         notes.append("The source lacks its frozen weights. Leave them out of the state dict that you load into.")
     if any(not group.settings.keys() - {"step"} for group in trained.groups):

@@ -64,7 +64,7 @@ class Configs:
         elif job and (flag := job.launch.argument("deepspeed")) and flag.value:
             reader = "Trainer"
         config = DeepSpeedConfig(file.values, file.source.path)
-        yield from self._check(Use(config, file, reader, job and job.launch, world), gpu)
+        yield from self._check(Use(config, file, reader, job.launch if job else None, world), gpu)
 
     def is_used(self, file: ConfigFile, jobs: list[Job]) -> bool:
         paths = [use.file.source.path for use in self.uses if use.file]

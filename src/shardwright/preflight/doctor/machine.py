@@ -42,7 +42,7 @@ class Gpu:
     memory: str | None = None
 
     def __str__(self) -> str:
-        capability = self.capability and f"compute capability {self.capability}"
+        capability = f"compute capability {self.capability}" if self.capability else None
         return ", ".join(filter(None, (self.name, self.memory, capability)))
 
     @property

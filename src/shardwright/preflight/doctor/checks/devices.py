@@ -58,8 +58,8 @@ def _deepspeed(job: Job, visible: list[str]) -> Iterator[Finding]:
     # SLURM may hide the other GPUs and number these from 0, so a name such as GPU-1f2e proves no clash.
     if taken and not set(taken) <= set(visible) and all(entry.isdigit() for entry in visible):
         cause = f"--{flag} makes deepspeed ignore CUDA_VISIBLE_DEVICES={listed}: it takes GPUs {','.join(taken)}"
-        include = f"localhost:{','.join(visible[: len(taken)])}" if len(taken) < len(visible) else None
-        changes = launch.setting(num_gpus=None, num_nodes=None, include=include)
+        fewer = f"localhost:{','.join(visible[: len(taken)])}" if len(taken) < len(visible) else None
+        changes = launch.setting(num_gpus=None, num_nodes=None, include=fewer)
         yield launch.finding("error", "visible-devices", cause, changes)
     elif job.chosen("exclude"):
         cause = f"--exclude makes deepspeed ignore CUDA_VISIBLE_DEVICES={listed}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shardwright.preflight.doctor.findings import Finding
 from shardwright.preflight.doctor.reading.job import Job
 from shardwright.preflight.doctor.reading.slurm import FIRST_NODE, NODE_RANK
-from shardwright.preflight.doctor.reading.words import Word, is_early, is_known, quote
+from shardwright.preflight.doctor.reading.words import is_early, is_known, quote
 from shardwright.text import counted
 
 _THIS_MACHINE = ("localhost", "127.0.0.1")
@@ -81,7 +81,7 @@ def _whole(job: Job, nodes: int, srun: str = "") -> str:
         if _needs_rank(job):
             values[launch.names("rank")] = NODE_RANK
             return launch.under_srun(launch.setting(**values), srun)
-    changes: dict[Word, str] = launch.setting(**values)
+    changes = launch.setting(**values)
     changes[launch.head[0]] = f"{srun} {changes.get(launch.head[0], launch.head[0].source)}".strip()
     return launch.rewrite(changes)
 

@@ -155,7 +155,7 @@ class Job:
             return number(self.settings.get("num_nodes")), None
         if not self.hostfile and self.chosen("exclude"):
             return 1, None
-        counts: dict[str, int | None] = dict(self.slots or {"localhost": gpus})
+        counts: dict[str, int | None] = dict(self.slots) if self.slots else {"localhost": gpus}
         if included := self.chosen("include"):
             counts = {host: len(set(slots)) or counts.get(host) for host, slots in included.items()}
         for host, slots in (self.chosen("exclude") or {}).items():
