@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardwright.errors import OutputError
-from shardwright.storage import disk
+from shardwright.storage import direct, disk
 
 
 class Sink:
@@ -55,16 +55,30 @@ class FileSink(Sink):
     def __init__(self, path: Path, shown: object) -> None:
         self._path, self._shown = path, shown
         self._descriptor = -1
+        self._direct: int | None = None
 
     def open(self, size: int) -> None:
         with writing(self._shown):
             self._descriptor = disk.create(self._path)
             disk.reserve(self._descriptor, size)
+            self._direct = direct.open_direct(self._path, size)
 
     def write(self, offset: int, data: memoryview) -> None:
         with writing(self._shown):
-            disk.write(self._descriptor, offset, data)
-            disk.start_writeback(self._descriptor, offset, len(data))
+            if not self._write_directly(offset, data):
+                disk.write(self._descriptor, offset, data)
+                disk.start_writeback(self._descriptor, offset, len(data))
+
+    def _write_directly(self, offset: int, data: memoryview) -> bool:
+        if self._direct is None or (offset | len(data)) % direct.ALIGNMENT:
+            return False
+        try:
+            disk.write(self._direct, offset, data)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # the memory is not aligned, or this disk takes no such writes
+                raise
+            return False
+        return True
 
     def close(self) -> None:
         with writing(self._shown):
@@ -76,9 +90,11 @@ class FileSink(Sink):
             self._release()
 
     def _release(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
+        descriptors, self._descriptor, self._direct = (self._descriptor, self._direct), -1, None
+        with contextlib.ExitStack() as stack:
+            for descriptor in descriptors:
+                if descriptor is not None and descriptor >= 0:
+                    stack.callback(os.close, descriptor)
 
 
 @contextlib.contextmanager
