@@ -30,6 +30,12 @@ _MORE_TEMPLATES = "additional_chat_templates"
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w*)[ \t]+import[ \t]+(\([^)]*\)|.*)", re.MULTILINE)
 
 
+def is_companion(name: str) -> bool:
+    """Whether a file of this name is a model's config, tokenizer or processor."""
+    fixed = (_CONFIG, "generation_config.json", _TEMPLATE)
+    return name in fixed or bool(_TOKENIZER.fullmatch(name) or _PROCESSOR.fullmatch(name))
+
+
 def read_config(folders: Sequence[Place]) -> dict[str, Any] | None:
     """The first transformers or diffusers config in `folders`."""
     return next(filter(None, map(_config_in, folders)), None)

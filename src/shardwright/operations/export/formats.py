@@ -25,6 +25,8 @@ from shardwright.transfer.casts import cast
 from shardwright.transfer.sources import Raw, Stored
 
 FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+#: Whoever types one of these expects a file, and would get a folder.
+OTHER_SUFFIXES = (".gguf", ".onnx", ".h5", ".npz", ".pkl", ".msgpack", ".safetensor", ".zip", ".tar", ".gz", ".tgz")
 OPTIMIZER_FILE = "optimizer.safetensors"
 
 

@@ -12,7 +12,7 @@ from shardwright.errors import UsageError
 from shardwright.operations.export import formats
 from shardwright.operations.export.plan import Plan, Request
 from shardwright.operations.export.selection import Patterns
-from shardwright.operations.protect import protect_checkpoints, protect_sources
+from shardwright.operations.protect import protect_checkpoints, protect_sources, protect_strangers
 from shardwright.storage.addresses import Target, target
 from shardwright.storage.commit import check_output
 from shardwright.tensors import PRECISIONS, DType, Source
@@ -80,6 +80,9 @@ def export(
     called with the bytes written and the bytes in all.
     """
     output = target(out)
+    if foreign := next(filter(output.name.lower().endswith, formats.OTHER_SUFFIXES), None):
+        advice = f"Give a name that ends in {', '.join(formats.FILE_SUFFIXES)}, or a plain one for a folder."
+        raise UsageError(f"an export cannot be a {foreign} file", file=output, advice=advice)
     request = Request(
         suffix=next(filter(output.name.lower().endswith, formats.FILE_SUFFIXES), None),
         precision=_precision(dtype),
@@ -112,6 +115,7 @@ def export(
             if state and state_file:
                 outputs[state_file] = state
         else:
+            protect_strangers(output, weights, checkpoint=False)
             outputs[output] = Folder.of(weights | ({formats.OPTIMIZER_FILE: state} if state else {}))
         selection = plan.selection
         written, unchecked = write_outputs(outputs, force=force, partial=selection.partial, progress=progress)
