@@ -140,6 +140,7 @@ class Relay:
                 client = self._server.accept()[0]
                 server = socket.create_connection((LOOPBACK, self._target))
                 for ends in ((client, server, "uploaded"), (server, client, "downloaded")):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small reply waits 40 ms
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink, counter):

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import shardwright
+from shardwright.storage import shell
+from shardwright.storage.addresses import locate
 from tests import servers
 from tests.cases import assert_identical, case, snapshot
 from tests.test_export_failures import flip_a_master, from_another_step
@@ -32,6 +34,7 @@ def relay(sshd, tmp_path, monkeypatch):
     relay = servers.Relay(port)
     ports = {"down": servers.free_port(), "flaky": relay.port, "*": port}
     monkeypatch.setenv("SHARDWRIGHT_SSH", servers.ssh_command(tmp_path, keys, ports))
+    monkeypatch.setattr(shell, "PAUSES", (0.0,))
     yield relay
     relay.close()
 
@@ -87,6 +90,52 @@ def test_an_unreachable_host(cli, tmp_path, relay):
     assert not list(tmp_path.glob("*out*"))
 
 
+def test_a_busy_server_and_a_configuration_made_for_logging_in(tmp_path, relay):
+    with (tmp_path / "ssh_config").open("a") as config:
+        config.write("\n  RemoteCommand tmux\n  RequestTTY force\n")
+    relay.cut_after, relay.cuts = 0, 1  # as sshd hangs up past MaxStartups
+    one, other = locate(f"flaky:{ZERO3.checkpoint}"), locate(f"flaky:{tmp_path}")
+    assert (one / "latest").read_bytes() == b"global_step3"
+    assert (relay.cuts, one.host) == (0, other.host)
+
+
+@pytest.fixture
+def far_side(tmp_path, monkeypatch):
+    """Every host is a shell here that greets its user, and has the programs that the test writes."""
+    (tmp_path / "bin").mkdir()
+
+    def program(name, script):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nPATH=${{PATH#*:}}\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    program("ssh", f"echo Welcome; echo 'Lmod: no such module' >&2; PATH={tmp_path}/bin:/usr/bin:/bin exec /bin/sh")
+    monkeypatch.setenv("SHARDWRIGHT_SSH", str(tmp_path / "bin/ssh"))
+    return program
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "cause"),
+    [
+        ("find", "echo 'find: -printf: unknown primary or operator' >&2; exit 1", "GNU find"),
+        ("find", """find "$@"; case $* in *mindepth*) echo "find: 'x': Stale file handle" >&2; esac""", "Stale"),
+        ("find", 'echo You have mail; find "$@"', "something else on the host"),
+        ("dd", "echo 'dd: error reading: Input/output error' >&2; exit 1", "cannot be read: dd: error"),
+        ("dd", 'echo; dd "$@"', "something else on the host"),
+    ],
+    ids=["BSD", "half a listing", "noise in a listing", "bad disk", "noise in data"],
+)
+def test_trouble_on_the_far_side_is_named(cli, tmp_path, far_side, name, script, cause):
+    assert (locate(f"a:{ZERO3.checkpoint}") / "latest").read_bytes() == b"global_step3"
+    far_side(name, script)
+    assert cause in cli("gather", f"b:{ZERO3.checkpoint}", tmp_path / "out", status=1).stderr
+
+
+def test_gathering_in_place_would_replace_this_nodes_pieces(cli, tmp_path, far_side, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "here")
+    root = ZERO3.copy_to(tmp_path / "run")
+    assert "is a source" in cli("gather", "--slurm", root, root, "--force", status=1).stderr
+
+
 def test_missing_ranks_are_named(cli, tmp_path):
     nodes = scatter(ZERO3.checkpoint, tmp_path, 3)
     assert "ranks 1-2" in cli("gather", nodes[0], tmp_path / "out", status=1).stderr
@@ -134,11 +183,12 @@ def test_a_cut_transfer_is_taken_up_again(cli, tmp_path, relay):
 
 
 def test_a_remote_file_that_changes_is_noticed(tmp_path, relay):
-    root = ZERO3.copy_to(tmp_path / "run")
-    checkpoint = shardwright.open_checkpoint(f"a:{root}")
-    (root / RANK_1).write_bytes(b"")
+    (tmp_path / "file").write_bytes(bytes(100_000))
+    place = locate(f"a:{tmp_path}/file")
+    assert place.read(0, 10) == bytes(10)
+    (tmp_path / "file").write_bytes(b"")
     with pytest.raises(shardwright.DamagedError, match="changed while"):
-        checkpoint.weights["embed.weight"].numpy()
+        place.read(50_000, 10)
 
 
 def test_force_never_replaces_a_source(cli, tmp_path):

@@ -101,14 +101,29 @@ def test_a_link_that_drops_once_is_retried_and_one_that_stays_down_leaves_nothin
     assert_identical(load(written["model.safetensors"]), weights)
 
 
-def test_a_small_file(bucket):
+def test_a_small_file_outlives_a_failure_to_replace_it(bucket, monkeypatch):
     write_file(target(f"{bucket.url}/a/latest"), b"tag")
+    monkeypatch.setattr("s3fs.S3File.commit", lambda self: 1 / 0)
+    with pytest.raises(shardwright.ShardwrightError):
+        write_file(target(f"{bucket.url}/a/latest"), b"next")
     assert bucket.contents() == {"a/latest": b"tag"}
 
 
+def test_a_folder_made_in_the_console_is_empty(cli, bucket):
+    bucket.fs.call_s3("put_object", Bucket=bucket.url.removeprefix("s3://"), Key="out/")
+    cli("export", ZERO3.checkpoint, f"{bucket.url}/out")
+    assert_identical(load(bucket.fs.cat_file(f"{bucket.url}/out/model.safetensors")), ZERO3.weights())
+
+
 def test_a_listing_of_several_pages(bucket):
-    bucket.fs.pipe({f"{bucket.url}/many/{number:04}": b"" for number in range(1003)})
-    assert len(locate(f"{bucket.url}/many").iterdir()) == 1003
+    bucket.fs.pipe({f"{bucket.url}/many/{number}": b"" for number in range(7)})
+    place, pages = locate(f"{bucket.url}/many"), []
+
+    def three_at_a_time(params, **_):
+        pages.append(params.setdefault("MaxKeys", 3))
+
+    place.fs.s3.meta.events.register("before-parameter-build.s3.ListObjectsV2", three_at_a_time)
+    assert (len(place.iterdir()), len(pages)) == (7, 3)
 
 
 @pytest.mark.parametrize("size", [0, 10**9, 80 * 10**9, 5 * 2**40])

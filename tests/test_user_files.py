@@ -130,6 +130,8 @@ def test_a_bad_hostfile_is_refused(tmp_path, line):
 
 def test_slurm_node_lists():
     assert slurm_hosts({}) == []
+    parts = {"SLURM_JOB_NODELIST": "a", "SLURM_JOB_NODELIST_HET_GROUP_0": "a", "SLURM_JOB_NODELIST_HET_GROUP_1": "b"}
+    assert slurm_hosts(parts) == ["a", "b"]
     assert slurm_hosts({"SLURM_JOB_NODELIST": "node[01-03,7],gpu-a"}) == [
         "node01",
         "node02",

@@ -92,10 +92,10 @@ def hostfile_entries(source: UserText) -> list[Entry]:
 
 def slurm_hosts(environ: Mapping[str, str] = os.environ) -> list[str]:
     """The nodes of the current SLURM allocation, in order, or none outside one."""
-    for variable in ("SLURM_JOB_NODELIST", "SLURM_NODELIST"):
-        if nodes := environ.get(variable, "").strip():
-            return expand_hosts(nodes, variable)
-    return []
+    variables = [name for name in ("SLURM_JOB_NODELIST", "SLURM_NODELIST") if environ.get(name, "").strip()][:1]
+    # In a heterogeneous job, that is only the first component.
+    variables += sorted(name for name in environ if name.startswith("SLURM_JOB_NODELIST_HET_GROUP_"))
+    return list(dict.fromkeys(host for name in variables for host in expand_hosts(environ[name], name)))
 
 
 def expand_hosts(nodes: str, origin: str = "the node list") -> list[str]:

@@ -6,19 +6,17 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Union
 
-from shardwright.errors import NotFoundError, UsageError
+from shardwright.errors import UsageError
+from shardwright.storage.objects import ObjectPlace
 from shardwright.storage.places import LocalPlace, Place
-
-if TYPE_CHECKING:
-    from shardwright.storage.objects import ObjectPlace
 
 Where = str | os.PathLike[str] | Place
 #: Where an output can go.
-Target = Union[Path, "ObjectPlace"]
+Target = Path | ObjectPlace
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]*://")
+_ON_A_HOST = re.compile(r"[^/:]+:(~|/(?!/))|[^/:]+@[^/:]+:")  # a new name may have a colon, as in 10:30
 
 
 def locate(where: Where, also: Where | Sequence[Where] = ()) -> Place:
@@ -36,26 +34,28 @@ def target(out: str | os.PathLike[str] | Target) -> Target:
     """The place to write."""
     if not isinstance(out, str | os.PathLike):
         return out
-    if isinstance(out, str) and re.match(r"[^/:]+:(~|/(?!/))", out) and not os.path.lexists(out.partition("/")[0]):
+    if out == "-":
+        raise UsageError("an output cannot go to stdout", advice="Name a file or a folder.")
+    if isinstance(out, str) and _ON_A_HOST.match(out) and not os.path.lexists(out.partition("/")[0]):
         advice = "Run the command on that host, or write to a local folder or an object store."
         raise UsageError("an output cannot be written over ssh", file=out, advice=advice)
-    return _object(out) if isinstance(out, str) and _is_url(out) else _local(out)
+    return ObjectPlace(out) if isinstance(out, str) and _is_url(out) else _local(out)
 
 
 def _place(where: Where) -> Place:
     if isinstance(where, Place):
         return where
     if isinstance(where, str) and _is_url(where):
-        return _object(where)
+        return ObjectPlace(where)
     if isinstance(where, str) and ":" in where.partition("/")[0] and not os.path.lexists(where.partition("/")[0]):
-        from shardwright.storage.shell import HOST, Host
+        from shardwright.storage.shell import HOST, host_named
         from shardwright.storage.ssh import SshPlace
 
         remote = re.fullmatch(f"({HOST}):(.*)", where, re.ASCII | re.DOTALL) or re.fullmatch(
             "(.*?):(.*)", where, re.DOTALL
         )
         assert remote is not None
-        return SshPlace(Host(remote[1]), remote[2])
+        return SshPlace(host_named(remote[1]), remote[2])
     return LocalPlace(_local(where))
 
 
@@ -64,13 +64,9 @@ def _is_url(text: str) -> bool:
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):  # to pathlib it would be the current folder
+        raise UsageError("a path is empty", advice="Check that the variable which should hold it is set.")
     return Path(os.path.expanduser(os.fspath(path).removeprefix("file://")))
-
-
-def _object(url: str) -> ObjectPlace:
-    from shardwright.storage.objects import ObjectPlace
-
-    return ObjectPlace(url)
 
 
 def _folder(place: Place) -> Place:
@@ -78,4 +74,4 @@ def _folder(place: Place) -> Place:
         return place
     if place.is_file():
         return place.parent
-    raise NotFoundError("does not exist", file=place, advice="Check the path.")
+    raise place.not_found()

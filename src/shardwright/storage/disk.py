@@ -11,27 +11,50 @@ import shutil
 import sys
 from pathlib import Path
 
-# How a filesystem says that it has no such operation. Network and FUSE mounts differ in their choice.
-_ABSENT = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+# How a filesystem says that it has no such operation. 524 is the kernel's own ENOTSUPP, which NFS and Lustre let out.
+_ABSENT = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524}
+_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOENT, errno.ESTALE}
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE, _SYNC_FILE_RANGE_WRITE = -100, 2, 2
 
 
 def _linux_call(name: str, *arguments: object) -> bool:
-    """Call what the `os` module lacks. False where this system or filesystem lacks it too."""
+    """Call what the `os` module lacks. False where the system, the filesystem or a sandbox declines."""
     function = getattr(_LIBC, name, None)
     if function is None:
         return False
     if function(*arguments) == 0:
         return True
     code = ctypes.get_errno()
-    if code in _ABSENT or code == errno.EINTR:
-        return False
-    raise OSError(code, os.strerror(code))
+    if code in _FAULTS:
+        raise OSError(code, os.strerror(code))
+    return False
 
 
 def make_folder(path: Path) -> None:
     os.mkdir(path)
+
+
+def copy_access(old: Path, new: Path) -> None:
+    """Give a folder the group, mode, ACLs and striping of the one that it will replace, as far as that is allowed."""
+    with contextlib.suppress(OSError):
+        os.chown(new, -1, old.stat().st_gid)
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+
+
+def renames_folders(unused: Path, also_unused: Path) -> bool:
+    """Try it, with two names that are free. Buckets that are mounted as disks often cannot."""
+    os.mkdir(unused)
+    try:
+        os.rename(unused, also_unused)
+    except OSError as error:
+        return error.errno not in _ABSENT | {errno.EPERM, errno.EXDEV, errno.EMFILE}
+    finally:
+        for path in (unused, also_unused):
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+    return True
 
 
 def create(path: Path) -> int:
@@ -61,7 +84,11 @@ def sync(descriptor: int) -> None:
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
-    os.fsync(descriptor)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _ABSENT:  # with no sync to be had, closing the file is all there is
+            raise
 
 
 def sync_file(path: Path) -> None:
@@ -87,7 +114,15 @@ def sync_folder(path: Path) -> None:
 
 
 def rename(old: Path, new: Path) -> None:
-    os.replace(old, new)
+    moved = os.lstat(old)
+    try:
+        os.replace(old, new)
+    except OSError:
+        # When a reply is lost NFS asks again, and reports that the second request found nothing to rename.
+        with contextlib.suppress(OSError):
+            if not os.path.lexists(old) and os.path.samestat(moved, os.lstat(new)):
+                return
+        raise
 
 
 def exchange(first: Path, second: Path) -> bool:
@@ -96,9 +131,10 @@ def exchange(first: Path, second: Path) -> bool:
 
 
 def remove(path: Path) -> None:
-    """Delete a file, a link or a whole folder, if it is there."""
+    """Delete a file, a link or a whole folder, if it is there. What can go has gone even if this raises."""
     with contextlib.suppress(FileNotFoundError):
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
+            shutil.rmtree(path, ignore_errors=True)
+            shutil.rmtree(path)  # finds nothing, or says why something stayed
         else:
             path.unlink()

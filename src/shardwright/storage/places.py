@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import stat
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.errors import DamagedError, NotFoundError, ShardwrightError, UnsupportedError
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 #: The most that `read_bytes` takes into memory unless told otherwise.
 SMALL_FILE = 256 << 20
+
+# A path that leads to nothing we could use. Any other failure is the disk's, and must not pass for an absent file.
+_LEADS_NOWHERE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM}
+
+T = TypeVar("T")
 
 
 class Place(ABC):
@@ -56,6 +63,10 @@ class Place(ABC):
     def layers(self) -> list[Place]:
         """The places that this one is made of: itself, unless it is an overlay."""
         return [self]
+
+    def not_found(self) -> ShardwrightError:
+        """The error for a path from the user that is neither a file nor a folder."""
+        return NotFoundError("does not exist", file=self, advice="Check the path.")
 
     def read(self, offset: int, size: int) -> bytes:
         buffer = bytearray(size)
@@ -115,46 +126,70 @@ class LocalPlace(Place):
         return LocalPlace(self._named().parent)
 
     def _named(self) -> Path:
-        return self.path.resolve() if self.path.name in ("", "..") else self.path
+        return self._call(self.path.resolve) if self.path.name in ("", "..") else self.path
 
     def __truediv__(self, name: str) -> LocalPlace:
         return LocalPlace(self.path / name)
 
     def is_dir(self) -> bool:
-        return os.path.isdir(self._text)
+        return stat.S_ISDIR(self._mode())
 
     def is_file(self) -> bool:
-        return os.path.isfile(self._text)
+        return stat.S_ISREG(self._mode())
+
+    def _mode(self) -> int:
+        def look() -> int:
+            try:
+                return os.stat(self._text).st_mode
+            except ValueError:  # a null byte
+                return 0
+            except OSError as error:
+                if error.errno in _LEADS_NOWHERE:
+                    return 0
+                raise
+
+        return self._call(look)
+
+    def not_found(self) -> ShardwrightError:
+        try:
+            os.stat(self._text)
+        except PermissionError as error:
+            return self._failure(error)
+        except (OSError, ValueError):
+            dead = os.path.islink(self._text)
+            cause = f"is a link to {os.readlink(self._text)}, which does not exist" if dead else "does not exist"
+        else:
+            cause = "is neither a file nor a folder"
+        return NotFoundError(cause, file=self, advice="Check the path.")
 
     def iterdir(self) -> list[Place]:
-        try:
-            return [self / name for name in sorted(os.listdir(self._text))]
-        except OSError as error:
-            raise self._failure(error) from error
+        return [self / name for name in sorted(self._call(lambda: os.listdir(self._text)))]
 
     def size(self) -> int:
-        try:
-            status = os.stat(self._text)
-        except OSError as error:
-            raise self._failure(error) from error
-        self._check(status)
-        return status.st_size
+        """NFS answers `stat` from a cache that can be a minute old, and asks the server when a file is opened."""
+        return self._call(lambda: self._read(0, memoryview(b""))[0])
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def _read(self, offset: int, out: memoryview) -> tuple[int, int]:
+        """Returns the file's size, and how much of `out` was filled."""
         try:
             descriptor = os.open(self._text, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not hold us up
-            try:
-                while out and (count := os.preadv(descriptor, [out], offset)):
-                    out, offset = out[count:], offset + count
-                self._check(os.fstat(descriptor))
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise self._failure(error) from error
-        if out:
+        except PermissionError:
+            if out:
+                raise
+            return self._checked_size(os.stat(self._text)), 0
+        try:
+            done = 0
+            while done < len(out) and (count := os.preadv(descriptor, [out[done:]], offset + done)):
+                done += count
+            return self._checked_size(os.fstat(descriptor)), done
+        finally:
+            os.close(descriptor)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if self._call(lambda: self._read(offset, out)[1]) < len(out):
             raise DamagedError(f"is cut short: it ends before byte {offset + len(out):,}", file=self, code="file-cut")
 
-    def _check(self, status: os.stat_result) -> None:
+    def _checked_size(self, status: os.stat_result) -> int:
         if not stat.S_ISREG(status.st_mode):
             raise DamagedError("is not a regular file", file=self, code="not-a-file")
         now = (status.st_size, status.st_mtime_ns)
@@ -163,6 +198,19 @@ class LocalPlace(Place):
         elif self._seen != now:
             advice = "Wait until the job or the copy has finished with it, then try again."
             raise DamagedError("changed while it was being read", file=self, advice=advice, code="file-changed")
+        return status.st_size
+
+    def _call(self, request: Callable[[], T]) -> T:
+        """A handle that NFS has declared stale is worth one more try, which looks the name up afresh."""
+        try:
+            try:
+                return request()
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                return request()
+        except OSError as error:
+            raise self._failure(error) from error
 
     def _failure(self, error: OSError) -> ShardwrightError:
         if isinstance(error, FileNotFoundError):

@@ -91,16 +91,15 @@ class RemotePlace(Place):
             return
         if stop > self.size():
             raise DamagedError(f"is cut short: it ends before byte {stop:,}", file=self, code="file-cut")
-        if len(out) > _AHEAD // 2 or self.size() <= len(out):
+        if len(out) > _AHEAD // 2:
             self._fetch(offset, out)
             return
         start, data = self._recent
         if not start <= offset <= stop <= start + len(data):
-            # Less in a small file, so that reading ahead never adds much to what is fetched.
-            ahead = max(len(out), min(_AHEAD, self.size() // 256))
-            buffer = bytearray(min(ahead, self.size() - offset))
-            self._fetch(offset, memoryview(buffer))
-            start, data = self._recent = (offset, bytes(buffer))
+            start = max(0, min(offset, self.size() - _AHEAD))  # a zip is read from its end backwards
+            buffer = bytearray(min(_AHEAD, self.size()))
+            self._fetch(start, memoryview(buffer))
+            start, data = self._recent = (start, bytes(buffer))
         out[:] = data[offset - start : stop - start]
 
     def _changed(self) -> DamagedError:

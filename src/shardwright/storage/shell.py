@@ -6,7 +6,6 @@ input, so the user's login shell never sees a path.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import fcntl
 import functools
@@ -17,14 +16,23 @@ import shlex
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+import weakref
 
 from shardwright.errors import ShardwrightError, UsageError
 
 HOST = r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|\[[0-9a-fA-F:.]+\])"
 SILENCE = 120.0  # seconds without a byte, after which a host counts as gone
 _MOST_SHELLS = 2  # on one host: each costs a login, and one keeps the link busy while the other waits
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=10", "ServerAliveCountMax=3")
+_LOGINS = threading.Semaphore(8)  # at once: all may pass one jump host, whose sshd drops some beyond 10 by default
+#: Seconds before each further try, after a server has hung up on a login.
+PAUSES = (1.0, 4.0)
+_HUNG_UP = re.compile(r"exchange_identification|Connection (closed|reset) by|Exceeded MaxStartups")
+_OPTIONS = (
+    *("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=10", "ServerAliveCountMax=3"),
+    # An open master connection is still used. As a master, ours would take other sessions with it when it ends.
+    *("ControlMaster=no", "ClearAllForwardings=yes", "ForwardX11=no"),
+)
 _MOST_REPLY = 256 << 20
 
 
@@ -37,13 +45,14 @@ class Shell:
 
     def __init__(self, host: str, command: list[str]) -> None:
         self._host, self._mark = host, os.urandom(12).hex()
-        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the connection)
         try:
+            self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the connection)
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._complaints, bufsize=0
             )
         except OSError as error:
-            advice = "Install OpenSSH's client, or name another in SHARDWRIGHT_SSH."
+            absent = isinstance(error, FileNotFoundError | PermissionError)
+            advice = "Install OpenSSH's client, or name another in SHARDWRIGHT_SSH." if absent else "See `ulimit -a`."
             raise LinkError(f"{command[0]} cannot be started: {error.strerror}", advice=advice) from error
         assert self._process.stdin is not None
         assert self._process.stdout is not None
@@ -53,7 +62,7 @@ class Shell:
         with contextlib.suppress(OSError, AttributeError):
             fcntl.fcntl(self._out, fcntl.F_SETPIPE_SZ, 1 << 20)
         self._failure = "cannot be reached"
-        self.ask("export LC_ALL=C")
+        self.ask("export LC_ALL=C")  # its reply takes away whatever the login printed
         self._failure = "the connection was lost"
 
     def ask(self, script: str, out: memoryview | None = None) -> bytes:
@@ -89,6 +98,8 @@ class Shell:
         self.close()
         advice = f"Check that `ssh {shlex.quote(self._host)}` logs in without a prompt, then try again."
         cause = f"{self._failure}: {reason or (said[-1].strip() if said else 'ssh ended')}"
+        if "resolve hostname" in cause:
+            advice = "Check the name. A path with a colon is taken for host:path, unless it exists here."
         return LinkError(cause, file=self._host, advice=advice)
 
     def close(self) -> None:
@@ -102,45 +113,80 @@ class Shell:
 class Host:
     """Lends shells to threads, connecting only when all are busy."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, ssh: str) -> None:
         if not re.fullmatch(HOST, name, re.ASCII):
             raise UsageError(f"{name!r} is not a host name", advice="Write it as host or user@host.")
-        self.name = name
+        self.name, self._ssh = name, ssh
         self._idle: list[Shell] = []
         self._room = threading.Semaphore(_MOST_SHELLS)
-        atexit.register(self.close)
+        weakref.finalize(self, _close_all, self._idle)
 
-    @contextlib.contextmanager
-    def shell(self) -> Iterator[Shell]:
+    def ask(self, script: str, out: memoryview | None = None) -> bytes:
+        """As `Shell.ask`, once more if the link drops. So `script` must be safe to repeat."""
         with self._room:
             try:
                 shell = self._idle.pop()
             except IndexError:
-                shell = Shell(self.name, self._command)
+                shell = self._log_in()
             try:
-                yield shell
-            except BaseException:
-                shell.close()  # half a reply may be on its way
-                raise
-            self._idle.append(shell)
+                return self._ask(shell, script, out)
+            except LinkError:
+                return self._ask(self._log_in(), script, out)
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+    def _ask(self, shell: Shell, script: str, out: memoryview | None) -> bytes:
+        try:
+            reply = shell.ask(script, out)
+        except BaseException:
+            shell.close()  # half a reply may be on its way
+            raise
+        self._idle.append(shell)
+        return reply
+
+    def _log_in(self) -> Shell:
+        pauses = list(PAUSES)
+        while True:
+            try:
+                with _LOGINS:
+                    return Shell(self.name, self._command)
+            except LinkError as error:
+                if not pauses or not _HUNG_UP.search(error.cause):
+                    raise
+            time.sleep(pauses.pop(0))
 
     @functools.cached_property
     def _command(self) -> list[str]:
-        ssh = shlex.split(os.environ.get("SHARDWRIGHT_SSH") or "ssh")
+        try:
+            ssh = shlex.split(self._ssh)
+        except ValueError as error:
+            raise UsageError(f"SHARDWRIGHT_SSH is not a command: {error}", advice="Check its quotes.") from None
         ssh += ["-T", *(word for option in _OPTIONS for word in ("-o", option))]
         target = ["--", self.name.replace("[", "").replace("]", "")]
-        return [*ssh, *_fastest_ciphers([*ssh, "-G", *target]), *target, "sh"]
+        return [*ssh, *_overrides([*ssh, "-G", *target]), *target, "sh"]
 
 
-def _fastest_ciphers(ask_for_settings: list[str]) -> list[str]:
-    """The ciphers that the user's configuration allows, with those that processors do in hardware first."""
+_HOSTS: weakref.WeakValueDictionary[tuple[str, str], Host] = weakref.WeakValueDictionary()
+
+
+def host_named(name: str) -> Host:
+    """All paths on a host share its connections, which end when the last of them is dropped."""
+    ssh = os.environ.get("SHARDWRIGHT_SSH", "").strip() or "ssh"
+    return _HOSTS.setdefault((name, ssh), Host(name, ssh))
+
+
+def _close_all(shells: list[Shell]) -> None:
+    while shells:
+        shells.pop().close()
+
+
+def _overrides(ask_for_settings: list[str]) -> list[str]:
+    """Options that depend on the user's settings. Of their ciphers, those that processors do in hardware go first."""
     try:
         settings = subprocess.run(ask_for_settings, stdin=subprocess.DEVNULL, capture_output=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired):
         return []
-    allowed = re.search(rb"^ciphers ([\w@.,-]+)$", settings, re.MULTILINE)
-    return ["-c", ",".join(sorted(allowed[1].decode().split(","), key=lambda c: "gcm" not in c))] if allowed else []
+    options = []
+    if allowed := re.search(rb"^ciphers ([\w@.,-]+)$", settings, re.MULTILINE):
+        options += ["-c", ",".join(sorted(allowed[1].decode().split(","), key=lambda c: "gcm" not in c))]
+    if re.search(rb"^remotecommand ", settings, re.MULTILINE):  # an ssh before 7.6 would reject the option
+        options += ["-o", "RemoteCommand=none"]
+    return options

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 import shlex
 
 from shardwright.errors import ShardwrightError
@@ -11,6 +12,9 @@ from shardwright.storage.remote import Entry, RemotePlace
 from shardwright.storage.shell import Host, LinkError
 
 _DESCRIBE = r"-printf '%y %s %T@ %f\0'"
+_RECORD = re.compile(r"(\w) (\d+) (\S+) (.*)", re.DOTALL)
+# An entry that has just gone, or a link that leads nowhere. After any other complaint, a listing may lack something.
+_HARMLESS = re.compile(r"(No such file or directory|Not a directory|symbolic links)$|loop detected")
 
 
 class SshPlace(RemotePlace):
@@ -30,39 +34,49 @@ class SshPlace(RemotePlace):
         return shlex.quote(posixpath.join(".", self.path).replace("\0", "?"))
 
     def _stat(self) -> Entry | None:
-        found = self._find(f"[ ! -e {self._quoted} ] || find -L {self._quoted} -maxdepth 0 {_DESCRIBE}")
-        return next(iter(found.values()), None)
+        return next(iter(self._find("-maxdepth 0").values()), None)
 
     def _list(self) -> dict[str, Entry | None]:
-        return self._find(f"find -L {self._quoted} -mindepth 1 -maxdepth 1 {_DESCRIBE}")
+        return self._find("-mindepth 1 -maxdepth 1")
 
-    def _find(self, script: str) -> dict[str, Entry | None]:
-        with self.host.shell() as shell:
-            *records, complaint = shell.ask(f'{{ why=$({{ {script}; }} 2>&1 >&3); }} 3>&1; printf %s "$why"').split(
-                b"\0"
-            )
-        if complaint and not records:
-            cause = f"cannot be read: {complaint.decode(errors='replace').splitlines()[0]}"
-            advice = "Check its permissions, and that the host has GNU find and dd."
-            raise ShardwrightError(cause, file=self, advice=advice, code="unreadable")
-        fields = (os.fsdecode(record).split(" ", 3) for record in records)
-        return {
-            name: Entry(kind == "d", int(size), time) if kind in "df" else None for kind, size, time, name in fields
-        }
+    def _find(self, depth: str) -> dict[str, Entry | None]:
+        find = f"find -L {self._quoted} {depth} {_DESCRIBE}"
+        reply = self.host.ask(f'{{ why=$({find} 2>&1 >&3); }} 3>&1; printf %s "$why"')
+        *records, complaints = os.fsdecode(reply).split("\0")
+        for complaint in complaints.splitlines():
+            # Among entries that were listed, it is a link into somebody else's folder.
+            if not _HARMLESS.search(complaint) and not (records and complaint.endswith("Permission denied")):
+                raise self._unreadable(complaint)
+        entries: dict[str, Entry | None] = {}
+        for record in records:
+            if not (fields := _RECORD.fullmatch(record)):
+                raise self._interrupted()
+            kind, size, time, name = fields.groups()
+            entries[name] = Entry(kind == "d", int(size), time) if kind in "df" else None
+        return entries
 
     def _fetch(self, offset: int, out: memoryview) -> None:
         """A reply that falls short would leave us waiting, so the shell exits unless the file is as it was."""
         assert self.entry is not None
-        copy = f"dd if={self._quoted} bs=256K skip={offset} count={len(out)} iflag=skip_bytes,count_bytes status=none"
+        flags = "iflag=skip_bytes,count_bytes,fullblock status=none"  # without fullblock, a short read costs a block
+        copy = f"dd if={self._quoted} bs=256K skip={offset} count={len(out)} {flags}"
         expected = shlex.quote(f"{self.entry.size} {self.entry.version}")
         same = f"[ \"$(find -L {self._quoted} -maxdepth 0 -printf '%s %T@')\" = {expected} ]"
-        for last in (False, True):
-            try:
-                with self.host.shell() as shell:
-                    shell.ask(f"{copy} && {same} || exit", out)
-                return
-            except LinkError:
-                if self._stat() != self.entry:  # raises if the host is gone
-                    raise self._changed() from None
-                if last:
-                    raise
+        try:
+            extra = self.host.ask(f"{copy} && {same} || exit", out)
+        except LinkError as error:
+            if self._stat() != self.entry:  # raises if the host is gone
+                raise self._changed() from None
+            if complaint := re.search(r"\bdd: .*", error.cause):
+                raise self._unreadable(complaint[0]) from None
+            raise
+        if extra:
+            raise self._interrupted()
+
+    def _unreadable(self, complaint: str) -> ShardwrightError:
+        advice = "Check its permissions, and that the host has GNU find and dd."
+        return ShardwrightError(f"cannot be read: {complaint}", file=self, advice=advice, code="unreadable")
+
+    def _interrupted(self) -> ShardwrightError:
+        advice = "Keep the host's start-up files from leaving anything running that prints."
+        return LinkError("something else on the host wrote into the reply", file=self, advice=advice)

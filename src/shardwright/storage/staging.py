@@ -45,6 +45,11 @@ class Staging(ABC):
         return str(relative)
 
 
+def wrong_kind(output: object, folder: bool) -> OutputError:
+    kinds = "a file, and the output is a folder" if folder else "a folder, and the output is a file"
+    return OutputError(f"is {kinds}", file=output, advice="Choose another name.")
+
+
 def already_exists(output: object) -> OutputError:
     advice = "Choose another name, or replace it with --force."
     return OutputError("already exists", file=output, advice=advice, code="output-exists")

@@ -9,7 +9,7 @@ from typing import Any
 from shardwright.errors import OutputError
 from shardwright.storage.objects import ObjectPlace
 from shardwright.storage.sinks import Sink
-from shardwright.storage.staging import Staging, already_exists, is_marker
+from shardwright.storage.staging import Staging, already_exists, is_marker, wrong_kind
 
 _LEAST_PART, _MOST_PARTS = 8 << 20, 9_000  # S3 takes parts from 5 MiB, and 10,000 of them
 
@@ -58,6 +58,8 @@ class ObjectStaging(Staging):
     def __init__(self, output: ObjectPlace, old: list[str]) -> None:
         self._output, self._old = output, old
         self._uploads: list[_Upload] = []
+        # One object is replaced in one step. Whichever of the two is there after a failure, it is whole.
+        self._replaced_file = output.path if output.path in old else None
 
     @property
     def ticket(self) -> str:
@@ -90,7 +92,8 @@ class ObjectStaging(Staging):
         for upload in self._uploads:
             upload.abort()
         with contextlib.suppress(Exception):
-            self._remove([upload.place.path for upload in reversed(self._uploads) if upload.committed])
+            paths = [upload.place.path for upload in reversed(self._uploads) if upload.committed]
+            self._remove([path for path in paths if path != self._replaced_file])
 
     def _remove(self, paths: list[str]) -> None:
         for path in paths:  # one by one, because `rm` would take brackets in a name for a pattern
@@ -101,10 +104,10 @@ def check_upload(output: ObjectPlace, *, folder: bool, force: bool) -> list[str]
     """Refuse an output that cannot work. Returns the paths of the objects that it would replace."""
     if "/" not in output.path.strip("/"):
         raise OutputError("is a whole bucket", file=output, advice="Name a folder or a file inside it.")
-    old: list[str] = output.call(lambda: output.fs.find(output.path), absent=list)
+    found: list[str] = output.call(lambda: output.fs.find(output.path), absent=list)
+    old = [path for path in found if not path.endswith("/")]  # consoles and mounts mark a folder with such an object
     if old and (old == [output.path]) == folder:
-        kinds = "a file, and the output is a folder" if folder else "a folder, and the output is a file"
-        raise OutputError(f"is {kinds}", file=output, advice="Choose another name.")
+        raise wrong_kind(output, folder)
     if old and not force:
         raise already_exists(output)
     return old

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwright.errors import DamagedError, NotFoundError, ShardwrightError, UsageError
+from shardwright.errors import DamagedError, ShardwrightError, UsageError
 from shardwright.layouts.files import is_shard_name
 from shardwright.operations.gather.copies import Copy
 from shardwright.operations.gather.pieces import find_pieces
-from shardwright.operations.protect import protect_sources
+from shardwright.operations.protect import protect_runs, protect_sources, protect_strangers
 from shardwright.runs.hostfile import read_hostfile, slurm_hosts
 from shardwright.runs.saves import Save
 from shardwright.storage import disk
@@ -19,7 +19,7 @@ from shardwright.storage.addresses import locate, target
 from shardwright.storage.commit import check_output, staged_locally
 from shardwright.storage.overlay import in_parallel
 from shardwright.storage.places import LocalPlace, Place
-from shardwright.storage.shell import Host
+from shardwright.storage.shell import host_named
 from shardwright.storage.sinks import Sink, writing
 from shardwright.storage.ssh import SshPlace
 from shardwright.storage.staging import Staging
@@ -69,13 +69,15 @@ def gather(
     """
     output = target(out)
     check_output(output, folder=True, force=force)
-    given = [sources] if isinstance(sources, str | os.PathLike) else sources
-    places, notes = _reach(list(map(locate, given)), _hosts(hostfile, slurm))
+    given = list(map(locate, [sources] if isinstance(sources, str | os.PathLike) else sources))
+    places, notes = _reach(given, _hosts(hostfile, slurm))
     pieces = find_pieces(places, tag)
     copies, latest = pieces.copies, Raw(pieces.tag.encode("utf-8", "surrogateescape"))
     folders = {str(copy.place.parent): copy.place.parent for copy in copies.values() if is_shard_name(copy.place.name)}
     for folder in folders.values():
-        protect_sources(output, Save.at(folder), places)
+        protect_sources(output, Save.at(folder), [*places, *given])  # one of the hosts may be this one
+    protect_runs(output)
+    protect_strangers(output, copies, checkpoint=True)
 
     reused = 0
     while True:
@@ -121,7 +123,7 @@ def _reach(given: list[Place], names: list[str]) -> tuple[list[Place], list[str]
     """The sources that exist. One of many hosts may be a newcomer that holds nothing."""
     if not given:
         raise UsageError("there is no source", advice="Name the folders that hold the pieces, then the output.")
-    hosts = list(map(Host, names))
+    hosts = list(map(host_named, names))
     named = [place for place in given if not (hosts and isinstance(place, LocalPlace))]
     spread: list[Place] = [
         SshPlace(host, os.path.abspath(place.path))
@@ -134,7 +136,7 @@ def _reach(given: list[Place], names: list[str]) -> tuple[list[Place], list[str]
     absent = [place for place, folder in zip(places, found, strict=True) if folder is None]
     for place in absent:
         if place in named or len(absent) == len(places):
-            raise NotFoundError("does not exist", file=place, advice="Check the path.")
+            raise place.not_found()
     return list(filter(None, found)), [f"Nothing is at {some(absent)}."] if absent else []
 
 
@@ -158,7 +160,7 @@ def _fetch(copies: Mapping[str, Copy], latest: Source, output: Path, force: bool
             run(_plan(wanted, latest, staging), total=left + latest.size, progress=progress, window=4 * WINDOW, lanes=8)
         except ShardwrightError as error:
             if not isinstance(error, DamagedError):
-                error.advice += " The files that arrived are kept for that."
+                error.advice += " The files that arrived are kept for the next attempt."
             raise
         return size - left
 
