@@ -11,7 +11,7 @@ from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.opening import open_save
 from shardwright.containers.safetensors import read_safetensors
 from shardwright.containers.weights import read_weights, weight_files
-from shardwright.errors import MissingWeightsError, NotFoundError, UsageError
+from shardwright.errors import MissingWeightsError, UsageError
 from shardwright.layouts.files import is_shard_name
 from shardwright.operations.comparing import Difference, compare
 from shardwright.runs.health.thinned import read_thinned
@@ -104,7 +104,7 @@ def _unmatched(here: Mapping[str, Tensor], there: Mapping[str, Tensor]) -> tuple
 
 def _open(place: Place, optimizer: bool, notes: list[str]) -> tuple[Place, dict[str, Tensor]]:
     if not place.is_dir() and not place.is_file():
-        raise NotFoundError("does not exist", file=place, advice="Check the path.")
+        raise place.not_found()
     place = _thinned_weights(place) or place
     if _is_checkpoint(place):
         return _open_checkpoint(place, optimizer, notes)

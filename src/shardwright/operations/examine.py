@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardwright.containers.weights import WEIGHT_FILES
 from shardwright.errors import DamagedError, NotFoundError
-from shardwright.runs.choose import choose_save, refuse_several_runs
+from shardwright.runs.choose import choose_save, one_run
 from shardwright.runs.health.findings import Finding, from_error
 from shardwright.runs.health.framework_files import point_latest
 from shardwright.runs.saves import Save, list_saves
@@ -44,8 +44,7 @@ def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen
         if error.code != "latest-dangling":
             raise
         folder = given if given.is_dir() else given.parent
-        saves = list_saves(folder)
-        refuse_several_runs(folder, saves)
+        saves = one_run(folder, list_saves(folder))
         save = saves[-1] if saves else Save(folder, folder)
         has_shards = str(save.root) != str(save.folder)
         fix = point_latest(save.root, save.tag) if has_shards else command("latest", save.run)
@@ -54,14 +53,12 @@ def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen
 
 def run_saves(place: Place) -> list[list[Save]]:
     """A run's checkpoints, oldest first. One has several saves if Accelerate was given several models."""
+    advice = "Name the folder that holds the run's checkpoints."
     if not place.is_dir():
-        cause = "is not a folder" if place.is_file() else "does not exist"
-        raise NotFoundError(cause, file=place, advice="Name the folder that holds the run's checkpoints.")
-    saves = list_saves(place)
+        raise NotFoundError("is not a folder", file=place, advice=advice) if place.is_file() else place.not_found()
+    saves = one_run(place, list_saves(place))
     if not saves:
-        advice = "Name the folder that holds the run's checkpoints."
         raise NotFoundError("holds no DeepSpeed checkpoint", file=place, advice=advice)
-    refuse_several_runs(place, saves)
     by_path: dict[str, list[Save]] = {}
     for save in saves:
         by_path.setdefault(str(save.path), []).append(save)

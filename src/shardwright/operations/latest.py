@@ -10,9 +10,11 @@ from shardwright.operations.examine import Paths, run_saves
 from shardwright.operations.verify.operation import with_data
 from shardwright.runs.choose import read_latest
 from shardwright.runs.health.findings import Finding, obstacle
+from shardwright.runs.health.framework_files import TRAINER_STATE
 from shardwright.runs.health.survey import Survey
 from shardwright.runs.saves import Save
 from shardwright.storage.addresses import locate
+from shardwright.storage.places import Place
 from shardwright.text import command
 from shardwright.transfer.executor import Progress
 
@@ -56,7 +58,7 @@ def latest(
         if found := first_obstacle(saves, quick, progress):
             skipped.append(Skipped(str(save.path), save.step, found))
         else:
-            return LatestResult(str(save.path), str(save.root), save.tag, save.step, tuple(skipped), _notes(save))
+            return LatestResult(str(_path(save)), str(save.root), save.tag, save.step, tuple(skipped), _notes(save))
     reasons = "; ".join(each.finding.summary for each in skipped[:5])
     advice = f"{reasons}{'; and more' if skipped[5:] else ''}. For the whole run: {command('inspect', place)}"
     raise NotFoundError("holds no whole checkpoint", file=place, advice=advice, code="nothing-whole")
@@ -69,6 +71,11 @@ def first_obstacle(saves: list[Save], quick: bool, progress: Progress | None) ->
         if found := obstacle(survey.findings) or (not quick and obstacle(with_data(survey, progress)[0])):
             return found
     return None
+
+
+def _path(save: Save) -> Place:
+    """Trainer resumes from the folder with its state in it, also once that is no longer called checkpoint-N."""
+    return save.root if (save.root / TRAINER_STATE).is_file() and latest_tag(save) == save.tag else save.path
 
 
 def _notes(save: Save) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from shardwright.errors import DamagedError, NotFoundError
 from shardwright.layouts.files import is_shard_name
 from shardwright.runs.saves import Save, find_saves, holds_shards, list_saves
-from shardwright.storage.places import Place
+from shardwright.storage.places import LocalPlace, Place
 from shardwright.text import some
 
 _MOST_LATEST = 4096
@@ -28,14 +29,14 @@ def choose_save(place: Place, tag: str | None = None) -> Choice:
     if tag is not None:
         return Choice(_tagged(place, tag), "named by its tag")
     if holds_shards(place):
-        return Choice(Save.at(place), "named by its path")
+        return Choice(Save.at(_behind_link(place)), "named by its path")
     if choice := _by_latest(place):
         return choice
     saves = list_saves(place)
     if not saves:
         advice = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
         raise NotFoundError("holds no DeepSpeed checkpoint", file=place, advice=advice)
-    refuse_several_runs(place, saves)
+    saves = one_run(place, saves)
     return _by_latest(saves[-1].root) or Choice(saves[-1], "the highest step" if saves[1:] else "the only save")
 
 
@@ -54,11 +55,20 @@ def read_latest(root: Place) -> str | None:
 
 def _folder_of(file: Place) -> Place:
     if not file.is_file():
-        raise NotFoundError("does not exist", file=file, advice="Check the path.")
+        raise file.not_found()
     if not is_shard_name(file.name) and file.name not in ("latest", "latest_universal"):
         advice = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
         raise NotFoundError("is not a DeepSpeed checkpoint", file=file, advice=advice)
     return file.parent
+
+
+def _behind_link(folder: Place) -> Place:
+    """A link to a tag folder leads away from the framework's files, unless it is the link that lies among them."""
+    if isinstance(folder, LocalPlace) and os.path.islink(folder.path):
+        real = LocalPlace(os.path.realpath(folder.path))
+        if (real.parent / "latest").is_file() and not (folder.parent / "latest").is_file():
+            return real
+    return folder
 
 
 def _inside(root: Place, tag: str) -> Place | None:
@@ -107,8 +117,21 @@ def _offer(saves: list[Save]) -> str:
     return f"Choose one of the saves that are there with --tag: {some([save.tag for save in saves], 5)}."
 
 
-def refuse_several_runs(place: Place, saves: list[Save]) -> None:
-    """Steps of different runs cannot be compared."""
+def one_run(place: Place, saves: list[Save]) -> list[Save]:
+    """Steps of different runs cannot be compared.
+
+    A run's folder often holds a copy, a link or a resharded form of one of its saves too. Those are passed over, as
+    long as each is a single step that is not ahead of the run's own.
+    """
     runs = {str(save.run) for save in saves}
-    if len(runs) > 1:
-        raise NotFoundError("holds the saves of several runs", file=place, advice=f"Name one: {some(sorted(runs))}.")
+    if len(runs) < 2:
+        return saves
+    own = [save for save in saves if str(save.run) == str(place)]
+    newest = max((save.step or 0 for save in own), default=-1)
+    guests = [save for save in saves if save not in own]
+    steps = {str(save.run): save.step for save in guests}
+    rivals = [save for save in guests if save.step is None or save.step > newest or save.step != steps[str(save.run)]]
+    if not rivals:
+        return own
+    advice = f"Name one checkpoint, or move {rivals[0].run} out of it." if own else f"Name one: {some(sorted(runs))}."
+    raise NotFoundError("holds the saves of several runs", file=place, advice=advice)

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardwright.errors import ShardwrightError
 from shardwright.layouts.files import SWAP_FOLDER, UNIVERSAL_FOLDER, is_shard_name
 from shardwright.runs import manifest
 from shardwright.runs.health import thinned
+from shardwright.runs.known_files import is_checkpoint_file
 from shardwright.runs.saves import Save
 
 _IN_TAG_FOLDER = (manifest.NAME, thinned.NAME, SWAP_FOLDER, UNIVERSAL_FOLDER)
-_BY_FRAMEWORKS = re.compile(
-    r"latest(_universal)?|zero_to_(fp32|torch)\.py|README\.md|trainer_state\.json|training_args\.bin"
-    r"|(rng_state|random_states|scheduler|scaler|sampler|custom_checkpoint|dl_state_dict)(_\d+)?\.(pt|pth|pkl|bin)"
-    r"|(model|(diffusion_)?pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|((generation|adapter|tokenizer|processor|(video_)?preprocessor)_)?config\.json"
-    r"|(tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json|chat_template\.jinja"
-    r"|(merges|vocab)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
-)
 
 
 @dataclass(frozen=True)
@@ -38,10 +32,10 @@ def holdings(saves: list[Save], listed: Iterable[str] = ()) -> Holdings:
     top, folders = Path(str(saves[0].path)), [Path(str(save.folder)) for save in saves]
     ours: list[Path] = []
     foreign: list[Path] = []
-    known = set(listed)
+    known = {*listed, "README.md"}  # PEFT writes a model card
     for entry in entries(top) if top not in folders else ():
         if entry not in folders:
-            recognised = not entry.is_dir() and (entry.name in known or _BY_FRAMEWORKS.fullmatch(entry.name))
+            recognised = not os.path.isdir(entry) and (entry.name in known or is_checkpoint_file(entry.name))
             (ours if recognised else foreign).append(entry)
     for folder in folders:
         inside = entries(folder)
@@ -56,20 +50,29 @@ def optimizer_shards(saves: list[Save]) -> list[Path]:
     return [e for e in inside if e.name == SWAP_FOLDER or (is_shard_name(e.name) and "optim_states" in e.name)]
 
 
-def entries(folder: Path) -> list[Path]:
-    """None if the folder is gone: another node may be pruning too."""
+def entries(folder: Path, *, if_allowed: bool = False) -> list[Path]:
+    """None if the folder is gone: another node may be pruning too. One that cannot be listed may hold anything."""
     try:
         return sorted(folder.iterdir())
-    except OSError:
-        return []
+    except OSError as error:
+        gone = error.errno in (errno.ENOENT, errno.ENOTDIR) or (error.errno == errno.ESTALE and _is_gone(folder))
+        if gone or (if_allowed and isinstance(error, PermissionError)):
+            return []
+        advice = "Check its permissions and the disk that holds it, then prune again."
+        cause = f"cannot be read: {error.strerror}"
+        raise ShardwrightError(cause, file=folder, advice=advice, code="unreadable") from error
+
+
+def _is_gone(folder: Path) -> bool:
+    return folder not in entries(folder.parent)
 
 
 def walk(paths: Iterable[Path]) -> Iterator[Path]:
     """The paths and all below them. Links are not followed."""
     for path in paths:
         yield path
-        if path.is_dir() and not path.is_symlink():
-            yield from walk(entries(path))
+        if os.path.isdir(path) and not os.path.islink(path):
+            yield from walk(entries(path, if_allowed=True))
 
 
 def size_of(paths: Iterable[Path]) -> int:

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from shardwright.containers.inert import Call, as_dict, dig, is_dict
-from shardwright.errors import ShardwrightError
+from shardwright.errors import DamagedError
 from shardwright.operations.prune.contents import entries, walk
 from shardwright.runs.choose import read_latest
 from shardwright.runs.health.framework_files import TRAINER_STATE, read_trainer_state
 from shardwright.runs.health.survey import Survey
-from shardwright.storage.places import Place
+from shardwright.runs.saves import find_saves
+from shardwright.storage.places import LocalPlace, Place
 
 
 def named_by_the_run(run: Place, newest: Iterable[Survey]) -> dict[str, str]:
@@ -27,7 +28,7 @@ def named_by_the_run(run: Place, newest: Iterable[Survey]) -> dict[str, str]:
         files.append(survey.save.root / TRAINER_STATE)
         reasons |= dict.fromkeys(_lightning_best(survey), "among the best, by Lightning's ModelCheckpoint")
     for file in files:
-        with contextlib.suppress(ShardwrightError):
+        with contextlib.suppress(DamagedError):  # one that is whole and cannot be read just now may name the best
             state = read_trainer_state(file)
             if best := state.get("best_model_checkpoint"):
                 reasons[PurePosixPath(str(best)).name] = f"the best, by {TRAINER_STATE}"
@@ -49,6 +50,7 @@ def _lightning_best(survey: Survey) -> Iterator[str]:
 
 
 def link_targets(run: Path, kept: Iterable[Path]) -> dict[Path, Path]:
-    """Where each link in the run folder, or inside a checkpoint that stays, leads."""
-    links = [path for path in (*entries(run), *walk(kept)) if path.is_symlink()]
+    """Where each link leads: in the run folder, in a checkpoint that stays, or in one that is not the run's own."""
+    guests = [Path(str(save.root)) for save in find_saves(LocalPlace(run)) if str(save.run) != str(run)]
+    links = [path for path in (*entries(run), *walk([*kept, *guests])) if os.path.islink(path)]
     return {Path(os.path.realpath(link)): link for link in links}

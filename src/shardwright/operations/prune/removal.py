@@ -48,12 +48,17 @@ def delete(item: Item) -> None:
 
 
 def remove(path: Path) -> None:
-    """Two processes in one tree make each other's calls fail, so go on while that is the reason."""
+    """Two processes in one tree make each other's calls fail, so go on while that may be the reason.
+
+    NFS keeps a file that is open somewhere, under a name that cannot be deleted. The next prune takes what that leaves.
+    """
     with writing(path):
-        for _ in range(1000):
+        for _ in range(100):
             try:
                 disk.remove(path)
             except OSError as error:
+                if error.errno == errno.EBUSY and _TRASH.fullmatch(path.name):
+                    return
                 if error.errno not in (errno.ENOTEMPTY, errno.ESTALE):
                     raise
             if not os.path.lexists(path):
