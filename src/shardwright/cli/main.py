@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
+import resource
 import signal
+import sys
 from importlib import import_module
 from types import FrameType
+from typing import Any
 
 import click
 
 from shardwright import __version__
 from shardwright.cli import commands
+from shardwright.cli.output import Output
+from shardwright.errors import UsageError
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class _Commands(click.Group):
@@ -26,6 +35,15 @@ class _Commands(click.Group):
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if as_json:
+                Output(as_json).fail(UsageError(error.format_message(), advice="See the command's --help."), 2)
+            raise
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="shardwright")
@@ -36,13 +54,26 @@ def cli() -> None:
 def main() -> None:
     # numpy's BLAS would start a thread for each core, for nothing.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _STOPS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
             signal.signal(number, _interrupt)
+    _mend_streams()
+    with contextlib.suppress(OSError, ValueError):  # each host that is read over ssh takes up to six descriptors
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     cli(prog_name="shardwright")
 
 
+def _mend_streams() -> None:
+    """A closed stream's number would go to the next file that is opened, and a locale may lack a name's letters."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 (for the life of the process)
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """A scheduler's SIGTERM unwinds like Ctrl-C, and a second Ctrl-C cannot cut the cleaning up short."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A scheduler's SIGTERM unwinds like Ctrl-C, and a second signal cannot cut the cleaning up short."""
+    for each in _STOPS:
+        signal.signal(each, signal.SIG_IGN)
     raise KeyboardInterrupt(number)

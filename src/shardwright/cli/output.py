@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 import click
 
-from shardwright.cli.launcher import as_team
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.text import printable
 
@@ -47,6 +46,7 @@ class Output:
         with contextlib.suppress(OSError):  # the terminal may be gone
             if self.as_json and self.speaks:
                 self._json({"error": {key: getattr(error, key) for key in ("code", "file", "cause", "advice")}})
+        with contextlib.suppress(OSError):
             click.echo(f"{click.style('Error:', fg='red', bold=True)} {printable(error.summary)}", err=True)
             if error.advice:
                 click.echo(printable(error.advice), err=True)
@@ -65,10 +65,10 @@ def with_output(function: Callable[..., None]) -> Callable[..., None]:
         output = Output(as_json)
         try:
             function(output, **options)
-        except ShardwrightError as error:
-            if os.environ.get("SHARDWRIGHT_DEBUG"):
+        except (ShardwrightError, OSError) as error:
+            if os.environ.get("SHARDWRIGHT_DEBUG") or isinstance(error, BrokenPipeError):  # click ends that quietly
                 raise
-            output.fail(error, 2 if isinstance(error, UsageError) else 1)
+            output.fail(_explained(error), 2 if isinstance(error, UsageError) else 1)
         except KeyboardInterrupt as interrupt:
             stopped = ShardwrightError("interrupted", advice="Nothing is left half written.", code="interrupted")
             output.fail(stopped, 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT))
@@ -78,6 +78,7 @@ def with_output(function: Callable[..., None]) -> Callable[..., None]:
 
 def in_a_team(function: Callable[..., None]) -> Callable[..., None]:
     """For a command whose work a launcher's processes can share. It goes below `with_output`."""
+    from shardwright.cli.launcher import as_team
 
     @functools.wraps(function)
     def command(output: Output, **options: Any) -> None:
@@ -86,3 +87,11 @@ def in_a_team(function: Callable[..., None]) -> Callable[..., None]:
             function(output, **options)
 
     return command
+
+
+def _explained(error: ShardwrightError | OSError) -> ShardwrightError:
+    """Any system call can fail, such as the one that prints a result into a log on a full disk."""
+    if isinstance(error, ShardwrightError):
+        return error
+    advice = "Check the paths, their permissions and the disks that hold them."
+    return ShardwrightError(error.strerror or str(error), file=error.filename, advice=advice, code="system")

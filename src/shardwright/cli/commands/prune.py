@@ -51,7 +51,7 @@ def _ask(plan: PruneResult) -> None:
     for line in _lines(plan):
         click.echo(printable(line), err=True)
     click.echo("Go on? [y/N] ", err=True, nl=False)
-    answer = sys.stdin.readline() if sys.stdin else ""
+    answer = sys.stdin.readline()
     if answer.strip().lower() not in ("y", "yes"):
         click.echo(err=True)
         raise ShardwrightError("nothing was removed", advice="Answer y, or add --yes.", code="not-confirmed")
