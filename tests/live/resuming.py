@@ -2,8 +2,10 @@
 
 import gc
 import logging
+import os
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -50,6 +52,22 @@ def stock(recipe):
 def on_rank_0(function, *args):
     """A turn that changes files."""
     return lambda: function(*args) if dist.get_rank() == 0 else None
+
+
+def on(nodes, turn, mounted=None):
+    """The turn, with each rank in the node's folder that `nodes` names for it. The job must have started on nodes."""
+
+    def run():
+        from tests.live.mounts import private_mount
+
+        os.chdir((mounted or Path.cwd()).parent)
+        os.makedirs(nodes[dist.get_rank()], exist_ok=True)
+        os.chdir(nodes[dist.get_rank()])
+        if mounted:
+            private_mount(mounted)()
+        return turn()
+
+    return run
 
 
 def in_turn(*turns):

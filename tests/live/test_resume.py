@@ -11,32 +11,30 @@ DTYPES = {1: "bf16", 2: "fp16", 3: "fp32"}
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_run_that_saves_stops_and_resumes_is_the_unbroken_run(jobs, framework, stage):
-    """The save is in mid-epoch, where Lightning alone would feed the epoch's first samples again."""
+    """The save is in mid-epoch, where Lightning alone would feed the epoch's first samples again.
+
+    test_saving.py has background saves, and stock DeepSpeed loading ours.
+    """
     dropout = ("dropout",) * (framework in ("trainer", "accelerate"))
     recipe = Recipe(framework, stage, DTYPES[stage], features=("tied", "frozen", *dropout), steps=5, save_at=(2,))
-    direct, background = (recipe.but(out=out, steps=2) for out in ("direct", "background"))
-    unbroken, *_ = jobs.run(in_turn, 2, stock(recipe), attached(direct), attached(background, background=True))[0]
-
-    direct, background = (each.but(resume=True, save_at=()) for each in (direct, background))
-    resumes = [attached(direct.but(steps=5)), attached(background.but(steps=5), background=True)]
-    resumes += [attached(recipe.but(resume=True)), stock(direct.but(steps=3)), stock(background.but(steps=3))]
-    *ours, by_stock, by_stock_too = jobs.run(in_turn, 2, *resumes)[0]
-    for resumed in ours:
+    ours = recipe.but(out="ours", steps=2)
+    again = [attached(each.but(resume=True, save_at=(), steps=5)) for each in (ours, recipe)]
+    unbroken, _, *resumes = jobs.run(in_turn, 2, stock(recipe), attached(ours), *again)[0]
+    for resumed in resumes:
         assert_continues(resumed, unbroken, 2)
         assert "by name" not in resumed.log
-    assert by_stock.start.differences(unbroken.saved[2]) == []
-    assert by_stock_too.start.differences(unbroken.saved[2]) == []
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_three_ranks_at_stage_3_resume_on_two_at_stage_2(jobs, framework):
     """Accumulation keeps the global batch, so the later steps see the same samples at the same rates."""
     recipe = Recipe(framework, 3, features=("tied", "frozen"), micro_batch=2, steps=6, save_at=(2,))
-    unbroken, _ = jobs.run(in_turn, 3, attached(recipe), stock(recipe.but(out="stock", steps=2)))[0]
+    saver = attached if framework in ("engine", "lightning") else stock
+    (unbroken,) = jobs.run(in_turn, 3, saver(recipe))[0]
     before = sorted(jobs.folder.rglob("*"))
 
     smaller = recipe.but(stage=2, resume=True, save_at=())
-    for resumed in jobs.run(in_turn, 2, attached(smaller), attached(smaller.but(out="stock", micro_batch=3)))[0]:
+    for resumed in jobs.run(in_turn, 2, attached(smaller), attached(smaller.but(micro_batch=3)))[0]:
         assert resumed.start.differences(unbroken.saved[2]) == []
         # Lightning's gradients depend on the accumulation, so after a change only the first loss is the same.
         later = [3] if "multiply the loss by 3/2" in resumed.log and framework == "lightning" else [3, 4, 5, 6]

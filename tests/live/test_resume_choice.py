@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from tests.live.recipe import FRAMEWORKS, Recipe
 from tests.live.resuming import (
@@ -21,8 +22,9 @@ from tests.live.resuming import (
 )
 
 
-@pytest.mark.parametrize("saver", [attached, stock])
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize(
+    ("framework", "saver"), [*zip(FRAMEWORKS, (attached, stock) * 2, strict=True), ("engine", stock)]
+)
 def test_an_automatic_resume_falls_back_and_a_named_one_fails(jobs, framework, saver):
     recipe = Recipe(framework, steps=5, save_at=(2, 3, 4, 5), automatic_names=framework == "accelerate")
     folder = {step: Path(recipe.checkpoint(step)) for step in recipe.save_at}
@@ -54,6 +56,23 @@ def test_latest_rolls_back_and_a_run_with_no_whole_save_does_not_start_afresh(jo
     assert_continues(ranks[0][5], ranks[0][0], 2)
     assert "Skipped run/gone, which latest names" in ranks[0][5].log
     assert the_error(ranks, 7).code == "no-whole-save"
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_a_run_that_went_back_resumes_from_what_it_saved_last(jobs, framework):
+    """As it would without Shardwright, although the branch that it left has a later step."""
+    recipe = Recipe(framework, steps=3, save_at=(1, 3), automatic_names=True)
+
+    def save(run):
+        if framework == "accelerate":
+            run.target.project_configuration.iteration = 4
+            run.target.save_state()
+
+    back = recipe.but(resume=recipe.checkpoint(1), steps=2, save_at=(2,) * (framework == "lightning"))
+    turns = attached(recipe), attached(back, after=save), attached(recipe.but(resume=True, save_at=()))
+    _, branch, resumed = jobs.run(in_turn, 1, *turns)[0]
+    assert resumed.start.differences(branch.end) == []
+    assert "is at a later step" in resumed.log
 
 
 def test_tags_may_be_nested_empty_or_whole_paths(jobs):
@@ -158,3 +177,21 @@ def test_lightning_starts_afresh_only_when_there_is_no_last_and_keeps_its_place_
     assert "nothing was loaded" in unbroken.log
     assert_continues(resumed, unbroken, 6)
     assert resumed.extra == str(jobs.folder / "run/last.ckpt")
+
+
+def test_lightning_shuffles_as_the_unbroken_run_did_when_workers_fetch_ahead(jobs):
+    """Without help they start before the sampler knows the epoch, and feed the first one's order again."""
+
+    def shuffle(trainer):
+        fit = trainer.fit
+
+        def fit_shuffled(model, loader, **options):
+            fit(model, DataLoader(loader.dataset, loader.batch_size, shuffle=True, num_workers=1), **options)
+
+        trainer.fit = fit_shuffled
+
+    recipe = Recipe("lightning", epoch_steps=2, steps=4, save_at=(2, 3))
+    again = [attached(recipe.but(resume=recipe.checkpoint(step), save_at=()), before=shuffle) for step in (2, 3)]
+    unbroken, at_the_start, in_the_middle = jobs.run(in_turn, 1, attached(recipe, before=shuffle), *again)[0]
+    assert_continues(at_the_start, unbroken, 2)
+    assert_continues(in_the_middle, unbroken, 3)

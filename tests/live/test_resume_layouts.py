@@ -1,7 +1,5 @@
 """Resuming a bare engine whose layout, groups or parameters are not those that were saved."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -32,7 +30,7 @@ def test_every_layout_loads_into_others(jobs):
     layouts = jobs.run(known, 1, LAYOUTS, join_group=False)[0]
     recipes = [base.but(out=name, **layout) for name, layout in layouts.items()]
     saved = jobs.run(in_turn, 2, *map(stock, recipes))[0]
-    for world_size, shift in ((2, 0), (2, 1), (3, 3), (1, 5)):
+    for world_size, shift in ((2, 1), (3, 3), (1, 5)):
         targets = recipes[shift:] + recipes[:shift]
         loads = [new.but(resume=old.out, save_at=(), steps=3) for old, new in zip(recipes, targets, strict=True)]
         for load, before, after in zip(
@@ -95,6 +93,24 @@ def test_reordered_groups_keep_their_own_state_settings_and_schedule(jobs, frame
     assert resumed.start.groups == unbroken.saved[2].groups[::-1]
     assert resumed.rates == {step: unbroken.rates[step][::-1] for step in (3, 4)}
     assert resumed.losses == pytest.approx({step: unbroken.losses[step] for step in (3, 4)}, rel=1e-5)
+
+
+def test_a_group_that_is_split_off_keeps_the_jobs_settings_and_the_schedules_place(jobs):
+    def split(groups):
+        matrices = groups[0]["params"]
+        return [
+            groups[0] | {"params": matrices[1:]},
+            groups[1],
+            {"params": matrices[:1], "lr": 0.5, "weight_decay": 0.3},
+        ]
+
+    recipe = Recipe(steps=4, save_at=(2,))
+    again = with_groups(split, attached(recipe.but(resume=True, save_at=())))
+    unbroken, resumed = jobs.run(in_turn, 1, attached(recipe), again)[0]
+    assert resumed.start.differences(unbroken.saved[2], ignore=["groups"]) == []
+    assert [group["weight_decay"] for group in resumed.start.groups] == [0.1, 0.0, 0.3]
+    for step in (3, 4):
+        assert resumed.rates[step] == pytest.approx([*unbroken.rates[step], 50 * unbroken.rates[step][0]])
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -182,11 +198,59 @@ def test_the_options_of_load_checkpoint_keep_their_meaning(jobs):
     assert "flat/global_step9: is not on any node" in str(the_error(ranks, 10))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_flipped_bit_is_found_although_no_rank_reads_its_whole_record(jobs, stage):
-    recipe = Recipe(stage=stage, steps=2, save_at=(2,))
-    jobs.run(in_turn, 1, stock(recipe), lambda: flip_a_bit(shard(Path("run"), 0)))
-    ranks = jobs.run(in_turn, 3, attached(recipe.but(resume="run/global_step2")))
-    error = the_error(ranks, 0)
-    assert (error.code, error.file) == ("checksum-mismatch", str(shard(jobs.folder, 0).relative_to(jobs.folder)))
-    assert "partly overwritten" in error.advice
+def test_a_flipped_bit_is_found_although_no_rank_reads_its_whole_record(jobs):
+    """The ranks of a small job add up their partial checksums. Those of a large one check whole files first."""
+
+    def as_a_large_job():
+        from shardwright.training.resuming import direct
+
+        direct._MOST_TO_SETTLE = 1
+
+    recipes = [Recipe(stage=stage, out=f"stage{stage}", steps=2, save_at=(1, 2)) for stage in (2, 3)]
+    saved, _ = jobs.run(in_turn, 1, *map(stock, recipes))[0]
+    files = [shard(jobs.folder / recipe.checkpoint(2), 0) for recipe in recipes]
+    for file in files:
+        flip_a_bit(file)
+    named = [attached(recipe.but(resume=recipe.checkpoint(2))) for recipe in recipes]
+    ranks = jobs.run(in_turn, 3, *named, as_a_large_job, attached(recipes[0].but(resume=True, steps=1)))
+    for turn, file in enumerate(files):
+        error = the_error(ranks, turn)
+        assert (error.code, error.file) == ("checksum-mismatch", str(file.relative_to(jobs.folder)))
+        assert "partly overwritten" in error.advice
+    assert ranks[0][3].start.differences(saved.saved[1]) == []
+
+
+def test_each_rank_reads_and_holds_only_its_own_share(jobs):
+    size = 1 << 22
+
+    def engine_of(stage):
+        import deepspeed
+
+        import shardwright
+
+        model = torch.nn.ParameterList([torch.ones(size // 4) for _ in range(4)])
+        config = Recipe(stage=stage).deepspeed_config(torch.distributed.get_world_size())
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+        shardwright.attach(engine)
+        return engine
+
+    def save():
+        engine = engine_of(1)
+        engine.backward(sum(param.sum() for param in engine.module))
+        engine.step()
+        engine.save_checkpoint("run")
+
+    def load():
+        from shardwright.storage.places import LocalPlace
+
+        engine, inner, sizes = engine_of(3), LocalPlace.read_into, []
+        LocalPlace.read_into = lambda file, offset, out: sizes.append(len(out)) or inner(file, offset, out)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            engine.load_checkpoint("run")
+        return sum(sizes), sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    jobs.run(save, 1)
+    share = 3 * 4 * size / 2  # masters and two moments in fp32, on two ranks
+    for read, allocated in jobs.run(load, 2):
+        assert share <= read < 1.1 * share
+        assert share / 2 < allocated < share

@@ -10,7 +10,7 @@ from shardwright.errors import UsageError
 from shardwright.training import job
 from shardwright.training.attachment import Attachment
 from shardwright.training.cluster.pool import Pool
-from shardwright.training.cluster.survey import Request
+from shardwright.training.cluster.request import Request
 from shardwright.training.resuming.choosing import agree, named, with_whole_save
 from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.live import batch_of
@@ -33,7 +33,8 @@ def install(accelerator: Any, attachment: Attachment) -> None:
             inner(input_dir, *args, **kwargs)
             return
         if input_dir is None:
-            request = Request(Path(accelerator.project_dir, "checkpoints"), _CHECKPOINT, _TAG, (_WRITTEN_LAST,))
+            run = Path(accelerator.project_dir, "checkpoints")
+            request = Request(run, _CHECKPOINT, _TAG, (_WRITTEN_LAST,), last=_CHECKPOINT)  # its numbers are not steps
         else:
             request = named(input_dir, _TAG)
         if kwargs.get("load_module_only") or kwargs.get("load_optimizer_states") is False:
@@ -50,7 +51,6 @@ def install(accelerator: Any, attachment: Attachment) -> None:
 
     def after_load(loaded: Loaded) -> None:
         for scheduler in accelerator._schedulers:
-            if type(scheduler).__name__ != "DeepSpeedSchedulerWrapper":  # the engine has loaded that one
-                regroup_next_load(scheduler, loaded.origins)
+            regroup_next_load(scheduler, loaded.origins)
 
     wrap(accelerator, "load_state", load_state)

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, RandomSampler
 
 from shardwright.errors import UnsupportedError
 from shardwright.runs.batches import saved_batch
@@ -16,7 +16,7 @@ from shardwright.runs.resume_files import lightning_loops
 from shardwright.training import job, saving
 from shardwright.training.attachment import Attachment
 from shardwright.training.cluster.pool import Pool
-from shardwright.training.cluster.survey import Request
+from shardwright.training.cluster.request import Request
 from shardwright.training.resuming.choosing import agree, named, with_whole_save
 from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.live import batch_of
@@ -67,8 +67,9 @@ def install(trainer: Any, attachment: Attachment) -> None:
             inner(None, *args, **kwargs)
 
     def on_run_start(inner: Any, fetcher: Any) -> None:
-        if resumed and not resumed.pop():
-            _skip_batches(fetcher, epoch_loop.batch_progress.current.ready, trainer.num_training_batches)
+        if resumed:
+            count = epoch_loop.batch_progress.current.ready
+            _find_place(fetcher, count, trainer.num_training_batches, own_place=resumed.pop())
         inner(fetcher)
 
     wrap(connector, "_parse_ckpt_path", parse_ckpt_path)
@@ -86,8 +87,9 @@ def _last(trainer: Any) -> Request:
     callbacks.sort(key=lambda callback: not getattr(callback, "save_last", False))
     if not callbacks:
         raise UnsupportedError('no callback says where "last" is', advice="Give ckpt_path the checkpoint's path.")
-    pattern = re.compile(f".*{re.escape(getattr(callbacks[0], 'FILE_EXTENSION', '.ckpt'))}")
-    return Request(Path(os.fspath(callbacks[0].dirpath)), pattern, _TAG)
+    ending = re.escape(getattr(callbacks[0], "FILE_EXTENSION", ".ckpt"))
+    last = re.compile(rf"{re.escape(getattr(callbacks[0], 'CHECKPOINT_NAME_LAST', _LAST))}(-v?\d+)?{ending}")
+    return Request(Path(os.fspath(callbacks[0].dirpath)), re.compile(f".*{ending}"), _TAG, last=last)
 
 
 def _adapt(trainer: Any, checkpoint: dict[str, Any], loaded: Loaded, engine: Any) -> None:
@@ -99,17 +101,26 @@ def _adapt(trainer: Any, checkpoint: dict[str, Any], loaded: Loaded, engine: Any
         states[index] = regrouped(states[index], config.scheduler.state_dict(), loaded.origins)
 
 
-def _skip_batches(fetcher: Any, count: int, epoch_length: float) -> None:
-    """In mid-epoch Lightning restores its batch counter, and then feeds the epoch's first samples again."""
-    loaders = fetcher.combined_loader.flattened
-    if not 0 < count < epoch_length or any(hasattr(loader, "load_state_dict") for loader in loaders):
+def _find_place(fetcher: Any, count: int, epoch_length: float, *, own_place: bool) -> None:
+    """Lightning restores its batch counter, and then feeds the epoch's first samples again.
+
+    Its loaders also start before their samplers are told the epoch, so workers would shuffle as for the first one.
+    """
+    loaders, say = fetcher.combined_loader.flattened, job.current().say
+    if count >= epoch_length or any(hasattr(loader, "load_state_dict") for loader in loaders):
         return
-    if any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in loaders):
-        advice = "an iterable dataset starts where it chooses. Give its loader state_dict and load_state_dict."
-        job.current().say(f"This save is {count:,} batches into an epoch, and {advice}", logging.WARNING)
-        return
-    job.current().say(f"Skipping the {count:,} batches of this epoch that came before the save.")
-    iter(fetcher)  # anew, now that the sampler knows the epoch
-    for _ in range(count):
-        next(fetcher)
-    fetcher.fetched -= count  # Lightning adds them itself
+    if own_place:
+        doubt = "the DataModule has state of its own, so no batch is skipped"
+    elif any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in loaders):
+        doubt = "an iterable dataset starts where it chooses. Give its loader state_dict and load_state_dict"
+    else:
+        if count:
+            say(f"Skipping the {count:,} batches of this epoch that came before the save.")
+        iter(fetcher)
+        for _ in range(count):
+            next(fetcher)
+        fetcher.fetched -= count  # Lightning adds them itself
+        shuffled = any(isinstance(getattr(loader, "sampler", None), RandomSampler) for loader in loaders)
+        doubt = "a RandomSampler shuffles anew, so some samples will repeat. Use a DistributedSampler" * shuffled
+    if count and doubt:
+        say(f"This save is {count:,} batches into an epoch, and {doubt}.", logging.WARNING)

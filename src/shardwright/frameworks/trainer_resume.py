@@ -16,7 +16,7 @@ from shardwright.training import job
 from shardwright.training.attachment import Attachment
 from shardwright.training.cluster.pool import Pool
 from shardwright.training.cluster.proof import prove
-from shardwright.training.cluster.survey import Request
+from shardwright.training.cluster.request import Request
 from shardwright.training.resuming.choosing import agree, named, with_whole_save
 from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.loaded import Loaded
@@ -59,8 +59,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
         return path
 
     def after_load(loaded: Loaded) -> None:
-        if type(trainer.lr_scheduler).__name__ != "DeepSpeedSchedulerWrapper":  # the engine has loaded that one
-            regroup_next_load(trainer.lr_scheduler, loaded.origins)
+        regroup_next_load(trainer.lr_scheduler, loaded.origins)
 
     def load_best_model(inner: Any) -> None:
         best = trainer.state.best_model_checkpoint

@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy
 import torch
-import torch.distributed as dist
 
 from shardwright.checksums import crc32
 from shardwright.errors import ShardwrightError
 from shardwright.storage.places import LocalPlace, Place
 from shardwright.training.channel import Channel
+from shardwright.training.cluster import network
 from shardwright.training.cluster.peer_file import PeerFile
 from shardwright.training.job import Job
 from shardwright.transfer.reader import new_buffer
@@ -46,32 +46,21 @@ def linked(job: Job, channel: Channel, offered: Mapping[str, Place]) -> Iterator
 
     Read only inside one of the channel's steps, so that no rank leaves while another still needs it.
     """
-    what = "connecting the ranks"
-    store = job.store("link-" + channel.decide(lambda: os.urandom(8).hex(), lambda names: names[0], what))
-    made: list[Link] = []
+    link = Link(job, network.connect(job, channel), channel.timeout, offered)
     try:
-        channel.together(lambda: made.append(Link(job, store, channel.timeout, offered)), what)
-        yield made[0]
+        yield link
     finally:
-        for link in made:
-            link.close()
+        link.close()
 
 
 class Link:
     """A rank's buffers come to one message for each serving thread, however much it serves."""
 
-    def __init__(self, job: Job, store: Any, timeout: float, offered: Mapping[str, Place]) -> None:
+    def __init__(self, job: Job, group: Any, timeout: float, offered: Mapping[str, Place]) -> None:
         self._rank, self._size, self._timeout = job.rank, job.world_size, timedelta(seconds=timeout)
         self._offered = {_key(name): place for name, place in offered.items()}
         self._tags = itertools.count()
-        try:
-            self._group: Any = dist.ProcessGroupGloo(store, job.rank, job.world_size, self._timeout)
-        except RuntimeError as error:
-            raise ShardwrightError(
-                f"the ranks cannot reach each other over gloo: {_first_line(error)}",
-                advice="Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes.",
-                code="link-lost",
-            ) from error
+        self._group = group
         # Plain threads: replicas may still be on their way at exit, when a ThreadPoolExecutor takes no more work.
         self._asked: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
         works = [self._listen, *[self._serve] * _SERVERS]
@@ -107,7 +96,7 @@ class Link:
             for work in [self._group.send([_tensor(request)], rank, _REQUESTS), *replies]:
                 work.wait(self._timeout)
         except RuntimeError as error:
-            raise _lost(rank, name, _first_line(error)) from error
+            raise _lost(rank, name, network.reason(error)) from error
         crc, length, failure = _STATUS.unpack(status)
         if length:
             raise pickle.loads(failure[:length])
@@ -171,11 +160,6 @@ def _key(name: str) -> bytes:
 
 def _tensor(data: bytearray | memoryview) -> Any:
     return torch.frombuffer(data, dtype=torch.uint8)
-
-
-def _first_line(error: Exception) -> str:
-    """gloo starts with its own source file, and ends with guesses."""
-    return str(error).partition("\n")[0].split("] ", 1)[-1].partition(". ")[0][:200]
 
 
 def _lost(rank: int, name: str, reason: str) -> ShardwrightError:

@@ -13,6 +13,7 @@ from shardwright.training import phases
 from shardwright.training.attachment import Committed
 from shardwright.training.channel import Channel
 from shardwright.training.cluster.proof import as_saved
+from shardwright.training.cluster.stores import ORIGIN, encode_origin, second_name
 from shardwright.training.job import Job
 from shardwright.transfer.executor import Move, run
 from shardwright.transfer.sources import Raw, Stored
@@ -25,7 +26,7 @@ def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
 
     def choose_name() -> str:
         name = save.root.name if nested else tag
-        return f"{name}@step{content.step}-{content.id[:8]}" if (locate(mirror) / name).is_dir() else name
+        return second_name(name, content) if (locate(mirror) / name).is_dir() else name
 
     name = channel.decide(lambda: choose_name() if job.rank == 0 else "", lambda names: names[0], what)
     root = target(mirror) / name if nested else target(mirror)
@@ -45,6 +46,7 @@ def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
                 send(root / file, Stored.whole(LocalPlace(save.root / file)))
 
     def finish() -> None:
+        send(folder / ORIGIN, Raw(encode_origin(save.root.parent if nested else save.root)))
         send(folder / manifest.NAME, Raw(content.encode()))
         send(root / "latest", Raw((tag if nested else name).encode()))
 

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from shardwright.checksums import crc32
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.layouts.detect import read_contents
 from shardwright.layouts.files import TagFolder, is_shard_name, require_ranks
@@ -21,8 +22,10 @@ from shardwright.storage.overlay import in_parallel
 from shardwright.storage.places import LocalPlace, Place
 from shardwright.text import format_ranks, some
 from shardwright.training.channel import Channel
+from shardwright.training.cluster.order import Candidate, Sighting
 from shardwright.training.cluster.pool import Piece, Pool
-from shardwright.training.cluster.survey import Candidate, Request, Sighting, base_of
+from shardwright.training.cluster.request import Request
+from shardwright.training.cluster.stores import base_of
 from shardwright.training.job import Job
 
 #: Files beside the shards that no resume reads.
@@ -39,10 +42,17 @@ _ADVICE = (
 
 
 class _Stock(NamedTuple):
-    """One piece's listing. `wrong` are the files that its manifest does not describe."""
+    """One piece's listing.
+
+    Attributes:
+        wrong: The files that its manifest does not describe.
+        tails: For each shard that no manifest vouches for, a checksum that tells it from another save's.
+        manifest: From the first piece only. It is the same in all, and every rank is sent every listing.
+    """
 
     files: dict[str, int]
     wrong: dict[str, ShardwrightError]
+    tails: dict[str, int]
     manifest: Manifest | None
 
 
@@ -66,7 +76,12 @@ def assemble(job: Job, channel: Channel, request: Request, candidate: Candidate,
         same.setdefault(mark, []).append(index)
     groups = list(same.values())
     mine = {n: group[0] for n, group in enumerate(groups) if group[0] in led}
-    reports = channel.run(lambda: {n: _check(folders[i][1], listings[i], tag) for n, i in mine.items()}, what)
+
+    def check() -> dict[int, _Stock]:
+        found = {n: _check(folders[i][1], listings[i], tag, alone=len(groups) == 1) for n, i in mine.items()}
+        return {n: stock._replace(manifest=None) if n else stock for n, stock in found.items()}
+
+    reports = channel.run(check, what)
     stocks = [stock for _, stock in sorted((pair for each in reports for pair in each.items()), key=lambda x: x[0])]
 
     manifest = stocks[0].manifest
@@ -87,6 +102,7 @@ def assemble(job: Job, channel: Channel, request: Request, candidate: Candidate,
     if manifest:
         _require_listed(pool, manifest, request, wrong)
     else:
+        _require_one_save(pool, stocks)
         with pool.serving():
             channel.together(lambda: _require_ranks(pool, request) if job.rank == 0 else None, what)
     _require(pool, request.needs)
@@ -121,7 +137,7 @@ def _mark(listing: dict[str, Place]) -> bytes:
     return hashlib.sha256(pickle.dumps([(name, identity(file)) for name, file in listing.items()])).digest()
 
 
-def _check(folder: Place, listing: dict[str, Place], tag: str) -> _Stock:
+def _check(folder: Place, listing: dict[str, Place], tag: str, *, alone: bool) -> _Stock:
     manifest = manifests.read(folder)
     wrong: dict[str, ShardwrightError] = {}
     if manifest:
@@ -132,7 +148,11 @@ def _check(folder: Place, listing: dict[str, Place], tag: str) -> _Stock:
         for name in listing.keys() - entries.keys():
             if is_shard_name(os.path.basename(name)):
                 wrong[name] = DamagedError("is not in the manifest", file=listing[name], code="file-unlisted")
-    return _Stock({name: file.size() for name, file in listing.items()}, wrong, manifest)
+    sizes = {name: file.size() for name, file in listing.items()}
+    doubtful = [name for name in (wrong if manifest else listing) if "zero_pp_rank" in name and not alone]
+    starts = {name: max(sizes[name] - manifests.TAIL, 0) for name in doubtful}
+    tails = {name: crc32(listing[name].read(start, sizes[name] - start)) for name, start in starts.items()}
+    return _Stock(sizes, wrong, tails, manifest)
 
 
 def _require_listed(pool: Pool, manifest: Manifest, request: Request, wrong: dict[str, ShardwrightError]) -> None:
@@ -147,13 +167,30 @@ def _require_listed(pool: Pool, manifest: Manifest, request: Request, wrong: dic
         whose = f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
         cause = f"no node has the files that {whose} saved ({some(absent, 2)})"
         raise DamagedError(cause, file=pool.folder, advice=_ADVICE, code="shards-missing")
-    if request.root is not None:
-        used = list(filter(NEEDED.fullmatch, manifest.beside))
-        _require(pool, () if request.weights_only else used)
-        if edited := [
-            name for name in used if name in pool.copies and name in pool.pieces[pool.copies[name][0]].edited
-        ]:
-            pool.job.say(f"{some(edited)} in {pool.shown('')} changed after the save.", logging.WARNING)
+    if request.root is not None and not request.weights_only:
+        _require(pool, filter(NEEDED.fullmatch, manifest.beside))
+    for name, error in wrong.items():
+        if name not in pool.copies or not (name.startswith(f"{pool.tag}/") or NEEDED.fullmatch(name)):
+            continue
+        if name in pool.pieces[pool.copies[name][0]].edited:
+            pool.job.say(f"{pool.shown(name)} changed after the save.", logging.WARNING)
+        else:
+            pool.job.say(f"Using another copy, which is as it was saved: {error.summary}", logging.WARNING)
+
+
+def _require_one_save(pool: Pool, stocks: list[_Stock]) -> None:
+    """Nodes that changed places between two saves under one name have a shard of each, perhaps of the same step."""
+    first: dict[str, tuple[int, int]] = {}
+    for piece, stock in zip(pool.pieces, stocks, strict=True):
+        for name, tail in stock.tails.items():
+            rank, other = first.setdefault(name, (piece.ranks[0], tail))
+            if other != tail:
+                raise DamagedError(
+                    f"is one file on rank {rank}'s disk and another on rank {piece.ranks[0]}'s, so two saves are mixed",
+                    file=pool.shown(name),
+                    advice="Delete the files of the older save from each node, or use another checkpoint.",
+                    code="shards-mixed",
+                )
 
 
 def _require_ranks(pool: Pool, request: Request) -> None:

@@ -19,7 +19,7 @@ from shardwright.training.channel import Channel
 from shardwright.training.cluster.link import MESSAGE, Link, linked
 from shardwright.training.cluster.pieces import UNUSED
 from shardwright.training.cluster.proof import as_saved
-from shardwright.training.cluster.survey import kept_folder
+from shardwright.training.cluster.stores import kept_folder
 from shardwright.training.job import Job
 from shardwright.transfer.executor import Move, run
 

@@ -1,112 +1,26 @@
-"""Which saves the job's disks and its mirror hold between them, in the order in which a resume tries them."""
+"""Which saves the job's disks and its mirror hold between them."""
 
 from __future__ import annotations
 
-import math
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import NamedTuple
 
-from shardwright.errors import DamagedError, ShardwrightError
+from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
 from shardwright.runs import manifest
 from shardwright.runs.choose import read_latest
 from shardwright.runs.saves import Save, holds_shards
-from shardwright.storage.addresses import locate
-from shardwright.storage.places import LocalPlace, Place
+from shardwright.storage.overlay import in_parallel
+from shardwright.storage.places import Place
+from shardwright.text import some
 from shardwright.training.channel import Channel
+from shardwright.training.cluster.order import Candidate, Sighting, order
+from shardwright.training.cluster.request import Request, is_plain_tag
+from shardwright.training.cluster.stores import Store, base_of, plain_name, read_origin, run_name
 from shardwright.training.job import Job, node_name
 
-#: With replicas: hard links to the newest save that has all its copies, which outlive its rotation or replacement.
-KEPT = ".shardwright-kept"
-#: Ends the name of a save in the mirror when an earlier one has the plain name.
-AGAIN = re.compile(r"@step\d+-[0-9a-f]{8}$")
-
 _STEP_TAG = re.compile(r"global_step(\d{1,18})")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a resume asks for.
-
-    Attributes:
-        run: Where to look. Each rank has its own path, and perhaps its own disk.
-        root: For frameworks, whose saves each have a folder in `run`: its name, or a pattern. None for an engine.
-        tag: None means any.
-        needs: The framework's files without which the save is not whole.
-        weights_only: The optimizer's files need not be there.
-    """
-
-    run: Path
-    root: str | re.Pattern[str] | None = None
-    tag: str | None = None
-    needs: tuple[str, ...] = ()
-    weights_only: bool = False
-
-    @property
-    def named(self) -> bool:
-        return isinstance(self.root, str) or (self.root is None and self.tag is not None)
-
-    def for_weights(self) -> Request:
-        return replace(self, needs=(), weights_only=True)
-
-    @property
-    def path(self) -> Path:
-        name = self.tag if self.root is None else self.root
-        return self.run / name if isinstance(name, str) else self.run
-
-
-class Sighting(NamedTuple):
-    """A tag folder, or a framework's folder that has none yet.
-
-    Attributes:
-        store: "disk", "kept" or "mirror".
-        ranks: Those that can read it.
-        stored: Its root and tag under the names that they have in that store.
-    """
-
-    root: str
-    tag: str
-    id: str | None
-    step: int | None
-    created: float
-    empty: bool
-    store: str
-    ranks: tuple[int, ...]
-    stored: tuple[str, str]
-
-
-@dataclass
-class Candidate:
-    """The sightings of one save: by its id, or by its name if it has no manifest."""
-
-    root: str
-    tag: str
-    id: str | None
-    sightings: list[Sighting] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.root or self.tag
-
-    @property
-    def empty(self) -> bool:
-        return all(seen.empty for seen in self.sightings)
-
-    @property
-    def created(self) -> float:
-        return self.sightings[0].created
-
-    @property
-    def age(self) -> tuple[float, float, int]:
-        """Rises with time. A save whose step cannot be read counts as the newest, so that it is reported."""
-        step = max((seen.step for seen in self.sightings if seen.step is not None), default=math.inf)
-        return step, self.created, int(["0", *re.findall(r"\d{1,18}", self.name)][-1])
-
-    def is_in(self, store: str) -> bool:
-        return any(seen.store == store for seen in self.sightings)
 
 
 class Survey(NamedTuple):
@@ -117,76 +31,96 @@ class Survey(NamedTuple):
     expected: bool
 
 
-def is_plain_tag(tag: str) -> bool:
-    """Whether it is the tidy path of a folder below the root."""
-    return not {"", ".", ".."} & set(tag.split("/"))
+@dataclass
+class _Report:
+    """What one rank saw. `failure` is the mirror's."""
 
-
-def kept_folder(run: Path, nested: bool) -> Path:
-    """`nested` means a framework's run. Accelerate takes everything in its `checkpoints` folder for a checkpoint."""
-    run = Path(os.path.abspath(run))
-    return (run.parent if nested and run.name == "checkpoints" else run) / KEPT
-
-
-def base_of(store: str, request: Request, mirror: str | None) -> Place:
-    if store == "mirror":
-        return locate(mirror or "")
-    return LocalPlace(kept_folder(request.run, request.root is not None) if store == "kept" else request.run)
+    sightings: list[Sighting] = field(default_factory=list)
+    latest: str | None = None
+    failure: ShardwrightError | None = None
 
 
 def survey(job: Job, channel: Channel, request: Request, mirror: str | None) -> Survey:
     """Collective, and writes nothing. One rank on each node looks, for all that have the same folder."""
     what = "looking for saves"
-    keys = channel.gather((node_name(), os.path.realpath(request.run)), what)
-    ranks = tuple(rank for rank, key in enumerate(keys) if key == keys[job.rank])
+    firsts = channel.decide(lambda: (node_name(), os.path.realpath(request.run)), _first_with_each, what)
+    ranks = tuple(rank for rank, first in enumerate(firsts) if first == job.rank)
 
     def look() -> _Report:
-        report = _Report([], None, [])
-        if job.rank == ranks[0]:
-            for store in ("disk", "kept"):
-                report.sightings.extend(_sight(base_of(store, request, None), request, store, ranks))
-            if request.root is None and request.tag is None:
-                report = report._replace(latest=read_latest(LocalPlace(request.run)))
-                if report.latest and "/" in report.latest and is_plain_tag(report.latest):  # too deep for the listing
-                    deep = replace(request, tag=report.latest)
-                    report.sightings.extend(_sight(LocalPlace(request.run), deep, "disk", ranks))
+        report = _on_node(request, ranks) if ranks else _Report()
         if mirror and job.rank == 0:
             try:
-                found = _sight(locate(mirror), request, "mirror", tuple(range(job.world_size)))
-                report.sightings.extend(seen for seen in found if seen.id)  # the manifest is uploaded last
+                report.sightings += _in_mirror(request, mirror, tuple(range(job.world_size)))
             except ShardwrightError as error:
-                report.failures.append(error)
+                report.failure = error
         return report
 
-    return channel.decide(look, lambda reports: _order(reports, request), what)
+    return channel.decide(look, lambda reports: _conclude(reports, request), what)
 
 
-class _Report(NamedTuple):
-    sightings: list[Sighting]
-    latest: str | None
-    failures: list[ShardwrightError]
+def _first_with_each(keys: list[tuple[str, str]]) -> list[int]:
+    firsts: dict[tuple[str, str], int] = {}
+    return [firsts.setdefault(key, rank) for rank, key in enumerate(keys)]
 
 
-def _sight(base: Place, request: Request, store: str, ranks: tuple[int, ...]) -> Iterator[Sighting]:
-    def folders(parent: Place, wanted: str | re.Pattern[str] | None) -> dict[str, str]:
-        """The plain name of each matching folder, by its stored name."""
+def _conclude(reports: list[_Report], request: Request) -> Survey:
+    latest = {report.latest for report in reports if report.latest}
+    saves, notes = order((seen for report in reports for seen in report.sightings), latest, request)
+    if failure := reports[0].failure:
+        if not any(each.visible for each in saves):  # starting afresh would write over the run
+            raise failure
+        if failure.code != "other-run":
+            notes.append(f"The mirror was left out: {failure.summary}")
+    return Survey(saves, notes, bool(latest) or any(not each.empty for each in saves))
+
+
+def _on_node(request: Request, ranks: tuple[int, ...]) -> _Report:
+    disk, kept = base_of("disk", request, None), base_of("kept", request, None)
+    report = _Report([*_sight(disk, request, "disk", ranks), *_sight(kept, request, "kept", ranks)])
+    if request.root is None and request.tag is None:
+        report.latest = latest = read_latest(disk)
+        if latest and "/" in latest and is_plain_tag(latest):  # too deep for the listing
+            report.sightings += _sight(disk, replace(request, tag=latest), "disk", ranks)
+    return report
+
+
+def _in_mirror(request: Request, mirror: str, ranks: tuple[int, ...]) -> list[Sighting]:
+    base, wanted = base_of("mirror", request, mirror), run_name(request.run)
+    whole = [seen for seen in _sight(base, request, "mirror", ranks) if seen.id]  # the manifest is uploaded last
+    origins = in_parallel(lambda seen: read_origin(base / "/".join(filter(None, seen.stored))) or wanted, whole)
+    if whole and wanted not in origins:
+        cause = f"holds saves of the folder {some(sorted(set(origins)))}, and none of {wanted}"
+        advice = "To resume that run, give its folder the same name. For a new run, use another mirror."
+        raise NotFoundError(cause, file=base, advice=advice, code="other-run")
+    return [seen for seen, origin in zip(whole, origins, strict=True) if origin == wanted]
+
+
+def _sight(base: Place, request: Request, store: Store, ranks: tuple[int, ...]) -> list[Sighting]:
+    def folders(parent: Place, wanted: str | re.Pattern[str] | None) -> list[tuple[str, str]]:
+        """The stored and the plain name of each matching folder."""
         if isinstance(wanted, str) and (store != "mirror" or "/" in wanted):
-            return {wanted: wanted} if (parent / wanted).is_dir() else {}
+            return [(wanted, wanted)] if (parent / wanted).is_dir() else []
         entries = [entry for entry in (parent.iterdir() if parent.is_dir() else ()) if entry.is_dir()]
-        names = {entry.name: AGAIN.sub("", entry.name) for entry in entries if not entry.name.startswith(".")}
+        names = [(entry.name, plain_name(entry.name)) for entry in entries if not entry.name.startswith(".")]
         pattern = re.escape(wanted) if isinstance(wanted, str) else wanted or ".*"
-        return {stored: name for stored, name in names.items() if re.fullmatch(pattern, name)}
+        return [(stored, name) for stored, name in names if re.fullmatch(pattern, name)]
 
-    roots = {"": ""} if request.root is None else folders(base, request.root)
-    for stored_root, root in roots.items():
-        parent, any_tag = base / stored_root if root else base, False
-        for stored_tag, tag in folders(parent, request.tag).items():
-            folder = parent / stored_tag
-            if facts := _facts(folder, tag, expected=tag == request.tag):
-                any_tag = True
-                yield Sighting(root, tag, *facts, store, ranks, (stored_root, stored_tag))
-        if root and not any_tag:
-            yield Sighting(root, "", None, None, 0, True, store, ranks, (stored_root, ""))
+    def in_root(names: tuple[str, str]) -> list[Sighting]:
+        stored_root, root = names
+        parent = base / stored_root if root else base
+        tags = folders(parent, request.tag)
+        all_facts = in_parallel(lambda tag: _facts(parent / tag[0], tag[1], expected=tag[1] == request.tag), tags)
+        found = [
+            Sighting(root, tag, *facts, store, ranks, (stored_root, stored_tag))
+            for (stored_tag, tag), facts in zip(tags, all_facts, strict=True)
+            if facts
+        ]
+        return (
+            found if found or not root else [Sighting(root, "", None, None, 0, True, store, ranks, (stored_root, ""))]
+        )
+
+    roots = [("", "")] if request.root is None else folders(base, request.root)
+    return [seen for found in in_parallel(in_root, roots) for seen in found]
 
 
 def _facts(folder: Place, tag: str, expected: bool) -> tuple[str | None, int | None, float, bool] | None:
@@ -204,40 +138,3 @@ def _facts(folder: Place, tag: str, expected: bool) -> tuple[str | None, int | N
     if empty and not (numbered or expected):
         return None
     return None, int(numbered[1]) if numbered else Save.at(folder).step, 0, empty
-
-
-def _order(reports: list[_Report], request: Request) -> Survey:
-    found: dict[tuple[str, str, str | None], Candidate] = {}
-    for seen in (seen for report in reports for seen in report.sightings):
-        found.setdefault(seen[:3], Candidate(*seen[:3])).sightings.append(seen)
-    real = {each.name for each in found.values() if not each.empty}
-    saves = [each for each in found.values() if not (each.empty and each.name in real)]
-    saves.sort(key=lambda each: (each.created, each.age) if request.named else each.age, reverse=True)
-    visible = [each for each in saves if each.is_in("disk") and not each.empty]
-
-    notes = []
-    for error in (error for report in reports for error in report.failures):
-        if not visible:  # starting afresh would write over the run
-            raise error
-        notes.append(f"The mirror was left out: {error.summary}")
-    latest = {report.latest for report in reports if report.latest}
-    pointed = [each for each in saves if each.tag in latest]
-    for tag in sorted(latest - {each.tag for each in pointed}):
-        notes.append(f"Skipped {request.run / tag}, which latest names: it does not exist.")
-    if len(latest) > 1:
-        notes.append(f"The nodes' latest files differ: they name {', '.join(sorted(latest))}.")
-
-    # Saves that have been deleted or rolled back live on in the other stores, and must not come first again.
-    if not visible:
-        saves = [each for each in saves if each.is_in("disk") or each.is_in("mirror")]
-    elif not request.named:
-        top = (pointed or visible)[0]
-        rolled_back = top.age[0] < visible[0].age[0]
-        newest = max(each.created for each in visible)
-        ahead = [each for each in saves if each.is_in("mirror") and each.created > newest and not rolled_back]
-        ahead += [each for each in saves if each.empty and not pointed and each.age > top.age]
-        behind = [each for each in saves if each.age[0] <= top.age[0]]
-        saves = list({id(each): each for each in [*ahead, top, *behind]}.values())
-    if request.named:
-        saves = [each for each in saves if each.tag == saves[0].tag]
-    return Survey(saves, notes, bool(latest) or any(not each.empty for each in saves))

@@ -22,6 +22,8 @@ from shardwright.training.resuming.share import Share, other_shape
 
 T = TypeVar("T")
 
+_LABELS = {"name", "param_names", "params"}
+
 
 def _plain(named: Mapping[str, T]) -> dict[str, T]:
     return {without_compile(name): value for name, value in named.items()}
@@ -98,14 +100,16 @@ class ByName(Share):
             state, param_groups = {}, []
             for number, (group, drawn) in enumerate(zip(live.groups, sources, strict=True)):
                 like = drawn[0] if drawn else 0
-                if drawn and all(_equal(settings[other], settings[like]) for other in drawn):
+                split = any(
+                    like in its and not _equal(other, group) for other, its in zip(live.groups, sources, strict=True)
+                )
+                if drawn and not split and all(_equal(settings[other], settings[like]) for other in drawn):
                     self.origins[number], taken = like, settings[like]
                 else:
-                    self.origins[number], taken = None, {k: v for k, v in settings[like].items() if k == "step"}
-                    if drawn:
-                        self.notes.append(
-                            f"Parameter group {number} joins saved ones that differ, so it keeps the job's settings."
-                        )
+                    self.origins[number], taken = None, _progress(settings[like], group)
+                    self.notes.append(
+                        f"Parameter group {number} was not saved as such, so it keeps the job's settings."
+                    )
                 param_groups.append(group | {key: value for key, value in taken.items() if key != "param_names"})
                 for index in group["params"] if scalars[like] or any(tensors) else ():
                     state[index] = copy.deepcopy(scalars[like]) | tensors[index]
@@ -144,4 +148,13 @@ class ByName(Share):
 
 
 def _equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    return all(bool(first.get(key) == second.get(key)) for key in {*first, *second} - {"name", "param_names"})
+    return all(bool(first.get(key) == second.get(key)) for key in {*first, *second} - _LABELS)
+
+
+def _progress(saved: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    """What a new group takes from a saved one. Most schedulers find each rate from the one before, so that counts."""
+    taken = {key: value for key, value in saved.items() if key == "step"}
+    if saved.get("initial_lr") and "lr" in saved and "initial_lr" in group:
+        same = saved["initial_lr"] == group["initial_lr"]
+        taken["lr"] = saved["lr"] if same else group["initial_lr"] * saved["lr"] / saved["initial_lr"]
+    return taken

@@ -17,7 +17,8 @@ from shardwright.training.attachment import Attachment
 from shardwright.training.cluster.pieces import assemble
 from shardwright.training.cluster.pool import Pool
 from shardwright.training.cluster.proof import prove
-from shardwright.training.cluster.survey import Request, survey
+from shardwright.training.cluster.request import Request
+from shardwright.training.cluster.survey import survey
 
 T = TypeVar("T")
 
@@ -43,7 +44,11 @@ def agree(attachment: Attachment, request: Request | None, default: Path | None 
     families = {r"\d+".join(map(re.escape, re.split(r"\d+", name))) for name in names}
     if len(families) > 1 or not all(each.named for each in asked):
         raise UsageError(f"the ranks ask for different saves: {some(names)}", advice="Give all ranks the same one.")
-    job.say(f"The ranks ask for different saves ({some(names)}), so the newest whole one is taken.", logging.WARNING)
+    job.say(
+        f"The ranks ask for different saves ({some(names)}), so the newest whole one is taken. "
+        "The script must take its step from the engine, and not from the name.",
+        logging.WARNING,
+    )
     return replace(request, tag=None) if request.root is None else replace(request, root=re.compile(families.pop()))
 
 
@@ -77,7 +82,7 @@ def with_whole_save(attachment: Attachment, request: Request, use: Callable[[Poo
             # A name can mean an earlier save too, but only while its replacement has not reached every node.
             if request.named and (pool or error.code != "shards-missing" or candidate is candidates[-1]):
                 raise failures[0] from None
-            step = f" (step {candidate.age[0]})" if request.named else ""
+            step = f" (step {candidate.step})" if request.named else ""
             job.say(f"Skipped {request.run / candidate.name}{step}: {error.summary}", logging.WARNING)
     if request.named:
         raise NotFoundError("is not on any node", file=request.path, advice="Check the path.")

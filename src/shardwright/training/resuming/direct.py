@@ -24,6 +24,8 @@ from shardwright.transfer.ledger import Ledger
 from shardwright.transfer.shared_checks import settle
 from shardwright.transfer.team import Team
 
+#: Up to this many ranks add up their partial checksums. What they exchange grows with the square of their number.
+_MOST_TO_SETTLE = 64
 _BULK = ("module", "frozen_param_fragments", "optimizer")
 _CONSUMED = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd")
 
@@ -32,20 +34,19 @@ def load_directly(engine: Any, pool: Pool, wanted: Wanted, fresh_state: bool) ->
     channel, what = pool.channel, f"loading {pool.folder}"
     live = channel.together(lambda: Live(engine), what)
     share = _share(live, pool, fresh_state, what)
-    filling = Filling()
+    alone, filling = isinstance(share, OwnFile), Filling()
     apply = channel.together(lambda: _prepare(live, share, filling, wanted), what)
+    proven = not alone and pool.job.world_size > _MOST_TO_SETTLE
+    checksummed = share.model.file.checksummed and not proven
     live.begin()
     try:
         with phases.phase(what) as phase:
-            alone = isinstance(share, OwnFile)
             ledger = channel.together(
-                lambda: pool.run(
-                    filling.plan, checksummed=share.model.file.checksummed, progress=phase.progress, settle=alone
-                ),
-                what,
+                lambda: pool.run(filling.plan, checksummed=checksummed, progress=phase.progress, settle=alone), what
             )
         filling.plan.clear()
-        _finish_checks(ledger, pool, alone, what)
+        if not proven:
+            _finish_checks(ledger, pool, alone, what)
     except DamagedError as error:
         error.advice += " The engine is partly overwritten: do not train it without loading another save."
         raise
@@ -72,8 +73,9 @@ def _share(live: Live, pool: Pool, fresh_state: bool, what: str) -> Share:
 
     if channel.decide(lambda: own and (own.place.name, own.facts), unchanged, what) and own:
         return own
-    if any(len(copies) > 1 for copies in pool.copies.values()):
-        prove(pool)  # ranks may read different copies, and then their partial checksums prove nothing
+    # If ranks may read different copies, their partial checksums prove nothing.
+    if pool.job.world_size > _MOST_TO_SETTLE or any(len(copies) > 1 for copies in pool.copies.values()):
+        prove(pool)
     share = channel.together(lambda: ByName(live, pool.folder, fresh_state), what)
     saved, stage = share.contents, int(live.engine.zero_optimization_stage())
     pool.job.say(

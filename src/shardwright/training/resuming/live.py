@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
 from shardwright.containers.inert import Call, as_dict
 from shardwright.errors import UnsupportedError
@@ -138,9 +139,13 @@ class Live:
         return start, min(size, math.prod(shape) - start)
 
     def begin(self) -> None:
-        """Drop the gathered copies of ZeRO-3 parameters, which would outlive the load."""
+        """Drop the gathered copies of ZeRO-3 parameters, which would outlive the load, and let the device finish.
+
+        The buffers are then written by other threads, and pinned ones directly, so no stream orders those writes.
+        """
         if self.partitioned:
             (getattr(self._zero, "checkpoint_event_prologue", None) or self._zero.partition_all_parameters)()
+        get_accelerator().synchronize()
 
     def adopt(self, inner: Mapping[str, Any] | None, wrapper: Mapping[str, Any]) -> None:
         """Have DeepSpeed take up the masters, which are filled already, and the inner optimizer's state dict.

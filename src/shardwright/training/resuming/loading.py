@@ -10,26 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright.errors import UnsupportedError
+from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.layouts.files import TagFolder
-from shardwright.runs.batches import Batch, advise, consequences, lightning_scaling, saved_batch
+from shardwright.runs.batches import saved_batch
 from shardwright.training import job as jobs
 from shardwright.training.attachment import Attachment
 from shardwright.training.cluster.pool import Pool
-from shardwright.training.cluster.survey import Request, is_plain_tag
+from shardwright.training.cluster.request import Request, is_plain_tag
 from shardwright.training.resuming import live
+from shardwright.training.resuming.batch_advice import batch_advice
 from shardwright.training.resuming.choosing import agree, with_good_copies, with_whole_save
 from shardwright.training.resuming.direct import load_directly
 from shardwright.training.resuming.loaded import Loaded, Wanted
 from shardwright.training.resuming.stock import load_with_deepspeed
 from shardwright.training.wrapping import bind
-
-_SETTINGS = {
-    "engine": ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
-    "trainer": ("per_device_train_batch_size", "gradient_accumulation_steps"),
-    "accelerate": ("the DataLoader's batch_size", "gradient_accumulation_steps"),
-    "lightning": ("the DataLoader's batch_size", "accumulate_grad_batches"),
-}
 
 
 @dataclass(frozen=True)
@@ -68,6 +62,9 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
     wanted = Wanted(**arguments)
 
     def load(pool: Pool, _last: bool = True) -> Loaded:
+        if pin and pool.manifest and pin.pool.manifest and pool.manifest.id != pin.pool.manifest.id:
+            cause, advice = f"is from another save than {pin.pool.tag}", "Use an earlier checkpoint."
+            raise DamagedError(cause, file=pool.folder, advice=advice, code="shards-mixed")
         return _load(engine, attachment, pool, wanted, inner)
 
     if pin and tag in (None, pin.pool.tag):
@@ -91,19 +88,9 @@ def _load(engine: Any, attachment: Attachment, pool: Pool, wanted: Wanted, inner
         loaded = load_directly(engine, pool, wanted, attachment.options.fresh_state)
     pool.job.say(f"Loaded {pool.folder}, saved at step {loaded.model.step:,}.")
     if wanted.optimizer and (old := saved_batch(loaded.model)):
-        for advice in _batch_advice(old, live.batch_of(engine), attachment.framework):
+        for advice in batch_advice(old, live.batch_of(engine), attachment.framework):
             pool.job.say(advice, logging.WARNING)
     return loaded
-
-
-def _batch_advice(old: Batch, new: Batch, framework: str) -> Iterator[str]:
-    lightning, (micro, accumulation) = framework == "lightning", _SETTINGS[framework]
-    if change := consequences(old, new):
-        keep = advise(old, new.ranks, None if lightning else new.micro, lightning=lightning)
-        aim = "To keep it" if keep.total == old.total else f"These ranks cannot keep it. For {keep.total:,}"
-        yield f"{change} {aim}, set {micro} to {keep.micro} and {accumulation} to {keep.accumulation}."
-    if lightning and (scaling := lightning_scaling(old, new)):
-        yield scaling
 
 
 def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: Wanted) -> str | None:

@@ -26,8 +26,12 @@ def regrouped(saved: Any, current: Any, origins: Sequence[int | None] | None) ->
 
 
 def regroup_next_load(scheduler: Any, origins: Sequence[int | None] | None) -> None:
-    """For a scheduler that a framework is about to load itself."""
-    if origins is None or not hasattr(scheduler, "load_state_dict"):
+    """For a scheduler that a framework is about to load itself. Accelerate's wrapper stands for the engine's own."""
+    if (
+        origins is None
+        or type(scheduler).__name__ == "DeepSpeedSchedulerWrapper"
+        or not hasattr(scheduler, "load_state_dict")
+    ):
         return
 
     def load_state_dict(saved: Any) -> Any:
