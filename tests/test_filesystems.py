@@ -171,6 +171,15 @@ def test_what_cannot_be_looked_at_is_not_taken_for_absent(cli, tmp_path, fail, n
     assert f"{name}: cannot be read" in cli("export", tmp_path, tmp_path / "out", status=1).stderr
 
 
+def test_a_folder_that_cannot_be_listed_may_be_the_newest(cli, tmp_path, fail):
+    for name in ("step_3", "step_4", "lost+found"):
+        case("ds0.20-z2-bf16-w2-accelerate").copy_to(tmp_path / name)
+    fail("listdir", errno.EACCES, on="lost+found")
+    assert cli("latest", tmp_path).stdout == f"{tmp_path}/step_4\n"
+    fail("listdir", errno.EIO, on="step_4")
+    assert "step_4: cannot be read" in cli("latest", tmp_path, status=1).stderr
+
+
 def test_prune_removes_nothing_that_it_could_not_look_into(cli, tmp_path, monkeypatch, fail):
     made = damage.make_run(tmp_path, TRAINER, [1, 2])
     (made[1] / "notes.txt").write_text("mine")

@@ -13,6 +13,7 @@ from shardwright.storage import shell
 from shardwright.storage.addresses import locate
 from tests import servers
 from tests.cases import assert_identical, case, snapshot
+from tests.damage import make_run
 from tests.test_export_failures import flip_a_master, from_another_step
 
 ZERO3, TRAINER = case("ds0.20-z3-bf16-w3-frozen"), case("ds0.20-z2-bf16-w2-trainer")
@@ -128,6 +129,14 @@ def test_trouble_on_the_far_side_is_named(cli, tmp_path, far_side, name, script,
     assert (locate(f"a:{ZERO3.checkpoint}") / "latest").read_bytes() == b"global_step3"
     far_side(name, script)
     assert cause in cli("gather", f"b:{ZERO3.checkpoint}", tmp_path / "out", status=1).stderr
+
+
+@pytest.mark.parametrize("command", ["latest", "verify"])
+def test_a_lost_link_is_not_damage(cli, tmp_path, far_side, command):
+    make_run(tmp_path / "run", ZERO3.name, [1, 2])
+    far_side("dd", 'case $1 in *step2*optim*) exit 1; esac; dd "$@"')
+    result = cli(command, f"a:{tmp_path}/run", "--json", status=1)
+    assert json.loads(result.stdout)["error"]["code"] == "host-unreachable"
 
 
 def test_gathering_in_place_would_replace_this_nodes_pieces(cli, tmp_path, far_side, monkeypatch):

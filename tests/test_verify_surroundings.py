@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwright import verify
+from shardwright.operations.latest import first_obstacle
 from shardwright.runs.health.findings import CODES
 from shardwright.runs.saves import list_saves
-from shardwright.runs.whole import why_not_whole
 from shardwright.storage.addresses import locate
 from tests import damage
 from tests.cases import case
@@ -27,7 +27,7 @@ def trainer(request, tmp_path):
 
 
 def obstacle(root):
-    problem = why_not_whole(list_saves(locate(root))[-1])
+    problem = first_obstacle(list_saves(locate(root))[-1:], quick=True, progress=None)
     return problem and problem.code
 
 

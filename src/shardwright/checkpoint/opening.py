@@ -48,7 +48,7 @@ def _hold_to_manifest(save: Save) -> None:
     if record is None:
         return
     here = [entry for entry in save.folder.iterdir() if is_shard_name(entry.name) and entry.name in record.files]
-    foreign = [file for file in here if manifest.mismatch(record.files[file.name], file)]
+    foreign = [file for file in here if manifest.differs(record.files[file.name], file)]
     if 0 < len(foreign) < len(here):
         cause = "is not the file that the manifest lists: it is from another save, or was altered"
         advice = f"Bring together the files of one save. If you changed it on purpose, delete {manifest.NAME}."

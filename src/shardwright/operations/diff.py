@@ -15,14 +15,13 @@ from shardwright.errors import MissingWeightsError, UsageError
 from shardwright.layouts.files import is_shard_name
 from shardwright.operations.comparing import Difference, compare
 from shardwright.runs.health.thinned import read_thinned
+from shardwright.runs.known_files import OPTIMIZER_FILE
 from shardwright.runs.saves import find_saves, holds_shards
 from shardwright.storage.addresses import locate
 from shardwright.storage.places import Place
 from shardwright.tensors import Tensor
 from shardwright.text import counted, some
 from shardwright.transfer.executor import Progress
-
-_OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
@@ -112,11 +111,11 @@ def _open(place: Place, optimizer: bool, notes: list[str]) -> tuple[Place, dict[
     if not tensors:
         advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
         raise MissingWeightsError("holds no tensors", file=place, advice=advice)
-    if optimizer and place.name != _OPTIMIZER_FILE:
-        file = (place if place.is_dir() else place.parent) / _OPTIMIZER_FILE
+    if optimizer and place.name != OPTIMIZER_FILE:
+        file = (place if place.is_dir() else place.parent) / OPTIMIZER_FILE
         if not file.is_file():
             advice = "Export with --optimizer, or compare without it."
-            raise MissingWeightsError(f"has no {_OPTIMIZER_FILE} beside its weights", file=place, advice=advice)
+            raise MissingWeightsError(f"has no {OPTIMIZER_FILE} beside its weights", file=place, advice=advice)
         tensors |= read_safetensors(file)
     return place, tensors
 

@@ -6,6 +6,9 @@ import re
 
 from shardwright.pretrained.files import is_companion
 
+#: Beside exported weights.
+OPTIMIZER_FILE = "optimizer.safetensors"
+
 _WEIGHTS = re.compile(
     r"(model|(diffusion_)?pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )

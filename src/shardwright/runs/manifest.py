@@ -119,7 +119,7 @@ def read(folder: Place) -> Manifest | None:
 
 
 def mismatch(entry: Entry, file: Place) -> ShardwrightError | None:
-    """Why `file` is not the one that was saved, judged by its size and last bytes alone."""
+    """Why `file` is not the one that was saved, judged by its size and last bytes alone, or why it cannot be read."""
     try:
         size = file.size()
         if size != entry.size:
@@ -130,6 +130,14 @@ def mismatch(entry: Entry, file: Place) -> ShardwrightError | None:
     except ShardwrightError as error:
         return error
     return None
+
+
+def differs(entry: Entry, file: Place) -> bool:
+    """As `mismatch`, but a file that cannot be read raises: it is no evidence that the manifest is out of date."""
+    error = mismatch(entry, file)
+    if error and not isinstance(error, DamagedError):
+        raise error
+    return error is not None
 
 
 def mismatches(manifest: Manifest, folder: Place) -> dict[str, ShardwrightError]:

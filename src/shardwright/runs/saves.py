@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.layouts.files import TagFolder, is_shard_name
 from shardwright.layouts.model_file import ModelFile
-from shardwright.storage.places import Place
+from shardwright.storage.places import Place, is_denied
 
 # Lightning's default is the deepest: lightning_logs/version_0/checkpoints/NAME.ckpt/checkpoint.
 _MOST_DEPTH = 5
@@ -132,7 +132,10 @@ def find_saves(place: Place) -> Iterator[Save]:
                     for save in below(entry, depth + 1):
                         found = True
                         yield save
-                except ShardwrightError:  # such as lost+found; but a save that we may not read is still the newest
+                except ShardwrightError as error:
+                    if not isinstance(error, DamagedError) and not is_denied(error):
+                        raise  # it may hold the newest save
+                    # Gone, or closed to us as lost+found is. But a save that we may not read is still the newest.
                     if _DEFAULT_TAG.fullmatch(entry.name) or _FRAMEWORK_ROOT.fullmatch(entry.name):
                         found = True
                         yield Save.at(entry)

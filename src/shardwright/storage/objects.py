@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
+from shardwright.storage.places import UnreachableError
 from shardwright.storage.remote import Entry, RemotePlace
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class ObjectPlace(RemotePlace):
                     raise DamagedError("is missing", file=self, code="file-missing") from None
                 if isinstance(error, _FINAL) or "Credentials" in type(error).__name__ or not pauses:
                     advice = "Check the URL, the credentials and the connection, then try again."
-                    raise ShardwrightError(
+                    raise UnreachableError(
                         self._describe(error), file=self, advice=advice, code="store-failed"
                     ) from None
             time.sleep(pauses.pop(0))

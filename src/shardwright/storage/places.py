@@ -25,6 +25,15 @@ _LEADS_NOWHERE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, 
 T = TypeVar("T")
 
 
+class UnreachableError(ShardwrightError):
+    """A host or a store does not answer. That says nothing about its files, so it must never be reported as damage."""
+
+
+def is_denied(error: ShardwrightError) -> bool:
+    """Whether a read failed for lack of permission, on a disk, a host or a store."""
+    return "Permission" in error.cause or "not permitted" in error.cause
+
+
 class Place(ABC):
     """The little of `pathlib.Path` that reading a checkpoint takes. Failures are ShardwrightErrors.
 

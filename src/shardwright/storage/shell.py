@@ -19,7 +19,8 @@ import threading
 import time
 import weakref
 
-from shardwright.errors import ShardwrightError, UsageError
+from shardwright.errors import UsageError
+from shardwright.storage.places import UnreachableError
 
 HOST = r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|\[[0-9a-fA-F:.]+\])"
 SILENCE = 120.0  # seconds without a byte, after which a host counts as gone
@@ -36,7 +37,7 @@ _OPTIONS = (
 _MOST_REPLY = 256 << 20
 
 
-class LinkError(ShardwrightError):
+class LinkError(UnreachableError):
     code = "host-unreachable"
 
 

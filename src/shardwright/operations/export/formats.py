@@ -27,7 +27,6 @@ from shardwright.transfer.sources import Raw, Stored
 FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 #: Whoever types one of these expects a file, and would get a folder.
 OTHER_SUFFIXES = (".gguf", ".onnx", ".h5", ".npz", ".pkl", ".msgpack", ".safetensor", ".zip", ".tar", ".gz", ".tgz")
-OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 def drop_ties(selection: Selection, tied: str | None, config: Mapping[str, Any] | None) -> None:

@@ -13,6 +13,7 @@ from shardwright.operations.export import formats
 from shardwright.operations.export.plan import Plan, Request
 from shardwright.operations.export.selection import Patterns
 from shardwright.operations.protect import protect_checkpoints, protect_sources, protect_strangers
+from shardwright.runs.known_files import OPTIMIZER_FILE
 from shardwright.storage.addresses import Target, target
 from shardwright.storage.commit import check_output
 from shardwright.tensors import PRECISIONS, DType, Source
@@ -95,7 +96,7 @@ def export(
         merge_lora=merge_lora,
         base=None if base is None else os.fspath(base),
     )
-    state_file = output.parent / formats.OPTIMIZER_FILE if optimizer and request.suffix else None
+    state_file = output.parent / OPTIMIZER_FILE if optimizer and request.suffix else None
     if state_file and state_file.name == output.name:
         raise UsageError(f"the optimizer state goes to {state_file}", advice="Give the weights another name.")
 
@@ -116,7 +117,7 @@ def export(
                 outputs[state_file] = state
         else:
             protect_strangers(output, weights, checkpoint=False)
-            outputs[output] = Folder.of(weights | ({formats.OPTIMIZER_FILE: state} if state else {}))
+            outputs[output] = Folder.of(weights | ({OPTIMIZER_FILE: state} if state else {}))
         selection = plan.selection
         written, unchecked = write_outputs(outputs, force=force, partial=selection.partial, progress=progress)
 

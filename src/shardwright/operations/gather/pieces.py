@@ -109,7 +109,7 @@ def _one_manifest(folders: Sequence[Place]) -> manifest.Manifest | None:
 
 def _is_described(name: str, places: list[Place], record: manifest.Manifest) -> bool:
     listed = is_shard_name(name) and name in record.files
-    return listed and any(manifest.mismatch(record.files[name], place) is None for place in places)
+    return listed and not all(manifest.differs(record.files[name], place) for place in places)
 
 
 def _require_listed(found: dict[str, list[Place]], record: manifest.Manifest, folder: Place) -> None:

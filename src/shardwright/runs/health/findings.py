@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.errors import ShardwrightError
+from shardwright.storage.places import UnreachableError
 
 Severity = Literal["error", "warning", "note"]
 GoodFor = Literal["resuming", "weights", "nothing"]
@@ -98,6 +99,8 @@ def finding(
 
 def from_error(error: ShardwrightError, file: object, command: str, leaves: GoodFor) -> Finding:
     """A reader's refusal as damage. `file` stands in if the error names none."""
+    if isinstance(error, UnreachableError):
+        raise error
     code = error.code if error.code in CODES else "damaged"
     return finding(code, error.file or file, error.cause, error.advice, command, leaves, "error")
 

@@ -6,12 +6,13 @@ import re
 import shlex
 from collections.abc import Collection
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.layouts.files import is_shard_name
 from shardwright.runs import manifest as manifests
 from shardwright.runs.health.findings import Finding, finding, from_error
 from shardwright.runs.manifest import Manifest
 from shardwright.runs.saves import Save
+from shardwright.storage.places import UnreachableError
 from shardwright.text import command
 
 _LOADED_ON_RESUME = re.compile(r"(custom_checkpoint|scheduler|sampler|scaler|dl_state_dict)\w*\.(pkl|bin|pt)")
@@ -26,6 +27,8 @@ def check_manifest(save: Save, reported: Collection[str]) -> tuple[Manifest | No
     drop = shlex.join(["rm", "--", str(file)])
     try:
         manifest = manifests.read(save.folder)
+    except UnreachableError:
+        raise
     except ShardwrightError as error:
         return None, [finding("manifest-damaged", file, error.cause, error.advice, drop)]
     if manifest is None:
@@ -33,7 +36,8 @@ def check_manifest(save: Save, reported: Collection[str]) -> tuple[Manifest | No
     wrong = manifests.mismatches(manifest, save.folder)
     here = [name for name in manifest.files if is_shard_name(name) and (save.folder / name).is_file()]
     unlisted = [name for name in wrong if name not in manifest.files]
-    if all(name in wrong for name in here) and any(name not in reported for name in [*here, *unlisted]):
+    replaced = all(isinstance(wrong.get(name), DamagedError) for name in here)
+    if replaced and any(name not in reported for name in [*here, *unlisted]):
         cause = "describes none of these shards: a save made without Shardwright has replaced them"
         return None, [finding("manifest-stale", file, cause, "It proves nothing now, and can be deleted.", drop)]
 
@@ -41,7 +45,7 @@ def check_manifest(save: Save, reported: Collection[str]) -> tuple[Manifest | No
     for name, problem in wrong.items():
         if name in reported or (problem.code == "file-missing" and "zero_pp_rank_" in name):
             continue  # missing ranks are reported as ranges
-        if problem.code == "file-missing" or not is_shard_name(name):
+        if problem.code == "file-missing" or not is_shard_name(name) or not isinstance(problem, DamagedError):
             findings.append(from_error(problem, save.folder / name, earlier, "nothing"))
         else:
             cause = "is not the file that the manifest lists: it is from another save, or was altered"
