@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import builtins
+import io
 import os
 import pkgutil
 import runpy
 import sys
+import types
 from collections.abc import Sequence
 
 from shardwright.errors import ShardwrightError
+from shardwright.frameworks import everywhere
 from shardwright.text import printable
+from shardwright.training.attachment import Options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = vars(parser.parse_args(argv))
     words, as_module = given.pop("words"), given.pop("module")
     script, *arguments = words[words[:1] == ["--"] :] or parser.error("name the script to run")
-    if not as_module and not os.path.exists(script):
+    if not as_module and not os.path.isfile(script):
         parser.error(f"there is no script named {printable(script)}")
     for key, flag in (("local_rank", "--local_rank"), ("dashed_local_rank", "--local-rank")):
         if key in given:
@@ -64,20 +69,24 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"--after-save: cannot import {printable(name)}: {error}")
 
     try:
-        from shardwright.frameworks import everywhere
-        from shardwright.training.attachment import Options
-
         options = Options(**given)
-    except ModuleNotFoundError as error:
-        parser.error(f"{error.name} is not installed in this environment")
     except ShardwrightError as error:
         parser.error(str(error))
     everywhere.install(options, [flag for flag in argv[: -len(words)] if flag not in ("-m", "--module")])
     if as_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(script, run_name="__main__")
+        _run_script(os.path.abspath(script))
     everywhere.finish()
+
+
+def _run_script(path: str) -> None:
+    """As Python does. With `runpy`, `__file__` would be relative and `__main__` gone before the exit handlers run."""
+    with io.open_code(path) as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
+    exec(code, vars(main))
 
 
 if __name__ == "__main__":

@@ -143,7 +143,8 @@ def test_trainer_writes_beside_its_checkpoints_on_every_node(jobs, features, zer
             tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a"))
         )
         no_gather(run.engine)
-        Path("run/model-00001-of-00002.safetensors").write_text("from an earlier run")
+        for name in ("model-00001-of-00002.safetensors", "adapter_model.safetensors", "adapter_config.json"):
+            Path("run", name).write_text("from an earlier run")
         dist.barrier()
         run.target.save_model()
         assert differences(from_pretrained("run"), live_weights(run.truth(), "lm.")) == []

@@ -115,6 +115,18 @@ def test_trainer_save_override_that_gathers_on_one_rank(jobs):
     assert "should_save" in report
 
 
+def test_trainer_callback_that_asks_for_a_checkpoint_on_one_rank(jobs):
+    def script():
+        run = build(Recipe("trainer", steps=2))
+        run.save_is_due = lambda: run.rank == 1  # as a callback does that goes by its own clock
+        shardwright.attach(run.target, hang_report=0.5)
+        run.train()
+
+    report = report_with(jobs.start(in_this_file, 2, script), "Not all ranks have reached Trainer._save_checkpoint")
+    assert "rank 1: ARRIVED" in report
+    assert "rank 0: MISSING" in report
+
+
 def test_lightning_save_on_one_rank(jobs):
     def script():
         run = trained(Recipe("lightning", steps=1), hang_report=1)

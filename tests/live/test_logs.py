@@ -62,6 +62,7 @@ def test_each_node_logs_every_source(jobs, killed):
         shardwright.attach(run.target, log_dir="logs", log_each_rank=True)
         run.train()
         speak(run.rank)
+        eventually(Path(f"logs/heartbeats/rank-{run.rank}.json").exists)
         os.write(2, b"last words")
         dist.barrier()
         if killed:

@@ -12,11 +12,11 @@ from tests.live.saving import check_manifest, scratch
 from tests.live.test_saving import tag_folder
 
 SCRIPT = """
-import sys
+import os, sys
 from tests.live.recipe import Recipe
 from tests.live.runs import train
 
-assert __name__ == "__main__"
+assert __name__ == "__main__" and os.path.isabs(__file__)
 print(sys.argv)
 train(Recipe(sys.argv[2], steps=1, save_at=(1,)))
 """
@@ -35,10 +35,10 @@ def test_run_attaches_to_an_unchanged_script(jobs, framework):
     assert check_manifest(jobs.folder / tag_folder(Recipe(framework), 1))["framework"] == framework
 
 
-def test_run_under_torchrun_lets_the_script_import_deepspeed_first(jobs):
+def test_run_under_torchrun_lets_the_script_import_torch_first(jobs):
     script = """
 import sys
-assert "deepspeed" not in sys.modules
+assert not {"deepspeed", "torch", "numpy"} & sys.modules.keys()
 from tests.live import cpu
 cpu.start(frameworks=False)
 from tests.live.recipe import Recipe

@@ -1,5 +1,6 @@
 """What can go wrong when a save returns before its files are written."""
 
+import inspect
 import os
 import shutil
 import threading
@@ -75,6 +76,41 @@ def test_a_script_that_deletes_its_older_save_and_exits_loses_neither_too_soon(j
     check_manifest(jobs.folder / "run/last")
 
 
+@pytest.mark.parametrize("exchange", [True, False])
+def test_the_scripts_own_files_stay_and_its_copies_and_moves_wait(jobs, exchange):
+    def run():
+        import shardwright
+        from shardwright.storage import disk
+
+        if not exchange:  # as on NFS
+            disk.exchange = lambda *_: False
+        run = build(Recipe("engine", 1))
+        shardwright.attach(run.engine, background=True)
+        release, own = hold_writes(), {"run/tag/before.json", "run/tag/hf/config.json", "run/tag/after.json"}
+        Path("run/tag/hf").mkdir(parents=True)
+        for name in ("before.json", "hf/config.json", "zero_pp_rank_7_mp_rank_00_optim_states.pt"):
+            Path("run/tag", name).touch()
+        for then in (
+            lambda: shutil.copytree("run", "copy"),
+            lambda: shutil.make_archive("archive", "tar", "run/tag"),
+            lambda: os.rename("run", "moved"),
+        ):
+            release.clear()
+            run.train_step()
+            run.engine.save_checkpoint("run", "tag")
+            Path("run/tag/after.json").touch()
+            assert all(map(os.path.exists, own))
+            threading.Timer(0.05, release.set).start()
+            then()
+        shutil.unpack_archive("archive.tar", "unpacked/tag")
+
+    jobs.run(run, 1)
+    for step, name in enumerate(("copy", "unpacked", "moved"), 1):
+        for own in ("before.json", "hf/config.json", "after.json"):
+            (jobs.folder / name / "tag" / own).unlink()
+        assert check_manifest(jobs.folder / name / "tag")["step"] == step
+
+
 def test_a_failure_that_nobody_waits_for_fails_every_process(jobs):
     def fail_on_one_rank():
         import shardwright
@@ -134,14 +170,18 @@ def test_trainer_writes_once_rotates_by_save_and_loads_a_best_model_that_is_also
                 if state.global_step == 4:
                     args.load_best_model_at_end, state.best_model_checkpoint = True, "run/checkpoint-4"
 
+            def on_train_end(self, *_, **__):
+                assert Path("run/checkpoint-4/latest").exists()
+
         run.target.add_callback(Meddler())
         shardwright.attach(run.target, background=True)
         run.train()
-        assert Path("run/checkpoint-4/latest").exists()
         assert run.truth().differences(run.saved[4]) == []
         return writes
 
-    assert jobs.run(run, 2)[0] == [f"global_step{step}" for step in (1, 2, 3, 4)]
+    job = jobs.start(run, 2)
+    assert job.results()[0] == [f"global_step{step}" for step in (1, 2, 3, 4)]
+    assert "Saving the full checkpoint instead" not in job.output(0)
     assert visible(jobs.folder / "run") == ["checkpoint-2.resharded", "checkpoint-3", "checkpoint-4"]
 
 
@@ -191,6 +231,20 @@ def test_lightnings_link_moves_only_to_a_durable_save(jobs):
         return os.readlink("run/last.ckpt")
 
     assert jobs.run(run, 1) == ["step=2.ckpt"]
+
+
+def test_lightning_does_not_take_the_name_of_a_pending_save_again(jobs):
+    def run():
+        import shardwright
+
+        run, release = build(Recipe("lightning", 1, steps=2, save_at=(1, 2), keep=2)), hold_writes()
+        run.target.checkpoint_callback.filename = "model"
+        run.on_step = lambda run: run.step == 2 and threading.Timer(0.1, release.set).start()
+        shardwright.attach(run.target, background=True)
+        run.train()
+
+    jobs.run(run, 1)
+    assert visible(jobs.folder / "run") == ["model-v1.ckpt", "model.ckpt"]
 
 
 def test_a_hub_push_and_a_subclass_find_the_checkpoint_whole(jobs):
@@ -244,7 +298,9 @@ def test_trainer_keeps_an_earlier_checkpoint_of_the_same_name_until_the_new_one_
     assert new["beside"]["model.safetensors"] != old["beside"]["model.safetensors"]
 
 
-def test_save_16bit_model_still_has_its_file_on_return(jobs):
+def test_save_16bit_model_has_its_file_on_return_and_signatures_stay(jobs):
+    """Trainer reads the signature, and without that argument would save all of a PEFT model's frozen weights."""
+
     def run():
         import shardwright
 
@@ -252,6 +308,7 @@ def test_save_16bit_model_still_has_its_file_on_return(jobs):
         shardwright.attach(run.engine, background=True)
         run.save()
         run.engine.save_16bit_model("model")
+        assert "exclude_frozen_parameters" in inspect.signature(run.engine.save_checkpoint).parameters
         return os.listdir("model")
 
     assert jobs.run(run, 1) == [["pytorch_model.bin"]]

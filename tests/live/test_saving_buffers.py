@@ -41,10 +41,12 @@ def test_a_copy_spans_blocks_is_complete_on_return_and_reuses_them(tmp_path, mon
     monkeypatch.setattr(buffers, "BLOCK", 1 << 20)
     monkeypatch.setattr(buffers, "PINNED_BLOCK", 1 << 20)
     pool, addresses = buffers.Buffers(), []
-    for _ in range(2):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that torch copies, as it does from a device
+    for evaluating in (True, False):
         pickled, storages = take_apart(state(device))
         pool.reset(1)
-        copies = pool.copy(storages)
+        with torch.inference_mode(evaluating):
+            copies = pool.copy(storages)
         for storage in storages:
             storage.zero_()
         addresses.append([block.data_ptr() for block in pool._blocks])

@@ -147,6 +147,29 @@ def test_a_power_cut_while_the_only_older_checkpoint_is_rotated_away(jobs, frame
     assert after == 2
 
 
+def test_a_manifest_that_cannot_be_read_back_costs_neither_save(jobs):
+    def run():
+        import shardwright
+        from shardwright.runs import manifest
+
+        def unreadable(folder):
+            raise shardwright.DamagedError("cannot be read: Stale file handle", file=folder)
+
+        run = build(Recipe("engine", 1))
+        shardwright.attach(run.engine)
+        run.save()
+        run.train_step()
+        read, manifest.read = manifest.read, unreadable
+        with pytest.raises(shardwright.DamagedError, match="manifest cannot be read"):
+            run.save()
+        assert Path("run/latest").read_text() == "global_step0"
+        manifest.read = read
+        run.load("run")
+        return run.step
+
+    assert jobs.run(run, 1) == [1]
+
+
 def test_sigkill_at_random_moments(jobs):
     recipe = Recipe("engine", 3, steps=10**6)
 

@@ -110,11 +110,14 @@ def save_model(
 
     `x` is anything that `attach` takes, attached or not.
     """
-    engine = import_module(f"shardwright.frameworks.{_framework_of(x)}").engine_of(x)
+    framework = _framework_of(x)
+    engine = import_module(f"shardwright.frameworks.{framework}").engine_of(x)
     if engine is None:
         advice = "Call save_model after training, or after Accelerator.prepare."
         raise UsageError(f"this {type(x).__name__} has no DeepSpeed engine", advice=advice)
-    tokenizer = getattr(x, "processing_class", None)
+    tokenizer = (
+        import_module("shardwright.frameworks.trainer_model").tokenizer_of(x) if framework == "trainer" else None
+    )
     return final_model.write_model(
         engine, out, dtype=dtype, strip_prefix=strip_prefix, max_shard_size=max_shard_size, tokenizer=tokenizer
     )

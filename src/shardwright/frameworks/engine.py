@@ -12,6 +12,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from shardwright.training import job, resuming, saving, watching
 from shardwright.training.attachment import Attachment
 from shardwright.training.preemption import Preemption
+from shardwright.training.watching.targets import trains
 from shardwright.training.wrapping import wrap
 
 #: Where a signal's save goes when the script has named no folder at all.
@@ -27,12 +28,14 @@ def engine_of(engine: Any) -> Any:
 
 
 def first_engine(*candidates: Any) -> Any:
-    return next((candidate for candidate in candidates if isinstance(candidate, DeepSpeedEngine)), None)
+    """One that trains comes ahead of a teacher or a reward model."""
+    engines = [candidate for candidate in candidates if isinstance(candidate, DeepSpeedEngine)]
+    return next(filter(trains, engines), engines[0] if engines else None)
 
 
 def install(engine: Any, attachment: Attachment) -> None:
     """Hook an engine. Each layer wraps the one before, so the watchdog sees a call first."""
-    engine._shardwright, attachment.engine = attachment, engine
+    engine._shardwright, attachment.engine = attachment, first_engine(engine, attachment.engine)
     job.current().channel("main", attachment.options.timeout)
     saving.install(engine, attachment)
     resuming.install(engine, attachment)

@@ -28,7 +28,7 @@ def probe(trainer: Any) -> None:
         raise UsageError("this Trainer does not use DeepSpeed", advice=advice)
     engine.probe()
     require(trainer.strategy, "lightning", "init_deepspeed", "remove_checkpoint")
-    require(_library(trainer).callbacks.ModelCheckpoint, "lightning", "_link_checkpoint")
+    require(_library(trainer).callbacks.ModelCheckpoint, "lightning", "_link_checkpoint", "file_exists")
 
 
 def _library(trainer: Any) -> Any:
@@ -52,7 +52,9 @@ def install(trainer: Any, attachment: Attachment) -> None:
     def adopt() -> None:
         engine.adopt(attachment, strategy.model)
         for callback in _savers(trainer):
-            callback._link_checkpoint = _link_later
+            if vars(callback).get("_link_checkpoint") is not _link_later:
+                callback._link_checkpoint = _link_later
+                wrap(callback, "file_exists", _file_exists)
 
     def load_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> Any:
         if job.started():
@@ -84,6 +86,13 @@ def install(trainer: Any, attachment: Attachment) -> None:
 def _savers(trainer: Any) -> list[Any]:
     kind = _library(trainer).callbacks.ModelCheckpoint
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
+
+def _file_exists(inner: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lightning asks before it takes a name, and would take that of a pending save a second time."""
+    if pending.path() == Path(os.path.abspath(filepath)):
+        pending.wait()
+    return inner(filepath, *args, **kwargs)
 
 
 def _link_later(trainer: Any, filepath: str, linkpath: str) -> None:

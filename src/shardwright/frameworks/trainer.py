@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers import trainer as library
 
 from shardwright.errors import UsageError
 from shardwright.frameworks import accelerate, engine, trainer_model, trainer_resume
-from shardwright.training import job, saving
+from shardwright.training import job, pending, saving, watching
 from shardwright.training.attachment import Attachment
 from shardwright.training.preemption import Preemption
 from shardwright.training.saving import rotation
@@ -43,7 +44,7 @@ def probe(trainer: Any) -> None:
         "_save_rng_state",
         "_load_best_model",
     )
-    if not hasattr(library.Trainer, "_rotate_checkpoints"):  # 5.x made it a function
+    if not _rotates_itself():  # 5.x made it a function
         require(library, "transformers", "rotate_checkpoints")
 
 
@@ -66,6 +67,11 @@ def install(trainer: Any, attachment: Attachment) -> None:
         attachment.wait()
         return inner(*args, **kwargs)
 
+    def after_step(inner: Any, *args: Any, **kwargs: Any) -> None:
+        inner(*args, **kwargs)
+        if trainer.control.should_training_stop:  # next it lists and deletes checkpoints, and calls `on_train_end`
+            pending.wait()
+
     def follow(inner: Any) -> None:  # a hyperparameter search makes an Accelerator for each trial
         inner()
         accelerate.follow_engines(trainer.accelerator, attachment)
@@ -73,6 +79,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
     _hook_class()
     trainer_resume.install(trainer, attachment)
     wrap(trainer, "train", train)
+    wrap(trainer, "_maybe_log_save_evaluate", after_step)
     wrap(trainer, "push_to_hub", after_saves)
     wrap(trainer, "_load_best_model", after_saves)
     wrap(trainer, "create_accelerator_and_postprocess", follow)
@@ -92,7 +99,7 @@ def _save_checkpoint(inner: Any, trainer: Any, model: Any, trial: Any, *args: An
         inner(trainer, model, trial, *args, **kwargs)
         return
     root = os.path.join(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
-    with saving.saving(attachment, root, "visible") as save:
+    with watching.collective("Trainer._save_checkpoint", "saving"), saving.saving(attachment, root, "visible") as save:
         held = save.together(lambda: _own_files(trainer, save, lambda: inner(trainer, model, trial, *args, **kwargs)))
         if "save" in held:
             held["save"]()
@@ -136,7 +143,7 @@ def _own_files(trainer: Any, save: Save, checkpoint: Callable[[], None]) -> dict
             call.arguments[name] = str(save.folder / full.relative_to(save.root))
         return inner(*call.args, **call.kwargs)
 
-    rotator = (trainer, "_rotate_checkpoints") if _rotates_itself(trainer) else (library, "rotate_checkpoints")
+    rotator = (trainer, "_rotate_checkpoints") if _rotates_itself() else (library, "rotate_checkpoints")
     with contextlib.ExitStack() as stack:
         stack.enter_context(wrapped(engine_of(trainer), "save_checkpoint", hold_save))
         stack.enter_context(wrapped(trainer, "_push_from_checkpoint", functools.partial(hold, "push")))
@@ -146,18 +153,25 @@ def _own_files(trainer: Any, save: Save, checkpoint: Callable[[], None]) -> dict
             for owner, name in [*writers, (trainer.state, "save_to_json")]:
                 stack.enter_context(wrapped(owner, name, redirect))
         stack.enter_context(wrapped(trainer, "save_model", fail_later))
+        library.logger.addFilter(_is_true)
+        stack.callback(library.logger.removeFilter, _is_true)
         checkpoint()
     if errors:
         raise errors[0]
     return held
 
 
-def _rotates_itself(trainer: Any) -> bool:
+def _is_true(record: logging.LogRecord) -> bool:
+    """At stage 3 Trainer warns of the second save, which is not made."""
+    return "Saving the full checkpoint instead" not in str(record.msg)
+
+
+def _rotates_itself() -> bool:
     return hasattr(library.Trainer, "_rotate_checkpoints")
 
 
 def _rotation(trainer: Any, root: Path) -> Callable[[], None] | None:
-    if _rotates_itself(trainer) and type(trainer)._rotate_checkpoints is not library.Trainer._rotate_checkpoints:
+    if _rotates_itself() and type(trainer)._rotate_checkpoints is not library.Trainer._rotate_checkpoints:
         return functools.partial(type(trainer)._rotate_checkpoints, trainer, use_mtime=True, output_dir=root.parent)
     keep, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
     if not keep or keep < 0:

@@ -74,7 +74,7 @@ class Attachment:
         #: "engine", "trainer", "accelerate" or "lightning".
         self.framework = framework
         self.target: Any = None
-        #: The newest engine, once one exists.
+        #: The newest engine that trains, or else the newest.
         self.engine: Any = None
         #: Run on every rank by the thread that wrote the save, before older saves are rotated away.
         self.on_commit: list[Callable[[Committed], None]] = []

@@ -6,9 +6,10 @@ rank. Nobody blocks inside the store, so Ctrl-C works and a shared connection is
 
 from __future__ import annotations
 
+import logging
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from shardwright.errors import ShardwrightError
@@ -18,7 +19,18 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PIECE = 4 << 20  # the store refuses values over 8 MiB
-_LONGEST_NAP = 0.1
+_BATCH = 256  # keys in one request
+_OWN_UP_AFTER = 10.0
+
+
+def nap(waited: float, askers: int) -> float:
+    """Seconds until a waiting rank asks the store again. One thread serves all, so a large job must ask less often."""
+    return 0.0001 + askers / 20_000 + min(0.1, waited / 16)
+
+
+def get_all(store: Any, keys: Sequence[str]) -> list[bytes]:
+    """The values of keys that exist."""
+    return [value for start in range(0, len(keys), _BATCH) for value in store.multi_get(keys[start : start + _BATCH])]
 
 
 class Channel:
@@ -54,7 +66,7 @@ class Channel:
             own, posted = error, pickle.dumps((what, None, _describe(error)))
         self._round += 1
         try:
-            choice, failure = pickle.loads(self._exchange(f"{self._round}/", posted, choose, what))
+            choice, failure = pickle.loads(self._exchange(f"{self._round}/", posted, choose, what, own))
         except RuntimeError as error:  # torch's store errors
             advice = "The rank or launcher that hosts the store has ended. Look for the first error in its log."
             cause = f"lost contact with the other ranks while {what}: {str(error).splitlines()[0]}"
@@ -68,24 +80,32 @@ class Channel:
         vars(error)["_round"] = id(self), self._round
         return error
 
-    def _exchange(self, base: str, posted: bytes, choose: Callable[[list[Any]], Any], what: str) -> bytes:
-        store, ranks = self._store, range(self._world_size)
+    def _exchange(
+        self, base: str, posted: bytes, choose: Callable[[list[Any]], Any], what: str, own: Exception | None
+    ) -> bytes:
+        store, awaited = self._store, base + ("go" if self._rank == 0 else "verdict")
         self._post(f"{base}{self._rank}", posted)
         if store.add(f"{base}posted", 1) == self._world_size:
             store.set(f"{base}go", "1")
-        if not self._await(base + ("go" if self._rank == 0 else "verdict"), self.timeout):
+        if own and self.timeout > _OWN_UP_AFTER and not self._await(awaited, _OWN_UP_AFTER):
+            # The others may be in a collective that this rank has left, and NCCL's timeout would end them unexplained.
+            text = "Rank %d failed while %s, and waits to tell the others: %s"
+            logging.getLogger("shardwright").error(text, self._rank, what, own, exc_info=own)
+        if not self._await(awaited, self.timeout):
             self._give_up(base, what)
         elif self._rank == 0 and not store.check([f"{base}verdict"]):
-            self._post(f"{base}answer", _answer([self._fetch(f"{base}{rank}") for rank in ranks], choose))
+            values = self._fetch([f"{base}{rank}" for rank in range(self._world_size)])
+            self._post(f"{base}answer", _answer(values, choose))
             store.compare_set(f"{base}verdict", "", "answer")
         verdict = store.get(f"{base}verdict").decode()
-        answer = self._fetch(base + verdict)
+        (answer,) = self._fetch([base + verdict])
+        if verdict == "answer":  # after a timeout the keys stay, for the ranks that are late
+            self._delete(f"{base}{self._rank}", posted)
         if store.add(f"{base}read", 1) == self._world_size:
             store.set(f"{base}over", "1")
-        # Rank 0 may host the store, so it leaves last. After a timeout the keys stay, for the ranks that are late.
+        # Rank 0 may host the store, so it leaves last.
         if self._rank == 0 and self._await(f"{base}over", self.timeout if verdict == "answer" else 1):
-            for name in (*ranks, "answer"):
-                self._delete(f"{base}{name}")
+            self._delete(base + verdict, answer)
             for name in ("posted", "go", "verdict", "read", "over"):
                 store.delete_key(base + name)
         return answer
@@ -109,7 +129,7 @@ class Channel:
             waited = time.monotonic() - start
             if waited > timeout:
                 return False
-            time.sleep(min(_LONGEST_NAP, 0.0002 + waited / 16))
+            time.sleep(nap(waited, self._world_size if self._rank else 1))
         return True
 
     def _post(self, key: str, data: bytes) -> None:
@@ -118,16 +138,17 @@ class Channel:
             self._store.set(f"{key}+{index}", data[start : start + _PIECE])
         self._store.set(key, len(starts).to_bytes(4, "big") + data[:_PIECE])
 
-    def _fetch(self, key: str) -> bytes:
-        first = self._store.get(key)
-        more = range(int.from_bytes(first[:4], "big"))
-        return b"".join([first[4:], *(self._store.get(f"{key}+{index}") for index in more)])
+    def _fetch(self, keys: list[str]) -> list[bytes]:
+        values = []
+        for key, first in zip(keys, get_all(self._store, keys), strict=True):
+            more = range(int.from_bytes(first[:4], "big"))
+            values.append(b"".join([first[4:], *(self._store.get(f"{key}+{index}") for index in more)]))
+        return values
 
-    def _delete(self, key: str) -> None:
+    def _delete(self, key: str, data: bytes) -> None:
         self._store.delete_key(key)
-        index = 0
-        while self._store.delete_key(f"{key}+{index}"):
-            index += 1
+        for index in range((len(data) - 1) // _PIECE):
+            self._store.delete_key(f"{key}+{index}")
 
 
 _Failure = tuple[type[ShardwrightError], str, dict[str, Any]]

@@ -1,4 +1,4 @@
-"""Holds back the two things that would cost a background save: the process's exit, and deleting an older checkpoint."""
+"""Holds back what would cost a background save: the process's exit, and the script's work on its folders."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from typing import Any
 from shardwright.storage.commit import SCRATCH_MARK
 from shardwright.training import pending
 from shardwright.training.job import log
+
+#: Audit events, and which of their arguments is the folder.
+_EVENTS = {"shutil.rmtree": 0, "os.rename": 0, "shutil.move": 0, "shutil.copytree": 0, "shutil.make_archive": 2}
 
 
 @functools.cache
@@ -40,25 +43,31 @@ def guard_exit(wait: Callable[[], None]) -> None:
 
 
 @functools.cache
-def guard_deletions() -> None:
-    """Make `shutil.rmtree` wait if it is given the pending checkpoint, a folder beside it or one above it.
+def guard_folders() -> None:
+    """Make the script wait where it deletes an older checkpoint, or moves or copies the pending one.
 
-    Scripts rotate their own checkpoints right after a save returns. An audit hook sees that however it was imported.
+    Scripts do that right after a save returns. An audit hook sees it however the function was imported.
     """
     sys.addaudithook(_audit)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "shutil.rmtree" or (saving := pending.path()) is None:
+    if event not in _EVENTS or (saving := pending.path()) is None:
         return
-    doomed = Path(os.path.realpath(os.fsdecode(arguments[0])))
-    if SCRATCH_MARK in str(doomed) or threading.current_thread().name.startswith("shardwright"):
+    given = Path(os.path.realpath(os.fsdecode(arguments[_EVENTS[event]] or ".")))
+    if SCRATCH_MARK in str(given) or threading.current_thread().name.startswith("shardwright"):
         return
     saving = Path(os.path.realpath(saving))
-    # A script may keep a folder for each save, around the tag folder, so cousins count if they hold a save.
-    cousin = doomed.is_relative_to(saving.parent.parent) and ((doomed / "latest").exists() or _holds_shards(doomed))
-    if saving.is_relative_to(doomed) or doomed.is_relative_to(saving) or doomed.parent == saving.parent or cousin:
+    unwritten = saving.is_relative_to(given) or (given.is_relative_to(saving) and not given.exists())
+    if unwritten or (event == "shutil.rmtree" and _may_be_checkpoint(given, saving)):
         pending.wait(forget=False)
+
+
+def _may_be_checkpoint(folder: Path, saving: Path) -> bool:
+    if folder.is_relative_to(saving) or folder.parent == saving.parent:
+        return True
+    # A script may keep a folder for each save, around the tag folder, so cousins count if they hold a save.
+    return folder.is_relative_to(saving.parent.parent) and ((folder / "latest").exists() or _holds_shards(folder))
 
 
 def _holds_shards(folder: Path) -> bool:

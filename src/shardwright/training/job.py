@@ -1,4 +1,7 @@
-"""This process's place in the job: its rank, its node, and which ranks share its disk."""
+"""This process's place in the job: its rank, its node, and which ranks share its disk.
+
+Importing it does not import torch, because a script under `shardwright.run` may have variables to set first.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,16 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from shardwright.errors import UsageError
 from shardwright.storage.commit import SCRATCH_MARK
 from shardwright.storage.sinks import writing
+from shardwright.training.attempts import attempt
 from shardwright.training.channel import Channel
 from shardwright.training.wrapping import require
 
 Groups = tuple[tuple[int, ...], ...]
+
+_TIMEOUT = 1800.0
 
 
 class _Console(logging.Handler):
@@ -62,23 +66,42 @@ class Disks(NamedTuple):
 class Job:
     """Get it from `current`. Methods that take a channel must be called by every rank."""
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, dist: Any) -> None:
+        require(dist.distributed_c10d, "torch", "_get_default_store")
+        require(dist.Store, "torch", "multi_get", "check")
         self.rank: int = dist.get_rank()
         self.world_size: int = dist.get_world_size()
         self.group = weakref.ref(dist.group.WORLD)
-        self._store = store  # also keeps rank 0's server alive, if the script destroys its process group early
+        self._prefixed = dist.PrefixStore
+        # This also keeps rank 0's server alive, if the script destroys its process group early.
+        self._store = dist.distributed_c10d._get_default_store()
+        self._connection = self._connect()  # torch's own is held for as long as training waits in the store
+        self._attempt = ""
+        self._probed: tuple[object, Groups | None] = (None, None)
         self._channels: dict[str, Channel] = {}
         self._nodes: Groups | None = None
 
     def store(self, name: str) -> Any:
-        """A key space of its own in the job's store, on a new connection if this torch can make one."""
-        store = self._store.clone() if hasattr(self._store, "clone") else self._store
-        return dist.PrefixStore(f"shardwright/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}", store)
+        """A key space in the job's store, on a new connection, for code that blocks in the store."""
+        return self._prefixed(self._prefix(name, _TIMEOUT), self._connect())
+
+    def keys(self, name: str, timeout: float = _TIMEOUT) -> Any:
+        """The same for code that never blocks there. All share one connection: each costs the host a descriptor."""
+        return self._prefixed(self._prefix(name, timeout), self._connection)
+
+    def _connect(self) -> Any:
+        return self._store.clone() if hasattr(self._store, "clone") else self._store
+
+    def _prefix(self, name: str, timeout: float) -> str:
+        if not self._attempt:
+            seats = self._prefixed("shardwright/attempts", self._connection)
+            self._attempt = attempt(seats, self.rank, self.world_size, timeout if launcher_hosts_store() else None)
+        return f"shardwright/{self._attempt}/{name}"
 
     def channel(self, name: str = "main", timeout: float | None = None) -> Channel:
         """The channel of this name. "main" is the training thread's; other threads must use names of their own."""
         if name not in self._channels:
-            self._channels[name] = Channel(self.store(name), self.rank, self.world_size, 1800.0)
+            self._channels[name] = Channel(self.keys(name, timeout or _TIMEOUT), self.rank, self.world_size, _TIMEOUT)
         if timeout is not None:
             self._channels[name].timeout = timeout
         return self._channels[name]
@@ -101,7 +124,16 @@ class Job:
         list is still found, because it is looked up by name.
         """
         what = f"testing whether {folder} is shared"
-        name = channel.decide(lambda: os.urandom(4).hex(), lambda names: names[0], what)
+
+        def recall() -> Groups | None:
+            return self._probed[1] if self._probed[0] == _identity(folder) else None
+
+        def choose(recalled: list[Groups | None]) -> tuple[Groups | None, str]:
+            return recalled[0] if len(set(recalled)) == 1 else None, os.urandom(4).hex()
+
+        known, name = channel.decide(recall, choose, what)
+        if known:  # a token for each rank at each save would load a cluster's metadata server
+            return Disks(known, self.rank)
         heads = [ranks[0] for ranks in self.nodes(channel)]
         token = folder / f"{SCRATCH_MARK}probe-{name}"
 
@@ -117,11 +149,36 @@ class Job:
 
         try:
             channel.together(leave, what)
-            return Disks(channel.decide(look, _grouped, what), self.rank)
+            groups = channel.decide(look, _grouped, what)
+            self._probed = _identity(folder) or object(), groups
+            return Disks(groups, self.rank)
         finally:
             with contextlib.suppress(OSError):
                 (token / str(self.rank)).rmdir()
                 token.rmdir()  # succeeds for the last rank on each disk
+
+
+def launcher_hosts_store() -> bool:
+    """torchrun does. Under `deepspeed` and `srun` the store is in rank 0, and ends with it."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _identity(folder: Path) -> tuple[str, int, int] | None:
+    try:
+        status = folder.stat()
+    except OSError:
+        return None
+    return os.path.abspath(folder), status.st_dev, status.st_ino
+
+
+def look_again(folder: Path) -> None:
+    """Make this node see what another has done to `folder` and in it.
+
+    An NFS client remembers for up to a minute that a name was absent, unless the folder that holds it is opened.
+    """
+    for each in (folder.parent, folder):
+        with contextlib.suppress(OSError):
+            os.close(os.open(each, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def node_name() -> str:
@@ -142,7 +199,7 @@ _current: Job | None = None
 
 def started() -> bool:
     """Whether the ranks have joined their process group. Lightning does that only inside `fit`."""
-    return bool(dist.is_available() and dist.is_initialized())
+    return bool(getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)())
 
 
 def current() -> Job:
@@ -152,7 +209,7 @@ def current() -> Job:
         if _current:
             return _current
         raise UsageError("the job has no process group", advice="Make this call while DeepSpeed is initialised.")
+    dist = sys.modules["torch.distributed"]
     if _current is None or _current.group() is not dist.group.WORLD:
-        require(dist.distributed_c10d, "torch", "_get_default_store")
-        _current = Job(dist.distributed_c10d._get_default_store())
+        _current = Job(dist)
     return _current

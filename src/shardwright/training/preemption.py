@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data._utils import signal_handling
 
 from shardwright.errors import UsageError
 from shardwright.training import job
 from shardwright.training.attachment import Attachment
+from shardwright.training.wrapping import require, wrap
 
 _received = 0
 
@@ -44,6 +46,25 @@ def _spare_children() -> None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     os.register_at_fork(after_in_child=restore)
+    if hasattr(signal, "sigwaitinfo"):  # not on macOS
+        require(signal_handling, "torch", "_set_worker_signal_handlers")
+        wrap(signal_handling, "_set_worker_signal_handlers", _outlive_the_signal)
+
+
+def _outlive_the_signal(inner: Callable[[], None]) -> None:
+    """In a data loader's worker, which ends on SIGTERM only if its rank sent that.
+
+    Launchers and schedulers signal a rank's children too, and torch raises in the rank as soon as a worker dies.
+    """
+
+    def obey_the_rank() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=obey_the_rank, name="shardwright-signal", daemon=True).start()
+    inner()
 
 
 class Preemption:

@@ -47,6 +47,8 @@ def _merge(staging: Path, out: Path, names: list[str]) -> None:
     stale = [entry.name for entry in out.iterdir() if _ENTRY.fullmatch(entry.name) or _SHARD.fullmatch(entry.name)]
     if any(name.startswith("adapter_") for name in names):  # the base model may lie beside its adapter
         stale = [name for name in stale if name.startswith("adapter_")]
+    elif "adapter_model.safetensors" in stale and (out / "adapter_config.json").exists():
+        stale.append("adapter_config.json")  # it would send from_pretrained looking for the adapter
     old = sorted({*stale, *(name for name in names if os.path.lexists(out / name))})
     aside = staging / "replaced"
     steps = [

@@ -46,6 +46,7 @@ class StagedModel:
         self.folder = home / publishing.staging_name(out, token)
 
     def _look(self) -> tuple[str, bool, str]:
+        job.look_again(self.out)
         if self.out.exists() and not self.out.is_dir():
             raise OutputError("is a file, and the output is a folder", file=self._shown, advice="Choose another name.")
         layout = [(name, live.shape, live.dtype.name) for name, live in self.plan.lives.items()]
@@ -114,7 +115,9 @@ class StagedModel:
                 publishing.publish(self.folder, self.out, self.plan.files)
             return size
 
-        if size := self._channel.decide(publish, lambda sizes: max(sizes), self._what):
+        size = self._channel.decide(publish, lambda sizes: max(sizes), self._what)
+        job.look_again(self.out)
+        if size:
             copies = "" if self.disks.shared else f", on each of {len(self.disks.groups)} disks"
             took = f"in {time.monotonic() - started:.2f} s{copies}"
             self._job.say(f"Saved the model to {self._shown} ({format_size(size)}) {took}.")

@@ -53,10 +53,13 @@ def settle_loads(engine: Any, attachment: Attachment) -> None:
     """Have the engine's `load_checkpoint` call `settle` first."""
 
     def load_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        root = bind(inner, args, kwargs).arguments["load_dir"]
-        settle(attachment, [root])
+        call = bind(inner, args, kwargs).arguments
+        settle(attachment, [call["load_dir"]])
         loaded = inner(*args, **kwargs)
-        attachment.last_used, attachment.saved_step = (Path(root), engine.global_steps), engine.global_steps
+        # A folder that only gave the starting weights is another run's, and no place for a signal's save.
+        if engine is attachment.engine and call["load_optimizer_states"] and not call["load_module_only"]:
+            attachment.last_used = Path(call["load_dir"]), engine.global_steps
+            attachment.saved_step = engine.global_steps
         return loaded
 
     wrap(engine, "load_checkpoint", load_checkpoint)

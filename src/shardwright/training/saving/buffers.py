@@ -32,7 +32,6 @@ class Buffers:
         self._used = 0
         self._held = 0  # the most that was ever used
         self._limit = 0
-        self._stream: Any = None
 
     def reset(self, ranks_on_node: int) -> None:
         """Start a save. The last one must be finished."""
@@ -48,14 +47,15 @@ class Buffers:
             return None
         self._held = max(self._held, needed)
         with self._side_stream(cuda):
-            return [self._copy(tensor) for tensor in tensors]
+            return [self._copy(tensor, queue=tensor.device == cuda) for tensor in tensors]
 
     def _grow(self, size: int, *, pinned: bool) -> bool:
         had = len(self._blocks)
         try:
             while sum(map(len, self._blocks)) < size:
                 block = len(self._blocks[0]) if self._blocks else PINNED_BLOCK if pinned else BLOCK
-                self._blocks.append(torch.empty(block, dtype=torch.uint8, pin_memory=True) if pinned else _block(block))
+                with torch.inference_mode(False):  # else a save from an evaluation would leave them read-only
+                    self._blocks.append(_block(block, pinned=pinned))
         except (OSError, RuntimeError, MemoryError):
             del self._blocks[had:]
             return False
@@ -67,12 +67,15 @@ class Buffers:
         if device is None:
             yield
             return
-        self._stream = self._stream or torch.cuda.Stream(device)
-        with torch.cuda.stream(self._stream):
-            yield
-        self._stream.synchronize()
+        stream = torch.cuda.Stream(device)  # from torch's pool
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            stream.synchronize()
 
-    def _copy(self, tensor: Any) -> Source:
+    def _copy(self, tensor: Any, *, queue: bool) -> Source:
+        """Only a tensor on the side stream's own device may `queue`: nothing waits for another device's streams."""
         pieces: list[Source] = []
         done, size = 0, tensor.numel()
         while done < size:
@@ -82,14 +85,16 @@ class Buffers:
             if tensor.device.type == "cpu" and torch.get_num_threads() == 1:
                 ctypes.memmove(target.data_ptr(), tensor.data_ptr() + done, count)  # faster than torch on one core
             else:
-                target.copy_(tensor[done : done + count], non_blocking=tensor.device.type == "cuda")
+                target.copy_(tensor[done : done + count], non_blocking=queue)
             pieces.append(TensorBytes(target))
             done, self._used = done + count, self._used + count
         self._used += -self._used % _ALIGNMENT
         return Chain(pieces)
 
 
-def _block(size: int) -> Any:
+def _block(size: int, *, pinned: bool) -> Any:
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Huge pages shorten the first copy. Left out of forks, the block is not copied again after a data loader starts.
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):

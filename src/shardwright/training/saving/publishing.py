@@ -13,10 +13,11 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import DamagedError, ShardwrightError
+from shardwright.layouts.files import is_shard_name
 from shardwright.runs import manifest
 from shardwright.storage import disk
-from shardwright.storage.commit import SCRATCH_MARK, publish
+from shardwright.storage.commit import SCRATCH_MARK
 from shardwright.storage.places import LocalPlace
 from shardwright.storage.sinks import writing
 from shardwright.training import job
@@ -50,17 +51,20 @@ def publish_staged(staging: Path, root: Path, save_id: str) -> None:
     """Move a ready staging folder's contents into `root`. If it is cut short, it can be run again."""
     with writing(root):
         tags = json.loads((staging / _READY).read_bytes())["tags"]
-        if not os.path.lexists(root):
-            disk.remove(staging / _READY)
-            publish(staging, root)
+        if not os.path.lexists(root) and _becomes(staging, root):
             return
-        for tag in tags:
-            if _id_in(staging / tag) == save_id:  # else it is moved, and this is what it replaced
+        for index, tag in enumerate(tags):
+            aside = f"{SCRATCH_MARK}replaced{index}-"
+            if _id_in(staging / tag) == save_id:
                 files.make_folders((root / tag).parent)
-                publish(staging / tag, root / tag)
-                if "/" in tag:
-                    files.sync_names((root / tag).parent, root)
-            disk.remove(staging / tag)
+                _swap(staging / tag, root / tag, staging / (aside + os.urandom(4).hex()))
+            elif _id_in(root / tag) != save_id:
+                advice = f"Try again. If it is lost, delete {staging} to go on from the save before."
+                raise DamagedError("the new save's manifest cannot be read", file=root / tag, advice=advice)
+            files.sync_names((root / tag).parent, root)
+            for replaced in (staging / tag, *staging.glob(f"{aside}*")):
+                _carry_over(replaced, root / tag)
+                disk.remove(replaced)
         moved = sorted(set(files.walk(staging)) - {"latest"})
         for name in moved:
             files.make_folders((root / name).parent)
@@ -71,11 +75,48 @@ def publish_staged(staging: Path, root: Path, save_id: str) -> None:
             disk.rename(staging / "latest", root / "latest")
             disk.sync_folder(root)
     with contextlib.suppress(OSError):  # the save is whole; the next one sweeps up
-        for tag in tags:  # where names cannot be swapped, a crash may have left the old folder aside
-            for entry in (root / tag).parent.iterdir():
-                if entry.name.startswith(f".{Path(tag).name[:40]}{SCRATCH_MARK}"):
-                    disk.remove(entry)
         disk.remove(staging)
+
+
+def _becomes(staging: Path, root: Path) -> bool:
+    """False if the script has just made `root` itself, to add files of its own."""
+    disk.remove(staging / _READY)
+    try:
+        disk.rename(staging, root)
+    except OSError:
+        if root.is_dir():
+            return False
+        raise
+    disk.sync_folder(root.parent)
+    return True
+
+
+def _swap(new: Path, target: Path, aside: Path) -> None:
+    """What had the name is left at `new`, or at `aside` where the filesystem cannot exchange names."""
+    if not os.path.lexists(target):
+        disk.rename(new, target)
+    elif not disk.exchange(new, target):
+        disk.rename(target, aside)
+        try:
+            disk.rename(new, target)
+        except OSError:
+            disk.rename(aside, target)
+            raise
+
+
+def _carry_over(old: Path, new: Path, *, top: bool = True) -> None:
+    """Keep what the script has put in a tag folder, as DeepSpeed does. Only the earlier save itself goes."""
+    if old.is_symlink() or not old.is_dir():
+        return
+    for entry in list(old.iterdir()):
+        name = entry.name
+        if top and (is_shard_name(name) or name in (manifest.NAME, "offloaded_tensors") or SCRATCH_MARK in name):
+            continue
+        if not os.path.lexists(new / name):
+            disk.rename(entry, new / name)
+            disk.sync_folder(new)
+        elif (new / name).is_dir():
+            _carry_over(entry, new / name, top=False)
 
 
 def _id_in(folder: Path) -> str | None:

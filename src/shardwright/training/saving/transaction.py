@@ -70,6 +70,7 @@ class Save:
             _buffers.reset(next(len(ranks) for ranks in nodes if self._job.rank in ranks))
 
         def look() -> tuple[bool, bool, bool]:
+            job.look_again(root)
             # Only a folder that is empty or torn can be written in place, since a failure deletes it.
             used = self._kind == "visible" and root.is_dir() and any(root.iterdir()) and not rotation.is_torn(root)
             left = publishing.readiness(publishing.leftovers([root]))
@@ -97,6 +98,7 @@ class Save:
                 files.make_folders(staging / rotation.IN_PLACE if in_place else staging)
 
         self.together(lambda: stage() if disks.keeper else None)
+        job.look_again(root)
         return Staged(save_id, created, self._attachment.framework, root, staging, disks, in_place)
 
     def _make(self, folder: Path) -> None:
@@ -168,6 +170,7 @@ class Save:
             except Exception:
                 attachment.saved_step = None
                 raise
+            job.look_again(self.root)
             size = sum(entry.size for content in manifests.values() for entry in content.files.values())
             waited = f"; training waited {stall:.2f} s" if background else ""
             amount = f" ({format_size(size)})" if size else ""
@@ -182,7 +185,7 @@ class Save:
 
         if not background:
             return commit
-        guards.guard_deletions()
+        guards.guard_folders()
         return lambda: pending.start(whole, commit)
 
 

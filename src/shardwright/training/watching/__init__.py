@@ -8,8 +8,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
-
 from shardwright.training import job
 from shardwright.training.attachment import Attachment, Options
 from shardwright.training.watching import startup, targets
@@ -113,7 +111,7 @@ def _current() -> Process | None:
 
 def _rank_and_world_size() -> tuple[int, int] | None:
     if job.started():
-        return dist.get_rank(), dist.get_world_size()
+        return job.current().rank, job.current().world_size
     for names in _RANK_VARIABLES:
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) and (names[0] == "RANK" or int(size) > 1):

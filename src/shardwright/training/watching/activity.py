@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import statistics
+import sys
 import threading
 import time
 import weakref
@@ -13,8 +14,6 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
-
-import torch.distributed as dist
 
 from shardwright.runs.heartbeats import Beat, format_duration, this_machine
 from shardwright.text import format_size
@@ -197,6 +196,6 @@ def _describe(entry: phases.Phase, now: float) -> str:
 def _collectives() -> Any:
     """Rises during an evaluation, which makes no step."""
     try:
-        return dist.group.WORLD._get_sequence_number_for_group()
-    except (AttributeError, RuntimeError):
+        return sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group()
+    except (KeyError, AttributeError, RuntimeError):
         return None

@@ -10,10 +10,9 @@ import time
 from typing import Any
 
 from shardwright.errors import ShardwrightError
+from shardwright.training.channel import nap
 from shardwright.training.watching.activity import Activity, Call
 from shardwright.training.watching.watchdog import Watchdog
-
-_LONGEST_NAP = 0.2
 
 
 class Gate:
@@ -45,8 +44,7 @@ class Gate:
             if arrived == everyone and self._previous:
                 store.delete_key(self._previous)  # nobody can be waiting there now
             while arrived < everyone and not watchdog.ended.is_set():
-                waited = time.monotonic() - call.since
-                watchdog.ended.wait(min(_LONGEST_NAP, 0.0002 + waited / 16))
+                watchdog.ended.wait(nap(time.monotonic() - call.since, everyone))
                 arrived = 0 if watchdog.ended.is_set() else store.add(key, 0)
         except RuntimeError:  # torch's store errors
             arrived = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright.runs.heartbeats import this_machine
+from shardwright.training.job import launcher_hosts_store
 from shardwright.training.watching import report
 from shardwright.training.watching.activity import Activity, Sample
 from shardwright.training.watching.report import Survey
@@ -107,7 +107,7 @@ class Member:
         With `everyone` all ranks wait, so that each has the verdict before the launcher ends it for another's failure.
         """
         activity, store = self._activity, self._store
-        hosts = activity.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        hosts = activity.rank == 0 and not launcher_hosts_store()
         if hosts:
             store.set("closing", "1")
             store.add("news", 1)

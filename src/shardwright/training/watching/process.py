@@ -14,8 +14,6 @@ import threading
 from pathlib import Path
 from types import TracebackType
 
-import torch.distributed as dist
-
 from shardwright.errors import ShardwrightError
 from shardwright.training import job
 from shardwright.training.attachment import Options
@@ -36,7 +34,6 @@ class Process:
         self.pid = os.getpid()
         self._pulse = Pulse(self.activity)
         self._job: job.Job | None = None
-        self._jobs = 0
         self._watchdog: Watchdog | None = None
         self._capture: Capture | None = None
         self._error: BaseException | None = None
@@ -51,7 +48,8 @@ class Process:
         self.activity.options = options
         if options.log_dir is None or self._pulse.logs is not None:
             return
-        self._pulse.logs = folder = Path(options.log_dir).expanduser().absolute()
+        folder = Path(options.log_dir).expanduser().absolute()
+        self._pulse.beat_in(folder)
         rank = self.activity.rank
         host, _, node = job.node_name().rpartition("/")
         names = [f"node-{node}-{host}.log", *([f"rank-{rank}.log"] if options.log_each_rank else [])]
@@ -64,16 +62,17 @@ class Process:
 
     def join(self, current: job.Job) -> None:
         """Start the watchdog, once for each process group that the script makes."""
+        import torch.distributed as dist
+
         if self._job is current:
             return
         if self._watchdog:
             self._watchdog.close()
-        self._job, self._jobs = current, self._jobs + 1
-        activity, name = self.activity, f"watch{self._jobs}"
+        self._job, activity = current, self.activity
         activity.rank, activity.world_size = current.rank, current.world_size
-        store = current.store(name)
+        store = current.keys("watch")
         activity.job = store.compare_set("job", "", os.urandom(8).hex()).decode()
-        self._watchdog = Watchdog(current.store(name), activity, "nccl" in str(dist.get_backend()), self._abort)
+        self._watchdog = Watchdog(store, activity, "nccl" in str(dist.get_backend()), self._abort)
         self._pulse.on_tick = self._watchdog.check_store
         self.gate = Gate(store, activity, self._watchdog)
 

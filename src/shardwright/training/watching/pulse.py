@@ -35,18 +35,26 @@ class Pulse:
         self._activity = activity
         self._terminal = os.isatty(2)
         self._stop, self._stopped = threading.Event(), threading.Event()
+        self._wake = threading.Event()
         self._filed: tuple[object, float] = (None, 0.0)
         self._said: tuple[int | None, float] = (None, time.monotonic())
         self._failing = False
         threading.Thread(target=self._run, name="shardwright-pulse", daemon=True).start()
 
+    def beat_in(self, logs: Path) -> None:
+        """Starting now, so that a rank which dies at once has left a heartbeat."""
+        self.logs = logs
+        self._wake.set()
+
     def close(self) -> None:
         self._stop.set()
+        self._wake.set()
         self._stopped.wait(5)
 
     def _run(self) -> None:
         try:
             while True:
+                self._wake.clear()
                 last = self._stop.is_set()
                 try:
                     self._tick(last)
@@ -54,7 +62,7 @@ class Pulse:
                     self._activity.stumbled(error)
                 if last:
                     return
-                self._stop.wait(self._activity.tick)
+                self._wake.wait(self._activity.tick)
         finally:
             self._stopped.set()
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shardwright.runs.heartbeats import Beat, parse_beat, process_state
+from shardwright.training.channel import get_all
 from shardwright.training.watching import stacks
 
 
@@ -49,7 +48,7 @@ def read_signs(store: Any, ranks: range | list[int]) -> dict[int, Sign]:
     """Those of `ranks` that have ever posted. `get` would wait for the rest."""
     if not ranks or not store.check([f"sign/{rank}" for rank in ranks]):
         ranks = [rank for rank in ranks if store.check([f"sign/{rank}"])]
-    return {rank: Sign.decode(store.get(f"sign/{rank}")) for rank in ranks}
+    return dict(zip(ranks, map(Sign.decode, get_all(store, [f"sign/{rank}" for rank in ranks])), strict=True))
 
 
 def examine(neighbour: Sign) -> list[Any] | None:
@@ -66,6 +65,8 @@ def examine(neighbour: Sign) -> list[Any] | None:
 
 def flight_recorder() -> str:
     """Only the counters: asking for the entries would query CUDA, which may be what hangs."""
+    import torch
+
     for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
         with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             groups = json.loads(getattr(torch._C._distributed_c10d, name)(False, False))["pg_status"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
+import gc
 import linecache
 import os
 import re
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Iterator
+from types import FrameType
 from typing import NamedTuple
 
 _LIBRARIES = (
@@ -37,11 +39,23 @@ class Position(NamedTuple):
 
 def position(thread: int) -> Position:
     frames = []
-    frame = sys._current_frames().get(thread)
+    frame = _innermost_frame(thread)
     while frame is not None:
         frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return _position(frames)
+
+
+def _innermost_frame(thread: int) -> FrameType | None:
+    """In Python 3.11 before 3.11.9, a garbage collection inside `_current_frames` can deadlock the process."""
+    pause = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if pause:
+            gc.enable()
 
 
 def dumped_position(dump: str, thread: int) -> Position | None:

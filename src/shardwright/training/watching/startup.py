@@ -11,8 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shardwright.errors import OutputError
 from shardwright.text import counted, format_size
 from shardwright.training.attachment import Attachment, Committed
@@ -27,6 +25,8 @@ _COUNT_FLAG = re.compile(
 
 def announce(engine: Any, attachment: Attachment, job: Job) -> None:
     """Every rank calls this."""
+    import torch
+
     channel = job.channel()
     nodes = job.nodes(channel)
     output = channel.decide(lambda: targets.output(attachment), lambda outputs: outputs[0], "starting")

@@ -11,6 +11,7 @@ import os
 import queue
 import re
 import select
+import selectors
 import signal
 import sys
 import threading
@@ -143,12 +144,12 @@ def _write(descriptor: int, data: bytes) -> None:
 def copy(streams: dict[int, int], control: int, files: Files) -> None:
     """`streams` maps each pipe to its console. A byte on `control` is answered once the pipes are empty."""
     cutters = {pipe: Lines() for pipe in streams}
-    poller = select.poll()
+    poller = selectors.DefaultSelector()  # `poll` cannot watch a terminal on macOS
     for descriptor in (*streams, control):
-        poller.register(descriptor, select.POLLIN)
+        poller.register(descriptor, selectors.EVENT_READ)
     asked = False
     while cutters:
-        ready = [descriptor for descriptor, _ in poller.poll(0 if asked else 1000 * IDLE_SECONDS)]
+        ready = [key.fd for key, _ in poller.select(0 if asked else IDLE_SECONDS)]
         for descriptor in ready:
             try:
                 data = os.read(descriptor, _CHUNK)
