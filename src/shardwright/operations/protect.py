@@ -22,7 +22,7 @@ _RESUME_FILES = re.compile(
 # What an earlier result may have that the new one lacks, and what systems leave lying around.
 _OURS = re.compile(
     r"(optimizer|other_trained)\.safetensors|additional_chat_templates|\.metadata|__\d+_\d+\.distcp"
-    r"|\.DS_Store|__pycache__|\.nfs[0-9a-f]+"
+    r"|\.DS_Store|__pycache__|\.(nfs|fuse_hidden)[0-9a-f]+"
 )
 
 
