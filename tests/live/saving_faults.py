@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import pickle
+import re
 import threading
 from pathlib import Path
 
@@ -42,6 +43,17 @@ class Failing:
     @property
     def reached(self):
         return self.left < 0
+
+
+def likeness(top):
+    """Equal for folders that differ only in random names and in the id and time of a save."""
+
+    def content(path):
+        if path.name == "shardwright.json":
+            return re.findall(rb'"step": \d+', path.read_bytes())
+        return path.is_file() and hashlib.sha1(path.read_bytes()).digest()
+
+    return repr(sorted((re.sub(r"[0-9a-f]{8,}", "", str(path)), repr(content(path))) for path in Path(top).rglob("*")))
 
 
 class PowerCuts:

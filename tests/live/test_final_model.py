@@ -326,6 +326,8 @@ def test_a_failure_anywhere_is_raised_everywhere_and_keeps_the_old_model(jobs):
         assert differences(files_in("out"), live_weights(run.truth())) == []
         return failures
 
-    first, second = jobs.run(script, 2)
+    job = jobs.start(script, 2)
+    first, second = job.results()
     assert first == second > 15
+    assert job.output(0).count("Saved the model") == 2
     assert hidden(jobs.folder) == []

@@ -205,7 +205,7 @@ def test_killed_rank_is_named(jobs, victim, elsewhere):
             import socket
 
             socket.gethostname = lambda: f"host{os.environ['RANK']}"
-        run = trained(Recipe(steps=1), hang_report=4, log_dir="logs")
+        run = trained(Recipe(steps=1), hang_report=2, log_dir="logs")
         time.sleep(0.6)
         if run.rank == victim:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -244,3 +244,14 @@ def test_warnings_of_too_few_ranks_and_too_little_disk(jobs):
     (outcome,) = jobs.attempt(script, 1)
     assert "WARNING: only 1 rank on 1 node started, but the script was given --num_gpus=6" in outcome.stderr
     assert "WARNING: the disk of run has 50.0 kB free, which cannot hold 4 more saves" in outcome.stderr
+
+
+def test_warning_that_lightning_runs_fewer_ranks_than_it_was_given(jobs):
+    def script():
+        run = build(Recipe("lightning", steps=1))
+        run.target.strategy.num_nodes = 2  # under SLURM it takes the number of tasks, and does not compare
+        shardwright.attach(run.target)
+        run.train()
+
+    (outcome,) = jobs.attempt(script, 1)
+    assert "only 1 rank on 1 node started, but the Trainer has devices=1 and num_nodes=2" in outcome.stderr

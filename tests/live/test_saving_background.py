@@ -1,8 +1,10 @@
 """What can go wrong when a save returns before its files are written."""
 
+import errno
 import inspect
 import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -82,8 +84,13 @@ def test_the_scripts_own_files_stay_and_its_copies_and_moves_wait(jobs, exchange
         import shardwright
         from shardwright.storage import disk
 
+        def busy(path, remove=disk.remove):
+            if path.is_dir() and any(path.rglob("*_7_*")):
+                raise OSError(errno.EBUSY, "someone has the old shard open")
+            remove(path)
+
         if not exchange:  # as on NFS
-            disk.exchange = lambda *_: False
+            disk.exchange, disk.remove = lambda *_: False, busy
         run = build(Recipe("engine", 1))
         shardwright.attach(run.engine, background=True)
         release, own = hold_writes(), {"run/tag/before.json", "run/tag/hf/config.json", "run/tag/after.json"}
@@ -126,6 +133,22 @@ def test_a_failure_that_nobody_waits_for_fails_every_process(jobs):
         assert outcome.status == 1
         assert "zero_pp_rank_1_mp_rank_00_optim_states.pt: cannot be written" in outcome.stderr
     assert list((jobs.folder / "run").iterdir()) == []
+
+
+def test_nobody_waits_out_the_timeout_for_a_rank_that_was_killed_while_writing(jobs):
+    def run():
+        import shardwright
+        from shardwright.storage import disk
+
+        run = build(Recipe("engine", 2))
+        shardwright.attach(run.engine, background=True, hang_report=1)
+        if run.rank == 1:
+            disk.sync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+        run.save()
+
+    survivor = jobs.attempt(run, 2, timeout=60)[0]
+    assert survivor.status == 1
+    assert "a rank has ended, and rank 1 did not answer while saving" in survivor.stderr
 
 
 def test_short_memory_means_a_direct_save_and_a_warning(jobs):

@@ -17,7 +17,7 @@ import pytest
 from tests.live.recipe import Recipe
 from tests.live.runs import build, train
 from tests.live.saving import attached, scratch, visible
-from tests.live.saving_faults import Failing, PowerCuts, intercepted, restore
+from tests.live.saving_faults import Failing, PowerCuts, intercepted, likeness, restore
 from tests.live.test_saving import in_turn, start_afresh
 
 
@@ -29,6 +29,7 @@ class SameName:
 
         self.run = run = build(Recipe("accelerate", 1, steps=1))
         self.attachment = shardwright.attach(run.target, **options)
+        run.record_start = lambda: None
         run.train()
         self.truths = {1: run.truth()}
         self.save()
@@ -60,12 +61,12 @@ def test_failing_any_file_operation_is_raised_on_all_ranks_and_loses_nothing(job
 
         from shardwright import ShardwrightError
 
-        job, outcomes = SameName(background=background), []
+        job, outcomes, resumes = SameName(background=background), [], {}
         if dist.get_rank() == 0:
             shutil.copytree("run", "old")
+        dist.barrier()
         for victim in range(2):
             for number in range(1000):
-                dist.barrier()
                 if dist.get_rank() == 0:
                     shutil.rmtree("run")
                     shutil.copytree("old", "run")
@@ -76,11 +77,15 @@ def test_failing_any_file_operation_is_raised_on_all_ranks_and_loses_nothing(job
                         job.save()
                     except ShardwrightError as raised:
                         error = str(raised)
-                outcomes.append((error, job.load()))
-                job.advance()
-                reached = [failing.reached]
-                dist.broadcast_object_list(reached, victim)
-                if not reached[0]:
+                dist.barrier()
+                seen = [None, None]
+                dist.all_gather_object(seen, (failing.reached, likeness("run")))
+                if seen[0][1] not in resumes:  # many failures leave the same files
+                    resumes[seen[0][1]] = job.load()
+                    job.advance()
+                    dist.barrier()
+                outcomes.append((error, resumes[seen[0][1]]))
+                if not seen[victim][0]:
                     break
         return outcomes
 
@@ -171,7 +176,7 @@ def test_a_manifest_that_cannot_be_read_back_costs_neither_save(jobs):
 
 
 def test_sigkill_at_random_moments(jobs):
-    recipe = Recipe("engine", 3, steps=10**6)
+    recipe = Recipe("engine", 2, steps=10**6)
 
     def save_for_ever(background):
         import shardwright

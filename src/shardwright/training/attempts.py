@@ -11,8 +11,7 @@ import time
 from typing import Any
 
 from shardwright.errors import ShardwrightError
-from shardwright.text import format_ranks
-from shardwright.training.channel import nap
+from shardwright.training.channel import named_ranks, nap
 
 _SPEAK_AFTER = 20.0
 _ADVICE = "Call shardwright.attach and save_model on every rank."
@@ -41,7 +40,7 @@ def _fills(store: Any, name: str, step: str, world_size: int, timeout: float) ->
 
     def missing() -> str:
         ranks = [rank for rank in range(world_size) if not store.check([f"{name}/seat{rank}"])]
-        return f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}" if ranks else "some ranks"
+        return named_ranks(ranks) if ranks else "some ranks"
 
     start, speaks = time.monotonic(), store.add(f"{name}/{step}", 1) == 1
     while True:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -34,9 +35,15 @@ def get_all(store: Any, keys: Sequence[str]) -> list[bytes]:
 
 
 class Channel:
-    """Every rank must make the same calls on a channel, in the same order, from one thread at a time."""
+    """Every rank must make the same calls on a channel, in the same order, from one thread at a time.
 
-    def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
+    `broken` is set once some rank's process is gone, and then nobody waits for the timeout.
+    """
+
+    def __init__(
+        self, store: Any, rank: int, world_size: int, timeout: float, broken: threading.Event | None = None
+    ) -> None:
+        self._broken = broken or threading.Event()
         self._store, self._rank, self._world_size = store, rank, world_size
         self.timeout = timeout
         self._round = 0
@@ -115,22 +122,27 @@ class Channel:
         if not self._store.check([f"{base}verdict"]):
             late = [rank for rank in range(self._world_size) if not self._store.check([f"{base}{rank}"])] or [0]
             error = ShardwrightError(
-                f"{_ranks(late)} did not answer within {self.timeout:g} s while {what}",
+                f"{named_ranks(late)} did not answer within {self.timeout:g} s while {what}",
                 advice="Every rank must make this call. If it is only slow, raise attach's timeout.",
                 code="ranks-late",
             )
+            if self._broken.is_set():
+                cause = f"a rank has ended, and {named_ranks(late)} did not answer while {what}"
+                error = ShardwrightError(cause, advice="See the end of that rank's log.", code="ranks-lost")
             self._post(f"{base}late{self._rank}", pickle.dumps((None, _describe(error))))
             self._store.compare_set(f"{base}verdict", "", f"late{self._rank}")
             self._store.set(f"{base}go", "1")
 
     def _await(self, key: str, timeout: float) -> bool:
         start = time.monotonic()
-        while not self._store.check([key]):
+        while True:
+            hopeless = self._broken.is_set()  # first, since a rank that has its answer may well end
+            if self._store.check([key]):
+                return True
             waited = time.monotonic() - start
-            if waited > timeout:
+            if hopeless or waited > timeout:
                 return False
             time.sleep(nap(waited, self._world_size if self._rank else 1))
-        return True
 
     def _post(self, key: str, data: bytes) -> None:
         starts = range(_PIECE, len(data), _PIECE)
@@ -167,7 +179,7 @@ def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> bytes:
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
             kind, cause, details = failures[failed[0]]
             if len(failed) < len(posted) or any(failure != failures[0] for failure in failures):
-                also = f"; {_ranks(failed[1:])} failed too" if failed[1:] else ""
+                also = f"; {named_ranks(failed[1:])} failed too" if failed[1:] else ""
                 cause = f"{cause} (on rank {failed[0]}, while {whats[failed[0]]}{also})"
             return pickle.dumps((None, (kind, cause, details)))
         return pickle.dumps((choose(list(values)), None))
@@ -175,5 +187,5 @@ def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> bytes:
         return pickle.dumps((None, _describe(error)))
 
 
-def _ranks(ranks: list[int]) -> str:
+def named_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"

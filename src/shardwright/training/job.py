@@ -10,6 +10,7 @@ import logging
 import os
 import socket
 import sys
+import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -72,6 +73,8 @@ class Job:
         self.rank: int = dist.get_rank()
         self.world_size: int = dist.get_world_size()
         self.group = weakref.ref(dist.group.WORLD)
+        #: Set by the watchdog once some rank's process is gone.
+        self.broken = threading.Event()
         self._prefixed = dist.PrefixStore
         # This also keeps rank 0's server alive, if the script destroys its process group early.
         self._store = dist.distributed_c10d._get_default_store()
@@ -101,7 +104,8 @@ class Job:
     def channel(self, name: str = "main", timeout: float | None = None) -> Channel:
         """The channel of this name. "main" is the training thread's; other threads must use names of their own."""
         if name not in self._channels:
-            self._channels[name] = Channel(self.keys(name, timeout or _TIMEOUT), self.rank, self.world_size, _TIMEOUT)
+            keys = self.keys(name, timeout or _TIMEOUT)
+            self._channels[name] = Channel(keys, self.rank, self.world_size, _TIMEOUT, self.broken)
         if timeout is not None:
             self._channels[name].timeout = timeout
         return self._channels[name]

@@ -25,6 +25,7 @@ from shardwright.training.channel import Channel
 from shardwright.training.saving import files
 
 _READY = f"{SCRATCH_MARK}ready"
+_REPLACED = f"{SCRATCH_MARK}replaced"
 
 
 def mark_ready(staging: Path, tags: Sequence[str], shown: Path) -> None:
@@ -54,17 +55,18 @@ def publish_staged(staging: Path, root: Path, save_id: str) -> None:
         if not os.path.lexists(root) and _becomes(staging, root):
             return
         for index, tag in enumerate(tags):
-            aside = f"{SCRATCH_MARK}replaced{index}-"
+            aside = staging / f"{_REPLACED}{index}-{os.urandom(4).hex()}"
             if _id_in(staging / tag) == save_id:
                 files.make_folders((root / tag).parent)
-                _swap(staging / tag, root / tag, staging / (aside + os.urandom(4).hex()))
+                _swap(staging / tag, root / tag, aside)
             elif _id_in(root / tag) != save_id:
                 advice = f"Try again. If it is lost, delete {staging} to go on from the save before."
                 raise DamagedError("the new save's manifest cannot be read", file=root / tag, advice=advice)
             files.sync_names((root / tag).parent, root)
-            for replaced in (staging / tag, *staging.glob(f"{aside}*")):
+            if os.path.lexists(staging / tag):
+                disk.rename(staging / tag, aside)
+            for replaced in staging.glob(f"{_REPLACED}{index}-*"):
                 _carry_over(replaced, root / tag)
-                disk.remove(replaced)
         moved = sorted(set(files.walk(staging)) - {"latest"})
         for name in moved:
             files.make_folders((root / name).parent)
@@ -75,6 +77,8 @@ def publish_staged(staging: Path, root: Path, save_id: str) -> None:
             disk.rename(staging / "latest", root / "latest")
             disk.sync_folder(root)
     with contextlib.suppress(OSError):  # the save is whole; the next one sweeps up
+        for replaced in staging.glob(f"{_REPLACED}*"):  # NFS refuses while anything has one of its files open
+            disk.remove(replaced)
         disk.remove(staging)
 
 

@@ -92,9 +92,11 @@ class Save:
 
         def stage() -> None:
             with writing(self._given):
-                torn = in_place and rotation.is_torn(root)
-                for leftover in [*(root.iterdir() if torn else publishing.leftovers([root]).values()), staging]:
-                    disk.remove(leftover)
+                for torn in [*(root.iterdir() if in_place and rotation.is_torn(root) else ()), staging]:
+                    disk.remove(torn)
+                for leftover in publishing.leftovers([root]).values():
+                    with contextlib.suppress(OSError):  # it only takes space
+                        disk.remove(leftover)
                 files.make_folders(staging / rotation.IN_PLACE if in_place else staging)
 
         self.together(lambda: stage() if disks.keeper else None)

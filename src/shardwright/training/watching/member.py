@@ -7,10 +7,9 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from shardwright.runs.heartbeats import this_machine
-from shardwright.training.job import launcher_hosts_store
+from shardwright.training.job import Job, launcher_hosts_store
 from shardwright.training.watching import report
 from shardwright.training.watching.activity import Activity, Sample
 from shardwright.training.watching.report import Survey
@@ -27,9 +26,9 @@ class Member:
         in_store: This thread is awake, and so may be waiting for the store.
     """
 
-    def __init__(self, store: Any, activity: Activity, nccl: bool) -> None:
+    def __init__(self, job: Job, activity: Activity, nccl: bool) -> None:
         self.closing = self.someone_left = self.in_store = False
-        self._store, self._activity, self._nccl = store, activity, nccl
+        self._job, self._store, self._activity, self._nccl = job, job.keys("watch"), activity, nccl
         self._count, self._last = 0, Position()
         self._unmet = [rank for rank in (activity.rank - 1, activity.rank + 1) if 0 <= rank < activity.world_size]
         self._neighbours: dict[int, Sign] = {}
@@ -76,10 +75,15 @@ class Member:
         self._store.set(f"sign/{beat.rank}", sign.encode())
         gone = [rank for rank, found in seen.items() if found == ["gone"] and rank not in self._buried]
         self._buried.update(gone)
+        if gone:
+            self._store.set("someone-gone", "1")
+            self._store.add("news", 1)
         return any([self._sign_off(rank) for rank in gone])  # noqa: C419 (each must be signed off)
 
     def refresh(self) -> None:
         self.closing, self.someone_left = (bool(self._store.check([key])) for key in ("closing", "someone-left"))
+        if self._store.check(["someone-gone"]):
+            self._job.broken.set()
 
     def signs(self) -> dict[int, Sign]:
         return read_signs(self._store, range(self._activity.world_size))

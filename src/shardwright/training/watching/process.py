@@ -72,7 +72,7 @@ class Process:
         activity.rank, activity.world_size = current.rank, current.world_size
         store = current.keys("watch")
         activity.job = store.compare_set("job", "", os.urandom(8).hex()).decode()
-        self._watchdog = Watchdog(store, activity, "nccl" in str(dist.get_backend()), self._abort)
+        self._watchdog = Watchdog(current, activity, "nccl" in str(dist.get_backend()), self._abort)
         self._pulse.on_tick = self._watchdog.check_store
         self.gate = Gate(store, activity, self._watchdog)
 

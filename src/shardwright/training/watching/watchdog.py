@@ -11,9 +11,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
-from shardwright.training.job import node_name
+from shardwright.training.job import Job, node_name
 from shardwright.training.watching import report
 from shardwright.training.watching.activity import Activity, Sample
 from shardwright.training.watching.member import Member
@@ -28,10 +27,10 @@ _HOST = "rank 0, or the launcher on its node,"
 class Watchdog:
     """`ended` is set once it has left the store: at exit, with a verdict, or because rank 0 has gone."""
 
-    def __init__(self, store: Any, activity: Activity, nccl: bool, abort: Callable[[], None]) -> None:
+    def __init__(self, job: Job, activity: Activity, nccl: bool, abort: Callable[[], None]) -> None:
         self.ended = threading.Event()
-        self._store, self._activity, self._abort = store, activity, abort
-        self._member = Member(store, activity, nccl)
+        self._store, self._activity, self._abort = job.keys("watch"), activity, abort
+        self._member = Member(job, activity, nccl)
         self._stop = threading.Event()
         self._broken_link = False
         self._news = self._reports = 0
