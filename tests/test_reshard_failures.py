@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -161,3 +162,13 @@ def test_force_replaces_an_earlier_result_and_no_source_or_run(cli, refused, tmp
     shutil.copytree(out / "global_step3", out / "global_step9")
     for target in (source, source.parent, source / "global_step3", source / "global_step3" / "inside", out):
         refused(source, "--world-size", 2, "--force", out=target)
+
+
+@pytest.mark.parametrize("flags", [("--world-size", 2), ("--to", "dcp")])
+def test_force_keeps_files_of_the_users_own(cli, tmp_path, flags):
+    source, out = Path(__file__).parents[1] / "examples/tiny-run", tmp_path / "out"
+    cli("reshard", source, out, *flags)
+    cli("reshard", source, out, *flags, "--force")
+    (out / "thesis.tex").write_text("mine")
+    assert "thesis.tex" in cli("reshard", source, out, *flags, "--force", status=1).output
+    assert (out / "thesis.tex").read_text() == "mine"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -69,12 +69,16 @@ class TorchFile:
 
 def open_torch_file(place: Place) -> TorchFile:
     with interpreting(place):
-        return _ZipFile(place) if _is_zip(place) else _LegacyFile(place)
+        if not is_zip(place):
+            return _LegacyFile(place)
+        file = ZipFile(place)
+        file.load(file.pickle())
+        return file
 
 
 def check_ends(place: Place) -> None:
     """Raise if a file is plainly not whole. For a zip, that takes its two ends alone."""
-    if not _is_zip(place):
+    if not is_zip(place):
         open_torch_file(place)
     else:
         with place.open() as stream:
@@ -103,7 +107,7 @@ def interpreting(place: Place) -> Iterator[None]:
         raise DamagedError(f"does not hold what it should: {detail}", file=place, code="file-corrupt") from error
 
 
-def _is_zip(place: Place) -> bool:
+def is_zip(place: Place) -> bool:
     head = place.read(0, min(place.size(), 64))
     if head.startswith(_ZIP_START) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head):
         return head.startswith(_ZIP_START)
@@ -141,7 +145,9 @@ def _big_endian(place: Place) -> UnsupportedError:
     return UnsupportedError("was saved on a big-endian machine", file=place, advice=advice)
 
 
-class _ZipFile(TorchFile):
+class ZipFile(TorchFile):
+    """It has no value until it is loaded."""
+
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         with place.open() as stream:
@@ -163,13 +169,23 @@ class _ZipFile(TorchFile):
         if "byteorder" in self._members and self._members["byteorder"].file_size == len("big"):
             self._read("byteorder")
             raise _big_endian(place)
-        self.value = unpickler.loads(self._read("data.pkl"), self._storage)[0]
+
+    def pickle(self) -> bytes:
+        return self._read("data.pkl")
+
+    def load(self, pickle: bytes) -> list[str]:
+        """Returns the keys of the storages that the value refers to."""
+        self.value = unpickler.loads(pickle, self._storage)[0]
+        return list(self._storages)
+
+    def require(self, keys: Iterable[str]) -> None:
+        if any(f"data/{key}" not in self._members for key in keys):
+            raise _broken(self.place)
 
     def records(self) -> Iterator[Record]:
-        for key in self._storages:
-            if f"data/{key}" not in self._members:
-                raise _broken(self.place)
-        return map(self._member, self._members)
+        """Less the empty ones, of which ZeRO-3 saves one for each parameter on every rank."""
+        self.require(self._storages)
+        return (self._member(name) for name, member in self._members.items() if member.file_size or member.CRC)
 
     def _record(self, key: str) -> Record:
         return self._member(f"data/{key}")

@@ -36,13 +36,15 @@ def torch_zip(pickle: bytes, storages: Sequence[Source], stem: str = "archive") 
     directory: list[Source] = []
     offset = 0
     for member, source in members.items():
-        name, data = f"{stem}/{member}".encode(), Summed(source)
-        parts = [
-            Raw(_local_header(name, data.size, offset)),
-            data,
-            Trailer(data.tally, partial(_descriptor, data.size)),
-        ]
-        directory.append(Trailer(data.tally, partial(_directory_entry, name, data.size, offset)))
+        name = f"{stem}/{member}".encode()
+        header = _local_header(name, source.size, offset)
+        if source.size:
+            data = Summed(source)
+            parts = [Raw(header), data, Trailer(data.tally, partial(_descriptor, data.size))]
+            directory.append(Trailer(data.tally, partial(_directory_entry, name, data.size, offset)))
+        else:  # ZeRO-3 saves one of these for each parameter, on every rank
+            parts = [Raw(header + _descriptor(0, 0))]
+            directory.append(Raw(_directory_entry(name, 0, offset, 0)))
         body += parts
         offset += sum(part.size for part in parts)
     end = _end(len(directory), sum(entry.size for entry in directory), offset)

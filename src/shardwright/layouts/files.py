@@ -167,15 +167,19 @@ def missing_files(folder: Place, what: str, names: Collection[str]) -> DamagedEr
 
 
 def open_shard(place: Place) -> TorchFile:
-    """Open a rank's file, and refuse one that was saved under another rank's name."""
     file = open_torch_file(place)
+    check_name(place, file.saved_as)
+    return file
+
+
+def check_name(place: Place, saved_as: str | None) -> None:
+    """Refuse a file that was saved under another rank's name."""
     for pattern in (_MODEL, _OPTIMIZER, _LAYER, _EXPERT, _EXPERT_OPTIMIZER):
-        then, now = pattern.fullmatch(f"{file.saved_as}.pt"), pattern.fullmatch(place.name)
+        then, now = pattern.fullmatch(f"{saved_as}.pt"), pattern.fullmatch(place.name)
         numbers = [key for key in pattern.groupindex if key != "bf16"]
         if then and now and any(then[key] and now[key] and then[key] != now[key] for key in numbers):
             advice = "Give the files their original names, or copy them again."
-            raise DamagedError(f"was saved as {file.saved_as}.pt", file=place, advice=advice, code="shards-mixed")
-    return file
+            raise DamagedError(f"was saved as {saved_as}.pt", file=place, advice=advice, code="shards-mixed")
 
 
 def mixed(file: Place, what: str, here: object, there: object, other: Place) -> DamagedError:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from array import array
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from shardwright.containers.inert import as_dict
 from shardwright.containers.pickled_tensors import as_tensor
@@ -18,6 +20,7 @@ from shardwright.layouts.optimizer_files import OptimizerFiles
 from shardwright.storage.places import Place
 from shardwright.tensors import Shape, Source, Tensor
 from shardwright.transfer.ledger import Record
+from shardwright.transfer.reader import Reader
 from shardwright.transfer.sources import Chain, Slice, Stored, Striped, Zeros
 
 
@@ -40,10 +43,10 @@ class SubGroup:
     shapes: Mapping[str, Shape]
     world_size: int
 
-    @cached_property
+    @property
     def partition(self) -> int:
         """The same on every rank."""
-        return sum(piece_numel(shape, self.world_size) for shape in self.shapes.values())
+        return self._starts[-1]
 
     def split(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
         """Tensors by name, from each rank's buffer. Padding is uninitialised memory, and is left out."""
@@ -57,7 +60,41 @@ class SubGroup:
 
     def join(self, sources: Mapping[str, Source], itemsize: int, rank: int) -> Source:
         """One rank's buffer, from each parameter's bytes: `split` backwards."""
-        return Chain(piece(sources[name], itemsize, self.world_size, rank) for name in self.shapes)
+        return _Partition(sources, self._names, self._starts, itemsize, rank)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.shapes)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate((piece_numel(shape, self.world_size) for shape in self.shapes.values()), initial=0))
+
+
+class _Partition(Source):
+    """A rank's piece of each parameter in turn, padded with zeros. All ranks share the lists, so making one is free."""
+
+    __slots__ = ("_itemsize", "_names", "_rank", "_sources", "_starts")
+
+    def __init__(
+        self, sources: Mapping[str, Source], names: list[str], starts: list[int], itemsize: int, rank: int
+    ) -> None:
+        self._sources, self._names, self._starts, self._itemsize, self._rank = sources, names, starts, itemsize, rank
+        self.size = starts[-1] * itemsize
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        starts, itemsize = self._starts, self._itemsize
+        index = bisect_right(starts, start // itemsize) - 1
+        start -= starts[index] * itemsize
+        while out:
+            source, size = self._sources[self._names[index]], (starts[index + 1] - starts[index]) * itemsize
+            begin, count = self._rank * size + start, min(size - start, len(out))
+            real = max(min(count, source.size - begin), 0)
+            if real:
+                source.fill(begin, out[:real], reader)
+            if real < count:
+                out[real:count] = bytes(count - real)
+            out, start, index = out[count:], 0, index + 1
 
 
 def sub_groups(shapes: Mapping[str, Shape], world_size: int, sub_group_size: float) -> list[SubGroup]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shardwright.storage.sinks import MemorySink, Sink
 from shardwright.tensors import Source
+from shardwright.transfer.blocks import Blocks
 from shardwright.transfer.ledger import Ledger
 from shardwright.transfer.reader import Reader, new_buffer
 from shardwright.transfer.sources import Slice, Stored
@@ -92,6 +93,7 @@ class _Transfer:
         self._window = window
         self._windows = self._cut(iter(plan), lanes)
         self._ledger, self._total, self._done = ledger, total, 0
+        self._blocks = Blocks()
         self._open: set[_Open] = set()
         self._taking, self._counting = threading.Lock(), threading.Lock()
         self._stop = threading.Event()
@@ -129,7 +131,7 @@ class _Transfer:
 
     def _thread(self, finished: threading.Event) -> None:
         try:
-            self._work(Reader(self._ledger, self._stop))
+            self._work(Reader(self._ledger, self._stop, self._blocks))
         except BaseException as error:
             self._errors.append(error)
             self._stop.set()

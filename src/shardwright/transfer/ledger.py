@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import sys
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardwright.checksums import Tally, crc32
@@ -21,6 +23,27 @@ class Record(NamedTuple):
     size: int
     crc: int | None
     name: str
+
+
+class Records(Sequence[Record]):
+    """One file's records, as rows of numbers: there can be a million in a checkpoint."""
+
+    _UNCHECKED = -1
+
+    def __init__(self, file: Place, records: Iterable[Record] = ()) -> None:
+        self._file, self._rows = file, array("q")
+        self._names: list[str] = []
+        for _, start, size, crc, name in records:
+            self._rows.extend((start, size, self._UNCHECKED if crc is None else crc))
+            self._names.append(sys.intern(name))
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> Record:  # type: ignore[override]
+        name, row = self._names[index], 3 * (index % len(self))
+        start, size, crc = self._rows[row : row + 3]
+        return Record(self._file, start, size, None if crc == self._UNCHECKED else crc, name)
 
 
 class Ledger:

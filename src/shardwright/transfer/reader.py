@@ -9,12 +9,14 @@ from operator import itemgetter
 
 from shardwright.storage.places import Place
 from shardwright.tensors import Source
+from shardwright.transfer.blocks import BLOCK, Blocks
 from shardwright.transfer.ledger import Ledger, Record
 
 _SMALL = 128 << 10  # a longer read goes straight into its target
 _GAP = 4 << 10  # reading through a gap this short beats another call
 _JOINED = 1 << 20
 _MOST_PENDING = 16_384  # bounds memory when a window has a million tiny pieces
+_CROWDED = 256  # reads in one window, from where the tiny ones go through shared blocks
 _ARENA = 16 << 20
 
 _Read = tuple[int, Record, memoryview]  # position in the file, record, target
@@ -32,8 +34,9 @@ def new_buffer(size: int) -> memoryview:
 class Reader:
     """What a Source talks to while it fills a window."""
 
-    def __init__(self, ledger: Ledger, stop: threading.Event | None = None) -> None:
-        self._ledger, self._stop = ledger, stop
+    def __init__(self, ledger: Ledger, stop: threading.Event | None = None, blocks: Blocks | None = None) -> None:
+        self._ledger, self._stop, self._blocks = ledger, stop, blocks
+        self._crowded = False
         self._reads: dict[Place, list[_Read]] = {}
         self._pending = 0
         self._steps: list[Callable[[], None]] = []
@@ -76,7 +79,7 @@ class Reader:
             raise StoppedError
 
     def flush(self) -> None:
-        reads, steps = self._reads, self._steps
+        reads, steps, self._crowded = self._reads, self._steps, self._pending >= _CROWDED
         self._reads, self._steps, self._pending = {}, [], 0
         for file, wanted in reads.items():
             self._read_file(file, sorted(wanted, key=itemgetter(0)))
@@ -103,7 +106,11 @@ class Reader:
 
     def _read_run(self, file: Place, run: list[_Read], end: int) -> None:
         """One read for many small neighbours, and one entry in the ledger for each record among them."""
-        base = run[0][0]
+        base, record, out = run[0]
+        if self._crowded and self._blocks and len(run) == 1 and len(out) <= BLOCK // 2:
+            self._blocks.read_into(record, base - record.start, out)
+            self._ledger.add(record, base - record.start, out)
+            return
         data = self._joined[: end - base]
         file.read_into(base, data)
         spans: dict[Record, list[int]] = {}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from shardwright.containers.inert import Call, ordered_dict
+from shardwright.containers import pickler
+from shardwright.containers.inert import Call, Storage, ordered_dict
 from shardwright.containers.pickled_tensors import as_number, pickled_shape, pickled_tensor
-from shardwright.containers.torch_writer import torch_file
+from shardwright.containers.torch_writer import torch_zip
 from shardwright.errors import UnsupportedError
 from shardwright.layouts.contents import Contents
 from shardwright.layouts.files import TagFolder, mixed, model_file_name, optimizer_file_name
@@ -22,6 +23,8 @@ from shardwright.layouts.writing.target import Job
 from shardwright.storage.places import Place
 from shardwright.tensors import BF16, DType, Source, Tensor
 from shardwright.transfer.sources import Slice
+
+Pickled = tuple[bytes, list[Storage]]
 
 #: Entries of the model file that describe the old layout.
 _STALE = frozenset(
@@ -66,9 +69,22 @@ class NativeFiles:
     def files(self) -> dict[str, Callable[[], Source]]:
         """By name. A file is laid out when it is called for, so that a thousand ranks take little memory."""
         job, ranks = self._job, range(self._job.world_size)
-        values = {model_file_name(r): partial(self._model_file, r or 0) for r in (ranks if job.stage == 3 else [None])}
-        values |= {optimizer_file_name(r, job.precision == BF16): partial(self._optimizer_file, r) for r in ranks}
-        return {name: partial(_file, name, value) for name, value in values.items()}
+        pickled = lru_cache(1)(lambda rank: pickler.dumps(self._model_file(rank)))
+        makers: dict[str, Callable[[], Pickled]] = {
+            model_file_name(rank): partial(pickled, self._first_alike(rank or 0))
+            for rank in (ranks if job.stage == 3 else [None])
+        }
+        for rank in ranks:
+            makers[optimizer_file_name(rank, job.precision == BF16)] = partial(self._pickled_optimizer_file, rank)
+        return {name: partial(_file, name, make) for name, make in makers.items()}
+
+    def _first_alike(self, rank: int) -> int:
+        """Without frozen pieces or state of their own, all ranks have the same model file."""
+        first = self._contents.model
+        return rank if self.module.frozen or first.buffer_names or first.client_state else 0
+
+    def _pickled_optimizer_file(self, rank: int) -> Pickled:
+        return pickler.dumps(self._optimizer_file(rank))
 
     def _refuse_impossible(self) -> None:
         job, place = self._job, self._contents.model.place.parent
@@ -186,8 +202,9 @@ class NativeFiles:
         ]
 
 
-def _file(name: str, value: Callable[[], Any]) -> Source:
-    return torch_file(value(), name.removesuffix(".pt"))
+def _file(name: str, make: Callable[[], Pickled]) -> Source:
+    pickle, storages = make()
+    return torch_zip(pickle, [storage.open() for storage in storages], name.removesuffix(".pt"))
 
 
 def _head(tensor: Tensor, numel: int) -> Tensor:

@@ -13,15 +13,15 @@ from shardwright.errors import DamagedError, OutputError, UsageError
 from shardwright.layouts.contents import Contents
 from shardwright.layouts.files import MOST_RANKS
 from shardwright.layouts.writing.state import refuse_split_models
-from shardwright.operations.protect import protect_checkpoints, protect_sources
+from shardwright.operations.protect import protect_checkpoints, protect_runs, protect_sources, protect_strangers
 from shardwright.operations.reshard.plan import Plan
 from shardwright.operations.reshard.to_dcp import plan_dcp
 from shardwright.operations.reshard.to_native import plan_native
 from shardwright.runs.ds_config import read_config
 from shardwright.runs.health.framework_files import framework_of, resume_findings
 from shardwright.runs.health.proof import check_manifest
-from shardwright.runs.saves import Save, find_saves
-from shardwright.storage.addresses import Target, Where, locate, target
+from shardwright.runs.saves import Save
+from shardwright.storage.addresses import Target, Where, target
 from shardwright.storage.commit import check_output
 from shardwright.storage.places import LocalPlace
 from shardwright.tensors import PRECISIONS
@@ -102,6 +102,7 @@ def reshard(
             plan = plan_native(save, contents, output, world_size, stage, settings)
         else:
             plan = plan_dcp(save, contents, output, world_size)
+        protect_strangers(output, plan.files, checkpoint=True)
         sizes = {name: make().size for name, make in plan.files.items()}
         unchecked: list[str] = []
         if dry_run:
@@ -156,15 +157,11 @@ def _check_arguments(world_size: object, stage: object, config: object, to: obje
 def _protect(output: Target, save: Save, to: str, force: bool) -> None:
     """`--force` may replace one checkpoint, such as an earlier result, but never a run of them."""
     protect_sources(output, save)
-    place = locate(output)
     inside = isinstance(output, Path) and isinstance(save.folder, LocalPlace)
     if inside and Path(os.path.realpath(str(output))).is_relative_to(os.path.realpath(str(save.folder))):
         raise OutputError("is inside the source's tag folder", file=output, advice="Choose a folder outside it.")
     check_output(output, folder=True, force=force)
-    saves = list(find_saves(place)) if place.is_dir() else []
-    tags = {each.tag.rstrip("_0123456789") if each.tag.startswith("pytorch_model") else each.tag for each in saves}
-    if to == "dcp" or len(tags) > 1 or any(str(each.root) != str(place) for each in saves):
-        protect_checkpoints(output)
+    (protect_checkpoints if to == "dcp" else protect_runs)(output)
 
 
 def _doubts(save: Save, contents: Contents, to: str) -> list[str]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shardwright.checksums import Tally, crc32, crc32_combine
 from shardwright.storage.places import Place
 from shardwright.storage.sinks import Sink
 from shardwright.transfer.executor import Move
-from shardwright.transfer.ledger import Ledger, Record
+from shardwright.transfer.ledger import Ledger, Record, Records
 from shardwright.transfer.sources import Chain, Stored
 from shardwright.transfer.team import Team
 
@@ -27,9 +27,9 @@ class FileAudit:
     Records may overlap. A cell is summed once, and a record's CRC is made from those of its cells.
     """
 
-    def __init__(self, file: Place, records: Sequence[Record]) -> None:
+    def __init__(self, file: Place, records: Iterable[Record]) -> None:
         self.file, self.size = file, file.size()
-        self.records = [record for record in records if record.crc is not None]
+        self.records = Records(file, (record for record in records if record.crc is not None))
         self.checked = bool(self.records)
         ends = {end for record in self.records for end in (record.start, record.start + record.size)}
         self._edges = array("q", sorted({0, self.size, *ends}))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from shardwright.containers.torch_reader import open_torch_file
 from shardwright.errors import ShardwrightError
@@ -78,18 +79,18 @@ def _own_part(move: Move, team: Team) -> Move:
 
 def _audits(survey: Survey) -> Iterator[FileAudit]:
     save, manifest = survey.save, survey.manifest
-    files: dict[str, tuple[Place, list[Record]]] = {str(f): (f, [*records]) for f, records in survey.records.items()}
+    files: dict[str, tuple[Place, list[Iterable[Record]]]] = {str(f): (f, [each]) for f, each in survey.records.items()}
     for file in state_files(save) if survey.framework != "DeepSpeed" and not survey.thinned else ():
         try:
-            files[str(file)] = file, list(open_torch_file(file).records())
+            files[str(file)] = file, [list(open_torch_file(file).records())]
         except ShardwrightError:
             continue  # the survey has reported it
     reported = {each.file for each in survey.findings if each.severity == "error"}
     for name, entry in manifest.files.items() if manifest else ():
         file = save.folder / name
         if manifest and file.is_file() and file.size() == entry.size and str(file) not in reported:
-            files.setdefault(str(file), (file, []))[1].extend(_chunks(file, entry, manifest.chunk))
-    return (FileAudit(file, records) for file, records in files.values())
+            files.setdefault(str(file), (file, []))[1].append(_chunks(file, entry, manifest.chunk))
+    return (FileAudit(file, chain(*records)) for file, records in files.values())
 
 
 def _chunks(file: Place, entry: Entry, chunk: int) -> Iterator[Record]:

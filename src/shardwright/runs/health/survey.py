@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from shardwright.containers.inert import as_int, dig
+from shardwright.containers.outlines import Outliner
 from shardwright.containers.pickled_tensors import as_number
 from shardwright.containers.torch_reader import interpreting
 from shardwright.containers.weights import weight_files
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.layouts.contents import Contents
 from shardwright.layouts.detect import read_contents
-from shardwright.layouts.files import MOST_RANKS, TagFolder, is_shard_name, missing_files, open_shard
+from shardwright.layouts.files import MOST_RANKS, TagFolder, check_name, is_shard_name, missing_files
 from shardwright.layouts.model_file import ModelFile
 from shardwright.runs import manifest as manifests
 from shardwright.runs.health import shard_set
@@ -26,6 +27,11 @@ from shardwright.storage.places import Place
 from shardwright.tensors import BF16, DType
 from shardwright.text import command, counted, some
 from shardwright.transfer.ledger import Record
+
+
+def _step(saved: object) -> int | None:
+    step = dig(saved, "global_steps")
+    return None if step is None else as_int(step)
 
 
 class Survey:
@@ -52,7 +58,7 @@ class Survey:
         self.thinned: Thinned | None = None
         self.precision: DType | None = None
         self.world_size = 0
-        self.records: dict[Place, list[Record]] = {}
+        self.records: dict[Place, Sequence[Record]] = {}
         self.broken: set[str] = set()
         self.stale: list[Place] = []
         self.framework = "DeepSpeed"
@@ -136,13 +142,14 @@ class Survey:
 
     def _open_each(self, files: list[Place]) -> None:
         steps: dict[Place, dict[str, object]] = {}
+        outliner = Outliner(_step)
         for place in files:
             try:
-                file = self.model.file if self.model and str(place) == str(self.model.place) else open_shard(place)
-                with interpreting(place):
-                    self.records[place] = list(file.records())
-                    if (step := dig(file.value, "global_steps")) is not None:
-                        steps[place] = {"step": as_int(step)}
+                outline, step = outliner.read(place)
+                check_name(place, outline.saved_as)
+                self.records[place] = outline.records
+                if step is not None:
+                    steps[place] = {"step": step}
             except ShardwrightError as error:
                 self.broken.add(place.name)
                 self.findings.append(from_error(error, place, self._remedy(error), self.cost_of(place)))
