@@ -24,10 +24,10 @@ from tests.live.test_saving import in_turn, start_afresh
 class SameName:
     """An Accelerate run with a whole save of step 1, about to save step 2 over it."""
 
-    def __init__(self, **options):
+    def __init__(self, stage=1, **options):
         import shardwright
 
-        self.run = run = build(Recipe("accelerate", 1, steps=1))
+        self.run = run = build(Recipe("accelerate", stage, steps=1))
         self.attachment = shardwright.attach(run.target, **options)
         run.record_start = lambda: None
         run.train()
@@ -222,7 +222,7 @@ def test_a_full_disk_fails_on_all_ranks_and_keeps_the_old_save(jobs):
 
         from shardwright import ShardwrightError
 
-        job, errors = SameName(background=True), []
+        job, errors = SameName(3, background=True), []  # at stage 3 a collective follows the writes
         for room in (0, 8_000, 30_000):
             if dist.get_rank() == 0:
                 Path("filler").unlink(missing_ok=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
 from shardwright.errors import UnsupportedError
-from shardwright.training.wrapping import require
+from shardwright.training.wrapping import require, wrapped
+
+_EPILOGUE = "checkpoint_event_epilogue"
 
 
 def probe(engine: Any) -> None:
@@ -68,13 +71,33 @@ class _WithoutBarriers:
         pass
 
 
+@contextlib.contextmanager
+def _through_the_epilogue(optimizer: Any) -> Iterator[None]:
+    """At stage 3 a save ends in a collective. A rank that fails before it, as on a full disk, must still take part."""
+    owed = hasattr(optimizer, _EPILOGUE)
+
+    def epilogue(inner: Any) -> None:
+        nonlocal owed
+        owed = False
+        inner()
+
+    with wrapped(optimizer, _EPILOGUE, epilogue) if owed else contextlib.nullcontext():
+        try:
+            yield
+        except Exception:
+            if owed:
+                getattr(optimizer, _EPILOGUE)()
+            raise
+
+
 def collect(engine: Any, save: Callable[[], object], take: Callable[[Any, Path], None]) -> None:
     """Call `save`, and hand `take` each object that it would write, with its path. The tensors in it are live."""
     stock, comm = engine.checkpoint_engine, engine_module.dist
     collector = _Collector(stock, take)
     engine.checkpoint_engine, engine_module.dist = collector, _WithoutBarriers(comm)
     try:
-        save()
+        with _through_the_epilogue(engine.optimizer):
+            save()
     finally:
         engine.checkpoint_engine, engine_module.dist = stock, comm
     if collector.error:
