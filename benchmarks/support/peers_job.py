@@ -14,8 +14,8 @@ from shardwright.checksums import crc32
 from shardwright.storage.places import LocalPlace
 from shardwright.storage.sinks import MemorySink
 from shardwright.training import job
-from shardwright.training.cluster.link import MESSAGE, linked
-from shardwright.transfer.executor import Move, run
+from shardwright.training.cluster.link import linked, pull
+from shardwright.transfer.executor import Move
 from shardwright.transfer.ledger import Record
 from shardwright.transfer.sources import Stored
 
@@ -39,7 +39,7 @@ def main(size: int, repeats: int) -> None:
     def ours() -> None:
         with linked(job.current(), channel, {"shard": LocalPlace("shard")}) as link:
             source = Stored(Record(link.place(0, "shard", size, checksummed=True), 0, size, crc, "data"))
-            channel.together(lambda: sender or run([Move(source, MemorySink(data.data))], window=MESSAGE), "reading")
+            channel.together(lambda: sender or pull([Move(source, MemorySink(data.data))]), "reading")
 
     transfers = {"`dist.send`, 256 MiB at a time": plain, "read from a peer": ours}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in transfers}

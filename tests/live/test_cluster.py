@@ -42,6 +42,7 @@ def test_nodes_come_back_in_order_swapped_behind_wiped_or_fewer(jobs, framework,
     recipe = Recipe(framework, stage, "bf16", features=features, micro_batch=6, steps=4, save_at=(2, 3))
     recipe = recipe.but(automatic_names=framework in ("accelerate", "lightning"))
     a, b, mounted = jobs.folder / "a", jobs.folder / "b", jobs.folder / "mounted" if framework == "lightning" else None
+    edit = (framework, stage) == ("trainer", 1)
     if mounted:
         require_mounts(mounted)
 
@@ -51,6 +52,8 @@ def test_nodes_come_back_in_order_swapped_behind_wiped_or_fewer(jobs, framework,
         copy(a / "run", a / "behind"), copy(b / "run", b / "behind")
         shutil.rmtree(b / recipe.but(out="behind").checkpoint(3))
         shutil.rmtree(b / "behind/last.ckpt", ignore_errors=True)
+        if edit:
+            (a / "run/checkpoint-3/trainer_state.json").write_text('{"global_step": 1}')
 
     def again(nodes, out, **changes):
         def save_nothing(target):
@@ -71,6 +74,7 @@ def test_nodes_come_back_in_order_swapped_behind_wiped_or_fewer(jobs, framework,
         assert_continues(resumed, unbroken, 3)
     assert_continues(behind, unbroken, 2)
     assert "Skipped" in behind.log
+    assert ("Using another copy, which is as it was saved" in whole[0].log) == edit
     if stage == 3:
         (alone,) = jobs.run(in_turn, 1, again([survivor], "twice", stage=1), nodes=[survivor])[0]
         assert alone.start.differences(unbroken.saved[3]) == []
@@ -228,10 +232,10 @@ def test_the_link_moves_many_windows_notices_changed_bytes_and_leaks_nothing(job
         from shardwright.transfer.executor import read
         from shardwright.transfer.sources import Stored
 
-        # No interface is named, as in a job that has only ever used NCCL, and there is no room for more sockets.
+        # No interface is named, as in a job that has only ever used NCCL, and few files may be open.
         del os.environ["GLOO_SOCKET_IFNAME"]
         os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
-        limits = psutil.Process().num_fds() + 4, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        limits = 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         channel, used = job.current().channel(), []
 
@@ -249,6 +253,7 @@ def test_the_link_moves_many_windows_notices_changed_bytes_and_leaks_nothing(job
             dist.barrier()
             used.append((psutil.Process().num_fds(), job.current().store("any").num_keys()))
             dist.barrier()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > limits[0]
         absent = fetch("absent", checksummed=True)
         whole = links._tensor
         links._tensor = lambda x: torch.zeros(len(x), dtype=torch.uint8) if len(x) == 2 << 20 else whole(x)

@@ -14,6 +14,7 @@ from tests.live.resuming import (
     attached,
     flip_a_bit,
     in_turn,
+    logged,
     on_rank_0,
     shard,
     snapshot,
@@ -100,6 +101,33 @@ def test_shards_of_two_saves_under_one_name_are_refused_and_a_stale_manifest_is_
     assert the_error(ranks, 8).code == "shards-mixed"
     assert_continues(ranks[0][9], ranks[0][6], 2)
     assert "manifest is out of date" in ranks[0][9].log
+
+
+def test_an_accelerators_two_models_load_from_one_save(jobs):
+    def work():
+        from accelerate import Accelerator, DeepSpeedPlugin
+
+        import shardwright
+
+        plugins = {name: DeepSpeedPlugin(hf_ds_config=Recipe().deepspeed_config(1)) for name in "ab"}
+        accelerator, engines, outputs = Accelerator(deepspeed_plugins=plugins), [], []
+        shardwright.attach(accelerator)
+        for name in plugins:
+            accelerator.state.select_deepspeed_plugin(name)
+            model = torch.nn.Linear(5, 1)
+            engines.append(accelerator.prepare(model, torch.optim.AdamW(model.parameters()))[0])
+        for folder in ("old", "new"):
+            for engine in engines:
+                engine.backward(engine(torch.ones(5)).sum())
+                engine.step()
+            accelerator.save_state(folder)
+            outputs.append([engine(torch.ones(5)).item() for engine in engines])
+        accelerator.load_state("old")
+        assert [engine(torch.ones(5)).item() for engine in engines] == outputs[0] != outputs[1]
+        shutil.copytree("old/pytorch_model_1", "new/pytorch_model_1", dirs_exist_ok=True)
+        return logged(lambda: accelerator.load_state("new")).error.code
+
+    assert jobs.run(work, 1) == ["shards-mixed"]
 
 
 def test_trainer_skips_checkpoints_whose_own_files_are_torn(jobs):

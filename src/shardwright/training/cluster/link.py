@@ -11,6 +11,7 @@ import os
 import pickle
 import struct
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from functools import partial
@@ -27,15 +28,15 @@ from shardwright.training.channel import Channel
 from shardwright.training.cluster import network
 from shardwright.training.cluster.peer_file import PeerFile
 from shardwright.training.job import Job
+from shardwright.transfer.executor import Move, Progress, run
+from shardwright.transfer.ledger import Ledger
 from shardwright.transfer.reader import new_buffer
 
-#: The most that one request moves, and so the best window for a plan that reads from peers.
-MESSAGE = 16 << 20
-
+_MESSAGE = 32 << 20  # the most that one request moves; each has a cost of its own
+_THREADS = 3  # that ask, and that serve: six messages bound a rank's buffers
 _REQUEST = struct.Struct("<16s4q?")  # the file's key, the asking rank, the reply's tag, offset, size, and "no CRC"
 _STATUS = struct.Struct("<IH2042s")  # the data's CRC-32, and the length and pickle of an error
 _REQUESTS = 0  # the tag of every request
-_SERVERS = 4
 _IDLE = timedelta(days=30)
 _FAREWELL = timedelta(seconds=5)
 
@@ -53,6 +54,11 @@ def linked(job: Job, channel: Channel, offered: Mapping[str, Place]) -> Iterator
         link.close()
 
 
+def pull(plan: list[Move], progress: Progress | None = None, *, settle: bool = True) -> Ledger:
+    """Carry out a plan whose bulk is on other ranks."""
+    return run(plan, progress=progress, settle=settle, window=_MESSAGE, threads=_THREADS)
+
+
 class Link:
     """A rank's buffers come to one message for each serving thread, however much it serves."""
 
@@ -63,7 +69,7 @@ class Link:
         self._group = group
         # Plain threads: replicas may still be on their way at exit, when a ThreadPoolExecutor takes no more work.
         self._asked: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
-        works = [self._listen, *[self._serve] * _SERVERS]
+        works = [self._listen, *[self._serve] * _THREADS]
         self._threads = [threading.Thread(target=work, name="shardwright-link", daemon=True) for work in works]
         for thread in self._threads:
             thread.start()
@@ -74,18 +80,19 @@ class Link:
 
     def read_into(self, rank: int, name: str, offset: int, out: memoryview, raw: bool) -> None:
         """Fill `out` from what `rank` offered as `name`. Safe to call from several threads."""
-        for start in range(0, len(out), MESSAGE):
-            self._read(rank, name, offset + start, out[start : start + MESSAGE], raw)
+        for start in range(0, len(out), _MESSAGE):
+            self._read(rank, name, offset + start, out[start : start + _MESSAGE], raw)
 
     def close(self) -> None:
         """gloo cannot cancel a receive or send to oneself, so each rank wakes the next one's listener."""
         with contextlib.suppress(RuntimeError):
             stop = bytearray(_REQUEST.pack(b"", self._rank, 0, 0, 0, False))
             self._group.send([_tensor(stop)], (self._rank + 1) % self._size, _REQUESTS).wait(_FAREWELL)
-        for _ in range(_SERVERS):
+        for _ in range(_THREADS):
             self._asked.put(None)
+        deadline = time.monotonic() + _FAREWELL.total_seconds()
         for thread in self._threads:
-            thread.join(_FAREWELL.total_seconds())
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _read(self, rank: int, name: str, offset: int, out: memoryview, raw: bool) -> None:
         tag = 1 + 2 * (next(self._tags) % 2**29)
@@ -114,7 +121,7 @@ class Link:
                 self._asked.put(asked)
 
     def _serve(self) -> None:
-        buffer = new_buffer(MESSAGE)
+        buffer = new_buffer(_MESSAGE)
         while request := self._asked.get():
             with contextlib.suppress(RuntimeError):
                 self._reply(buffer, *request)

@@ -24,11 +24,11 @@ def connect(job: Job, channel: Channel) -> Any:
     """Collective. The group has `send`, `recv` and `recv_anysource`, for tensors on the CPU."""
     gloo: Any = dist.ProcessGroupGloo
     require(gloo, "torch", "_Options", "create_device", "create_default_device")
+    _allow_descriptors(2 * job.world_size + 1024)
     store = job.store("link-" + channel.decide(lambda: os.urandom(8).hex(), lambda names: names[0], WHAT))
     address = own_address(channel)
 
     def join() -> Any:
-        _allow_descriptors(2 * job.world_size + 1024)
         options = gloo._Options()
         try:
             options._devices, options._timeout = _devices(gloo, address), timedelta(seconds=channel.timeout)
@@ -52,7 +52,7 @@ def own_address(channel: Channel) -> str | None:
     so the job may never have noticed. The first node, for the same reason, takes its route to another one.
     """
     mine = _source_address(os.environ.get("MASTER_ADDR", ""))
-    other = channel.decide(lambda: mine, lambda addresses: next(filter(_is_outer, addresses), None), WHAT)
+    other = channel.decide(lambda: mine, lambda addresses: next(filter(_is_outer, addresses), ""), WHAT)
     return _source_address(other) if other and not _is_outer(mine) else mine
 
 

@@ -12,10 +12,12 @@ from shardwright.errors import DamagedError
 from shardwright.runs.manifest import Manifest
 from shardwright.storage.places import LocalPlace, Place
 from shardwright.training.channel import Channel
-from shardwright.training.cluster.link import MESSAGE, Link, linked
+from shardwright.training.cluster.link import Link, linked, pull
 from shardwright.training.job import Job
 from shardwright.transfer.executor import Move, Progress, run
 from shardwright.transfer.ledger import Ledger
+
+_MIRROR_WINDOW = 16 << 20
 
 
 @dataclass
@@ -116,12 +118,21 @@ class Pool:
             finally:
                 self._link, self._opened = None, {}
 
-    def run(self, plan: list[Move], *, checksummed: bool, progress: Progress, settle: bool) -> Ledger:
-        """Carry out a plan of bulk reads. `checksummed` says that its records have CRCs, so the link need add none."""
-        far = self._link is not None or all(piece.mirror for piece in self.pieces)
-        self._checksummed, self._opened = checksummed, {}
+    def run(self, plan: list[Move], progress: Progress, *, checksummed: bool, only: str | None) -> Ledger:
+        """Carry out a plan of bulk reads.
+
+        Args:
+            checksummed: Its records have CRCs, so the link need add none.
+            only: The shard that has its bulk, if it is this rank's alone. Else partly read records are left unchecked.
+        """
+        self._checksummed, self._opened, settle = checksummed, {}, only is not None
         try:
-            return run(plan, progress=progress, settle=settle, window=MESSAGE if far else None)
+            if only and self.local_path(only):
+                return run(plan, progress=progress)
+            if self._link is not None:
+                return pull(plan, progress, settle=settle)
+            mirrored = any(self.pieces[indexes[0]].mirror for indexes in self.copies.values())
+            return run(plan, progress=progress, settle=settle, window=_MIRROR_WINDOW if mirrored else None)
         finally:
             self._checksummed, self._opened = False, {}
 

@@ -16,12 +16,12 @@ from shardwright.text import counted
 from shardwright.training import phases
 from shardwright.training.attachment import Committed
 from shardwright.training.channel import Channel
-from shardwright.training.cluster.link import MESSAGE, Link, linked
+from shardwright.training.cluster.link import Link, linked, pull
 from shardwright.training.cluster.pieces import UNUSED
 from shardwright.training.cluster.proof import as_saved
 from shardwright.training.cluster.stores import kept_folder
 from shardwright.training.job import Job
-from shardwright.transfer.executor import Move, run
+from shardwright.transfer.executor import Move
 
 
 def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> None:
@@ -47,7 +47,7 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
             source = as_saved(link.place(entry.rank, name, entry.size, checksummed=True), entry, save.manifest.chunk)
             whole = staged(save.root / name, folder=False, size=entry.size, force=True)
             with whole as staging, phases.phase(what, background=True) as phase:
-                run([Move(source, staging.sink())], progress=phase.progress, window=MESSAGE)
+                pull([Move(source, staging.sink())], phase.progress)
 
     offered = {name: LocalPlace(save.root / name) for name, entry in files.items() if entry.rank == job.rank}
     with linked(job, channel, offered) as link:

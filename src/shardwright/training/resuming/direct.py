@@ -34,7 +34,8 @@ def load_directly(engine: Any, pool: Pool, wanted: Wanted, fresh_state: bool) ->
     channel, what = pool.channel, f"loading {pool.folder}"
     live = channel.together(lambda: Live(engine), what)
     share = _share(live, pool, fresh_state, what)
-    alone, filling = isinstance(share, OwnFile), Filling()
+    only = f"{pool.tag}/{share.place.name}" if isinstance(share, OwnFile) else None
+    alone, filling = only is not None, Filling()
     apply = channel.together(lambda: _prepare(live, share, filling, wanted), what)
     proven = not alone and pool.job.world_size > _MOST_TO_SETTLE
     checksummed = share.model.file.checksummed and not proven
@@ -42,7 +43,7 @@ def load_directly(engine: Any, pool: Pool, wanted: Wanted, fresh_state: bool) ->
     try:
         with phases.phase(what) as phase:
             ledger = channel.together(
-                lambda: pool.run(filling.plan, checksummed=checksummed, progress=phase.progress, settle=alone), what
+                lambda: pool.run(filling.plan, phase.progress, checksummed=checksummed, only=only), what
             )
         filling.plan.clear()
         if not proven:
