@@ -10,7 +10,7 @@ from pathlib import Path
 
 import benchmarks
 import shardwright
-from benchmarks.support import report
+from benchmarks.support import chart, report
 from benchmarks.support.measure import Settings
 
 
@@ -26,7 +26,7 @@ def main() -> int:
         default=work,
         help="where checkpoints are kept and outputs written (default: $SHARDWRIGHT_BENCH_WORK, else build/bench)",
     )
-    parser.add_argument("--repeats", type=int, default=5, help="runs of each contender (default: 5)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each contender (default: 3)")
     parser.add_argument("--stage", type=int, choices=(2, 3), action="append", help="ZeRO stage (default: both)")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
@@ -37,13 +37,15 @@ def main() -> int:
     compileall.compile_dir(Path(shardwright.__file__).parent, quiet=1)  # as pip does when it installs a package
     settings = Settings(arguments.work.resolve(), arguments.repeats, arguments.stage or (2, 3))
     print(f"{report.machine()}. Runs of each contender: {settings.repeats}.\n")
-    all_met = True
+    results: list[report.Target] = []
     for name in arguments.names or names:
         print(f"## {name}\n")
         targets = importlib.import_module(f"benchmarks.{name}").run(settings)
         report.print_targets(targets)
-        all_met &= all(target.met for target in targets)
-    return 0 if all_met else 1
+        results += targets
+    if pairs := {target.pair.job: target.pair for target in results if target.pair}:  # of the last stage
+        chart.draw([*pairs.values()], f"335M parameters, ZeRO-{settings.stages[-1]}", settings.work / "benchmarks.svg")
+    return 0 if all(target.met for target in results) else 1
 
 
 if __name__ == "__main__":

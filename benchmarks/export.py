@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from benchmarks.support.checkpoints import checkpoint
 from benchmarks.support.measure import Contender, Figure, Settings, compare, files, measure, remove
-from benchmarks.support.report import Target, print_figures
+from benchmarks.support.report import Pair, Target, print_figures
 
 STOCK, IMPORTS, COPY = "`zero_to_fp32.py`", "`zero_to_fp32.py --help` (its imports)", "`cp` of the fp32 output"
 FP32, BF16, FP16 = "`export`", "`export --dtype bf16`", "`export --dtype fp16`"
@@ -76,8 +76,9 @@ def _load(folder: Path) -> dict:
 def _targets(figures: Mapping[str, Figure]) -> list[Target]:
     time = {name: figure.seconds for name, figure in figures.items()}
     peak = max(figures[name].peak_mib for name in (FP32, BF16, FP16, FP32 + COLD))
+    pair = Pair("export", STOCK, time[STOCK], time[FP32])
     return [
-        Target(f"speed-up over {STOCK}", time[STOCK] / time[FP32], "x", at_least=8),
+        Target(f"speed-up over {STOCK}", time[STOCK] / time[FP32], "x", at_least=8, pair=pair),
         Target("time against `cp`", time[FP32] / time[COPY], "x", at_most=1.25),
         Target("peak memory", peak, " MiB", at_most=128),
         Target("bf16 time against fp32", time[BF16] / time[FP32], "x", at_most=1.5),

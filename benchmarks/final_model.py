@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.support.measure import Figure, Settings
-from benchmarks.support.report import Target, print_figures
+from benchmarks.support.report import Pair, Target, print_figures
 from tests.live.harness import Jobs
 
 STOCK, OURS = "stock gather, `save_pretrained`, sync", "`save_model`"
@@ -26,8 +26,9 @@ def run(settings: Settings) -> list[Target]:
         samples = json.loads((jobs.folder / "samples.json").read_text())
     figures = {name: Figure([s for s, _ in runs], max(mib for _, mib in runs)) for name, runs in samples.items()}
     print_figures("ZeRO-3, 335M parameters in bf16; memory is the largest rise on a rank", figures)
+    pair = Pair("final model", "stock gather", figures[STOCK].seconds, figures[OURS].seconds)
     return [
-        Target("speed-up over the stock gather", figures[STOCK].seconds / figures[OURS].seconds, "x", at_least=1),
+        Target("speed-up over the stock gather", pair.stock_seconds / pair.seconds, "x", at_least=1, pair=pair),
         Target("extra memory on a rank", figures[OURS].peak_mib, " MiB", at_most=128),
     ]
 

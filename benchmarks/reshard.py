@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.support.checkpoints import checkpoint
 from benchmarks.support.measure import Contender, Figure, Settings, compare, files, measure, remove
-from benchmarks.support.report import Target, print_figures
+from benchmarks.support.report import Pair, Target, print_figures
 
 STOCK, COPY = "`ds_to_universal`", "`cp -r` of the checkpoint"
 SAME, OTHER = "`reshard` to 8 ranks", "`reshard` to 8 ranks and the other stage"
@@ -60,8 +60,9 @@ def _check_output(contender: Contender) -> None:
 def _targets(figures: Mapping[str, Figure]) -> list[Target]:
     time = {name: figure.seconds for name, figure in figures.items()}
     peak = max(figures[name].peak_mib for name in (SAME, OTHER, MANY, DCP))
+    pair = Pair("reshard", STOCK, time[STOCK], time[SAME])
     return [
-        Target(f"speed-up over {STOCK}", time[STOCK] / time[SAME], "x", at_least=6),
+        Target(f"speed-up over {STOCK}", time[STOCK] / time[SAME], "x", at_least=6, pair=pair),
         Target(f"speed-up of `cp -r` over {STOCK}: what the disk allows", time[STOCK] / time[COPY], "x"),
         Target("time against `cp -r`", time[SAME] / time[COPY], "x", at_most=1.3),
         Target("time against `cp -r`, to the other stage", time[OTHER] / time[COPY], "x", at_most=1.3),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.support.checkpoints import WORLD_SIZE
 from benchmarks.support.measure import Settings
-from benchmarks.support.report import Target
+from benchmarks.support.report import Pair, Target
 from tests.live.harness import Jobs
 
 ROWS = {
@@ -37,10 +37,20 @@ def run(settings: Settings) -> list[Target]:
             print(f"| {label} | {time[key]:.2f} s | {min(times[key]):.2f} to {max(times[key]):.2f} s |")
         print(flush=True)
         title = f"ZeRO-{stage}:"
+        stall = Pair("background save: stall", "`save_checkpoint`, not synced", time["stock"], time["stall"])
+        direct = Pair("direct save, synced", "`save_checkpoint`, synced", time["stock synced"], time["direct"])
         targets += [
-            Target(f"{title} stock save against the stall", time["stock"] / time["stall"], "x", at_least=10),
+            Target(
+                f"{title} stock save against the stall", time["stock"] / time["stall"], "x", at_least=10, pair=stall
+            ),
             Target(f"{title} stall against a plain copy", time["stall"] / time["copy"], "x", at_most=2),
-            Target(f"{title} direct save against stock, synced", time["direct"] / time["stock synced"], "x", at_most=1),
+            Target(
+                f"{title} direct save against stock, synced",
+                time["direct"] / time["stock synced"],
+                "x",
+                at_most=1,
+                pair=direct,
+            ),
             Target(f"{title} step during a background save", time["step meanwhile"] / time["step"], "x"),
         ]
     return targets

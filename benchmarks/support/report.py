@@ -13,12 +13,23 @@ from benchmarks.support.measure import Figure
 
 
 @dataclass(frozen=True)
+class Pair:
+    """Two bars of the chart."""
+
+    job: str
+    stock: str
+    stock_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     value: float
     unit: str
     at_least: float | None = None
     at_most: float | None = None  # with neither bound, the value is only reported
+    pair: Pair | None = None
 
     @property
     def met(self) -> bool:
