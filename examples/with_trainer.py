@@ -23,6 +23,8 @@ def main(argv=None):
     parser.add_argument("--resume", action="store_true")
     options = parser.parse_args(argv)
 
+    # Once the arguments exist, transformers 5 loads into ZeRO-3 placeholders, and then ties Flan-T5's separate head.
+    model = AutoModelForSeq2SeqLM.from_pretrained(options.model)
     arguments = TrainingArguments(
         output_dir=options.out,
         deepspeed={
@@ -40,7 +42,7 @@ def main(argv=None):
     )
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     trainer = Trainer(
-        model=AutoModelForSeq2SeqLM.from_pretrained(options.model),
+        model=model,
         args=arguments,
         train_dataset=sums.examples(tokenizer, 60, encoder_decoder=True),
         processing_class=tokenizer,

@@ -44,8 +44,13 @@ def pretrained(example, folder):
 def probe(model):
     tokens = torch.tensor([[2, 3, 18, 4, 36, 5]])
     model.eval()
-    with torch.no_grad():
-        return model(input_ids=tokens, labels=tokens).logits
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the order of a sum depends on it
+    try:
+        with torch.no_grad():
+            return model(input_ids=tokens, labels=tokens).logits
+    finally:
+        torch.set_num_threads(threads)
 
 
 def run_example(example, model, *flags, die_in_step=None):
@@ -94,6 +99,8 @@ def test_from_a_kill_to_a_model_that_generates(jobs, cli, tmp_path, example):
     model, info = CLASSES[example].from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not any(info.values())
     torch.testing.assert_close(probe(model), live)
-    assert not torch.equal(probe(CLASSES[example].from_pretrained(base)), live)
+    untrained = CLASSES[example].from_pretrained(base)
+    assert model.num_parameters() == untrained.num_parameters()
+    assert not torch.equal(probe(untrained), live)
     prompt = hf.AutoTokenizer.from_pretrained(tmp_path / "model")("What is 12 plus 30?", return_tensors="pt")
     assert model.generate(prompt.input_ids, max_new_tokens=3).numel()
