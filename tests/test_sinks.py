@@ -61,3 +61,12 @@ def test_a_failed_direct_write_is_an_error_and_leaks_nothing(path, monkeypatch):
     with pytest.raises(OutputError, match="Input/output error"):
         run([Move(Raw(DATA), FileSink(path, path))])
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
+
+
+def test_a_transfer_goes_on_where_no_thread_can_start(tmp_path, monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    run([Move(Raw(DATA), FileSink(tmp_path / "out", "out"))])
+    assert (tmp_path / "out").read_bytes() == DATA

@@ -116,7 +116,10 @@ class _Transfer:
         try:
             for _ in range(count):
                 event = threading.Event()
-                threading.Thread(target=self._thread, args=(event,), name="shardwright-transfer").start()
+                try:
+                    threading.Thread(target=self._thread, args=(event,), name="shardwright-transfer").start()
+                except RuntimeError:  # a limit on threads, or Python 3.12 on its way out
+                    self._thread(event)
                 finished.append(event)
             for event in finished:
                 while not event.wait(0.1):
