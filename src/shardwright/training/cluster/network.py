@@ -52,8 +52,8 @@ def own_address(channel: Channel) -> str | None:
     so the job may never have noticed. The first node, for the same reason, takes its route to another one.
     """
     mine = _source_address(os.environ.get("MASTER_ADDR", ""))
-    other = channel.decide(lambda: mine, lambda addresses: next(filter(_is_outer, addresses), ""), WHAT)
-    return _source_address(other) if other and not _is_outer(mine) else mine
+    other = channel.decide(lambda: mine, _first_outer, WHAT)
+    return _source_address(other) if other and not _first_outer([mine]) else mine
 
 
 def reason(error: Exception) -> str:
@@ -79,8 +79,8 @@ def _source_address(host: str) -> str | None:
     return None
 
 
-def _is_outer(address: str | None) -> bool:
-    return address is not None and not ipaddress.ip_address(address).is_loopback
+def _first_outer(addresses: list[str | None]) -> str | None:
+    return next((each for each in addresses if each and not ipaddress.ip_address(each).is_loopback), None)
 
 
 def _allow_descriptors(count: int) -> None:

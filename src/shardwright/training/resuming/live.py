@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
@@ -172,7 +173,8 @@ class Live:
     def end(self) -> None:
         """Collective: make the weights that the forward pass uses from the masters."""
         if not self.partitioned and self.shapes:
-            self._zero.update_lp_params()
+            with torch.no_grad():  # in DeepSpeed 0.18 the flat buffers can be part of a graph
+                self._zero.update_lp_params()
         for name in ("invalidate_secondary_tensor", "checkpoint_event_epilogue") if self.partitioned else ():
             getattr(self._zero, name, lambda: None)()
 
