@@ -166,6 +166,59 @@ def test_a_tensor_that_is_neither_parameter_nor_buffer_stays_whole(tmp_path):
     assert [load(file)["module"]["up.absmax"].sum() for file in (tmp_path / "out").glob("*/*model*")] == [10, 10]
 
 
+def test_a_quantizers_state_is_not_listed_as_frozen_parameters(tmp_path):
+    """Given a list, DeepSpeed looks up every frozen parameter in it, and QLoRA runs leave theirs out."""
+    source = case("ds0.20-z1-bf16-w2").copy_to(tmp_path / "source")
+    edit(source.glob("*/mp_rank*"), lambda state: state["module"].update({"q.weight.absmax": torch.arange(5.0)}))
+    shardwright.reshard(source, tmp_path / "out", world_size=1)
+    saved = load(min((tmp_path / "out").glob("*/*model*")))
+    assert saved.get("frozen_param_fragments") is None
+    assert saved["module"]["q.weight.absmax"].sum() == 10
+
+
+def inner_optimizer(folder):
+    return load(min(folder.rglob("*optim_states.pt")))["optimizer_state_dict"]["base_optimizer_state"]
+
+
+@pytest.mark.parametrize(
+    ("config", "like"),
+    [
+        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "ds0.20-z2-bf16-w4-offload"),
+        ({"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW"}}, "ds0.20-z2-bf16-w2-fusedadam"),
+    ],
+    ids=["offload", "the config's optimizer"],
+)
+def test_torchs_adam_becomes_deepspeeds(config, like, tmp_path):
+    result = shardwright.reshard(FROZEN.checkpoint, tmp_path / "out", world_size=1, config=config)
+    ours, theirs = inner_optimizer(tmp_path / "out"), inner_optimizer(case(like).checkpoint)
+    for mine, real in zip(ours["param_groups"], theirs["param_groups"], strict=True):
+        assert real.keys() - {"step"} <= mine.keys()
+        assert mine["bias_correction"] is True
+    assert [repr(state["step"]) for state in ours["state"].values()] == [repr(theirs["state"][0]["step"])] * 2
+    assert any("names the optimizer" in note for note in result.notes) == ("optimizer" in config)
+
+
+def test_fp16_keeps_its_loss_scale_when_only_fp32_adapters_train(tmp_path):
+    def widen(state):
+        state["module"] = {name: value.float() for name, value in state["module"].items()}
+
+    source = case("ds0.20-z3-fp16-w2").copy_to(tmp_path / "source")
+    edit(source.glob("*/*model*"), widen)
+    assert shardwright.reshard(source, tmp_path / "out", world_size=1).dtype == "fp16"
+    old, new = (load(min(each.rglob("*optim*")))["optimizer_state_dict"] for each in (source, tmp_path / "out"))
+    assert vars(new["loss_scaler"]) == vars(old["loss_scaler"])
+
+
+def test_round_robin_that_an_old_stage_1_ignored_is_not_undone(tmp_path):
+    source = case("ds0.6.5-z1-bf16-w3").copy_to(tmp_path / "source")
+    zero = {"stage": 1, "round_robin_gradients": True}
+    edit(source.glob("*/mp_rank*"), lambda state: state["ds_config"].update(zero_optimization=zero))
+    assert "round_robin_gradients: false" in shardwright.reshard(source, tmp_path / "out", world_size=2).keep
+    assert flat_order(tmp_path / "out") == flat_order(source)
+    with pytest.raises(shardwright.UnsupportedError, match="ignore round_robin_gradients at stage 1"):
+        shardwright.reshard(source, tmp_path / "refused", world_size=2, config={"zero_optimization": zero})
+
+
 class Marker:
     def __init__(self, rank):
         self.rank, self.tensor = rank, torch.arange(3) + rank

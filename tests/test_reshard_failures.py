@@ -113,6 +113,7 @@ def test_wrong_usage(refused, options):
         ('{"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}', (), 1, "NVMe"),
         ('{"zero_optimization": {"stage": 2}, "tensor_parallel": {"autotp_size": 2}}', (), 1, "autotp_size"),
         ('{"zero_optimization": {"stage": 2}, "checkpoint": {"load_universal": true}}', (), 1, "load_universal"),
+        ('{"zero_optimization": {"stage": 2, "zenflow": {}}}', (), 1, "zenflow"),
         ('{"zero_optimization": {"stage": ', (), 1, "ds.json"),
     ],
 )
@@ -120,6 +121,17 @@ def test_an_impossible_config(refused, text, options, status, words, tmp_path):
     (tmp_path / "ds.json").write_text(text)
     config = ("--config", tmp_path / "ds.json")
     assert words in refused(ZERO2.checkpoint, "--world-size", 2, *config, *options, status=status)
+
+
+def test_a_zenflow_save(refused, tmp_path):
+    source = ZERO2.copy_to(tmp_path / "source")
+    edit(source.glob("*/mp_rank*"), lambda state: state["ds_config"]["zero_optimization"].update(zenflow={}))
+    assert "ZenFlow" in refused(source, "--world-size", 2)
+
+
+def test_a_config_under_which_trainer_makes_other_groups(refused, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW"}}')
+    assert "one parameter group" in refused(TRAINER.checkpoint, "--world-size", 1, "--config", tmp_path / "ds.json")
 
 
 def test_sub_groups_whose_size_was_not_saved(refused, tmp_path):

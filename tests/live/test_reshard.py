@@ -8,9 +8,14 @@ import torch
 import shardwright
 from tests.cases import case
 from tests.live.recipe import Recipe
+from tests.live.releases import DEEPSPEED
+from tests.test_reshard import edit
 
 BASE = Recipe(dtype="bf16", features=("tied", "frozen", "scalar"), steps=2, save_at=(2,))
+#: Alignment, and several types among the trained parameters, are new in DeepSpeed 0.20.
+RECENT = DEEPSPEED >= (0, 20)
 ROUND_ROBIN = {"round_robin_gradients": True}
+OVERFLOW = "ds0.20-z2-fp16-w2-overflow"
 KINDS = {
     "1": BASE.but(stage=1),
     "2": BASE.but(stage=2),
@@ -62,7 +67,8 @@ def test_every_pair_of_stages_growing_and_shrinking(jobs):
 def test_settings_that_move_elements(jobs):
     two, three = KINDS["2"], KINDS["3"]
     sgd = {"optimizer": "SGD", "optimizer_options": {"momentum": 0.9}}
-    aligned, small = {"parameter_alignment": True}, {"sub_group_size": 300}
+    aligned, small = {"parameter_alignment": True} if RECENT else {}, {"sub_group_size": 300}
+    hpz = three.but(features=("tied", "zero_init"), zero={"zero_hpz_partition_size": 2})
     carry_over(
         jobs,
         {
@@ -74,6 +80,7 @@ def test_settings_that_move_elements(jobs):
             "only-padding": (three.but(groups=3), 1, two.but(groups=3), 3),
             "from-only-padding": (two.but(groups=3), 4, three.but(groups=3), 3),
             "fp16": (two.but(dtype="fp16"), 1, three.but(dtype="fp16"), 2),
+            "hpz": (hpz, 4, hpz, 2),
             "fp32": (three.but(dtype="fp32"), 1, two.but(dtype="fp32"), 2),
         },
     )
@@ -115,14 +122,14 @@ def test_groups_and_types_that_only_stage_3_allows(jobs):
             engine.save_checkpoint(folder)
         return read_truth(engine)
 
-    kinds = {"types": "several types", "empty": "only frozen"}
+    kinds = {"empty": "only frozen"} | ({"types": "several types"} if RECENT else {})
     saved = jobs.run(lambda: [job(kind, kind, False) for kind in kinds], 1)[0]
     for kind, refusal in kinds.items():
         shardwright.reshard(jobs.folder / kind, jobs.folder / f"new-{kind}", world_size=2)
         with pytest.raises(shardwright.UnsupportedError, match=refusal):
             shardwright.reshard(jobs.folder / kind, jobs.folder / "no", world_size=2, stage=2)
     resumed = jobs.run(lambda: [job(kind, f"new-{kind}", True) for kind in kinds], 2)[0]
-    assert [after.differences(before) for before, after in zip(saved, resumed, strict=True)] == [[], []]
+    assert [after.differences(before) for before, after in zip(saved, resumed, strict=True)] == [[]] * len(kinds)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +159,12 @@ def test_saved_cases(jobs, ranks, stages):
         result = shardwright.reshard(case(name).checkpoint, jobs.folder / name, world_size=ranks, stage=stage)
         precision = {} if result.dtype == "fp32" else {result.dtype: {"enabled": True}}
         runs.append((case(name), name, {"zero_optimization": {"stage": stage}, **precision}))
+    if ranks == 2:  # saved just after an overflow, and moved to bf16 to be rid of those
+        stages, config = stages | {OVERFLOW: 2}, {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
+        source = case(OVERFLOW).copy_to(jobs.folder / "overflowed")
+        edit(source.glob("*/*optim*"), lambda state: state["optimizer_state_dict"].update(overflow=True))
+        shardwright.reshard(source, jobs.folder / OVERFLOW, world_size=ranks, config=config)
+        runs.append((case(OVERFLOW), OVERFLOW, config))
     assert jobs.run(resume_each, ranks, runs) == [{name: [] for name in stages}] * ranks
 
 

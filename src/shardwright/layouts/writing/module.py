@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,12 +18,16 @@ from shardwright.text import some
 from shardwright.transfer.casts import cast
 from shardwright.transfer.sources import Zeros
 
+#: What bitsandbytes puts in a state dict beside a quantized weight.
+_QUANTIZER_STATE = re.compile(r"(^|\.)(weight\.|SCB$|weight_format$)")
+
 
 class Module:
     """The model as `job` loads it. `dtypes` are the trained parameters' types in it.
 
     Attributes:
         frozen: The frozen parameters that get an entry of their own.
+        strays: Tensors that are neither trained, frozen nor buffers. They stay whole.
     """
 
     def __init__(self, contents: Contents, job: Job, dtypes: Mapping[str, DType]) -> None:
@@ -32,6 +37,7 @@ class Module:
         self._lost |= {weights.tied.get(name, name) for name in self._lost}
         self._complete = weights.frozen_saved is not False and not self._lost
         self.frozen = {n: t for n, t in weights.tensors.items() if n in self._parameters and self._complete}
+        self.strays = sorted(name for name in weights.frozen - self._parameters if not _QUANTIZER_STATE.search(name))
         if self._lost and job.stage < 3 and weights.frozen_saved is not False:
             raise MissingWeightsError(
                 f"holds no data for {some(sorted(self._lost))}, which a stage {job.stage} checkpoint must contain",
@@ -91,4 +97,4 @@ def _frozen_parameters(contents: Contents) -> set[str]:
         return weights.frozen & set(as_dict(state.get("frozen_param_shapes")))
     if weights.frozen_saved is False:  # all that is left of them is their aliases
         return weights.frozen & set(as_dict(state.get("shared_params")))
-    return weights.frozen
+    return {name for name in weights.frozen if not _QUANTIZER_STATE.search(name)}

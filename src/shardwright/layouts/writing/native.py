@@ -21,7 +21,7 @@ from shardwright.layouts.writing.scaler import is_dynamic
 from shardwright.layouts.writing.state import MASTER, ParameterGroup, parameter_types, precision_of
 from shardwright.layouts.writing.target import Job
 from shardwright.storage.places import Place
-from shardwright.tensors import BF16, DType, Source, Tensor
+from shardwright.tensors import BF16, FP16, DType, Source, Tensor
 from shardwright.transfer.sources import Slice
 
 Pickled = tuple[bytes, list[Storage]]
@@ -106,11 +106,11 @@ class NativeFiles:
                 raise UnsupportedError(cause, file=place, advice="Use a save made after every parameter has stepped.")
 
     def _types(self) -> dict[str, DType]:
-        """While the precision stays, each parameter keeps its type. Only ZeRO-3 allows several in one group."""
+        """Only at stage 3, and while the precision stays, can a parameter keep a type of its own."""
         contents, types = self._contents, parameter_types(self._contents)
-        stays = self._job.precision == precision_of(contents)
+        stays = self._job.stage == 3 and self._job.precision == precision_of(contents)
         mixed_group = any(len({types[name] for name in group.shapes.keys() & types}) > 1 for group in self._groups)
-        if mixed_group and (self._job.stage < 3 or not stays):
+        if mixed_group and not stays:
             raise UnsupportedError(
                 "has parameters of several types in one group; ZeRO-3 sorts those by type, so their order is lost",
                 file=contents.model.place,
@@ -150,7 +150,8 @@ class NativeFiles:
             "zero_stage": job.stage,  # BF16_Optimizer saves none and ignores this, but zero_to_fp32.py needs it
             "loss_scaler": self._scaler,
             "dynamic_loss_scale": is_dynamic(self._scaler),
-            "overflow": saved.get("overflow") is True,
+            # Only fp16 looks for overflow again. Any other job would keep the flag, and skip every step.
+            "overflow": job.precision == FP16 and saved.get("overflow") is True,
         }
         masters = [buffer.part(MASTER, rank) for buffer in self.buffers]
         if job.stage == 3:

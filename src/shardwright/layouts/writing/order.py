@@ -21,6 +21,8 @@ def used_round_robin(contents: Contents, ranks: Iterable[OptimizerFile], configu
     """
     if contents.stage == 3 or contents.layout == "bf16":
         return False
+    if configured and may_ignore_round_robin(contents, contents.stage):
+        configured = None
     flat = [list(group.shapes) for group in contents.trained.groups]
     orders = {False: flat, True: [undo_round_robin(names, contents.world_size) for names in flat]}
     if orders[False] == orders[True]:
@@ -37,6 +39,11 @@ def used_round_robin(contents: Contents, ranks: Iterable[OptimizerFile], configu
         file=contents.model.place,
         advice="Resume it with the config passed to DeepSpeed as a dict, not a path, and reshard that job's next save.",
     )
+
+
+def may_ignore_round_robin(contents: Contents, stage: int) -> bool:
+    """At stage 1 the engine used to switch the setting off. The bound is a late one, to be safe."""
+    return stage == 1 and contents.model.release < (0, 12)
 
 
 def _by_slice_maps(contents: Contents, ranks: Iterable[OptimizerFile], orders: dict[bool, Order]) -> list[bool]:

@@ -15,7 +15,7 @@ from shardwright.layouts.flat import undo_round_robin
 from shardwright.layouts.group import optimizer_files
 from shardwright.layouts.optimizer_files import OptimizerFile
 from shardwright.storage.places import Place
-from shardwright.tensors import FP32, PRECISIONS, DType, Shape, Tensor
+from shardwright.tensors import FP16, FP32, PRECISIONS, DType, Shape, Tensor
 from shardwright.transfer.casts import cast
 
 #: Among a group's tensors, the master weights. No optimizer names a state so.
@@ -69,9 +69,13 @@ def parameter_types(contents: Contents) -> dict[str, DType]:
 
 
 def precision_of(contents: Contents) -> DType:
-    """What the trained parameters were held in. Frozen ones may be narrower, and do not count."""
-    types = set(parameter_types(contents).values())
-    return types.pop() if len(types) == 1 and types <= set(PRECISIONS.values()) else contents.model.precision
+    """The job's precision. Frozen parameters may be narrower, and under `zero.Init` trained ones may be wider."""
+    model, types = contents.model, set(parameter_types(contents).values())
+    if any(model.config(key, "enabled") is True for key in ("bf16", "bfloat16", "fp16")):
+        return model.precision
+    if types == {FP32} and contents.trained.wrapper.get("dynamic_loss_scale") is True:
+        return FP16
+    return types.pop() if len(types) == 1 and types <= set(PRECISIONS.values()) else model.precision
 
 
 def rank_files(contents: Contents, folder: Place) -> Iterator[OptimizerFile]:
@@ -95,6 +99,8 @@ def refuse_other_optimizers(contents: Contents, folder: Place) -> None:
     problem, name = trained.state_problem, contents.model.config("optimizer", "type")
     if any(group.settings.get("use_muon") for group in trained.groups):
         problem, name = "it works on whole matrices", "Muon"
+    elif contents.model.config("zero_optimization", "zenflow") is not None:
+        problem, name = "it holds matrices transposed, and part of its state apart", "ZenFlow"
     elif not problem and (key := _partition_scalar(trained.groups, rank_files(contents, folder))):
         problem = f"its state {key!r} describes one rank's partition"
     elif not problem and sum(len(group.shapes) for group in trained.groups) != len(trained.masters):

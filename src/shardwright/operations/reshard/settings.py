@@ -9,6 +9,7 @@ from shardwright.containers.inert import Call
 from shardwright.errors import ShardwrightError, UnsupportedError, UsageError
 from shardwright.layouts.contents import Contents
 from shardwright.layouts.writing import scaler
+from shardwright.layouts.writing.order import may_ignore_round_robin
 from shardwright.layouts.writing.state import plain_dict, precision_of
 from shardwright.layouts.writing.target import DEFAULT_SUB_GROUP_SIZE, Job
 from shardwright.layouts.zero3 import sub_groups
@@ -45,9 +46,16 @@ def new_job(
         round_robin = round_robin or (contents.stage == 3 and old.round_robin_gradients is True)
     settings = config or old
     wide = settings.grad_accum_dtype == "fp32" or (not config and contents.layout == "bf16")
-    offloads = _offloads(settings, "offload_optimizer") or settings.flag("zero_optimization.cpu_offload") is True
+    offloads = offloads_optimizer(settings)
     bf16_optimizer = stage == 1 and precision == BF16 and (wide or bool(config and config.stage == 0)) and not offloads
     flat = stage < 3 and not bf16_optimizer
+    if flat and round_robin and may_ignore_round_robin(contents, stage):
+        raise UnsupportedError(
+            f"is from DeepSpeed {contents.model.version}, and releases of that time ignore round_robin_gradients at "
+            "stage 1, so they would load the result scrambled",
+            file=contents.model.place,
+            advice="Set round_robin_gradients to false in the new job's config, and name that with --config.",
+        )
     size = _given(settings.sub_group_size, DEFAULT_SUB_GROUP_SIZE)
     if size < 1 and stage == 3:
         advice = "Set it to 1e9, the default."
@@ -86,19 +94,21 @@ def _precision(contents: Contents, config: DeepSpeedConfig | None) -> DType:
 
 
 def special_settings(config: DeepSpeedConfig, stage: int) -> list[str]:
-    """Settings under which DeepSpeed looks for other files than those of plain ZeRO."""
+    """Settings under which DeepSpeed looks for other files, or another layout, than plain ZeRO's."""
     found = {
         "tensor_parallel.autotp_size above 1": _given(config.integer("tensor_parallel.autotp_size"), 0) > 1,
         "checkpoint.load_universal": config.flag("checkpoint.load_universal") is True,
         "the optimizer offloaded to NVMe": config.get("zero_optimization.offload_optimizer.device") == "nvme",
+        "zenflow": config.get("zero_optimization.zenflow") is not None,
         "mics_shard_size": stage == 3 and _given(config.integer("zero_optimization.mics_shard_size"), 0) > 0,
         "elastic_checkpoint at stage 3": stage == 3 and config.flag("zero_optimization.elastic_checkpoint") is True,
     }
     return [name for name, present in found.items() if present]
 
 
-def _offloads(config: DeepSpeedConfig, what: str) -> bool:
-    return config.get(f"zero_optimization.{what}.device") in ("cpu", "nvme")
+def offloads_optimizer(config: DeepSpeedConfig) -> bool:
+    device = config.get("zero_optimization.offload_optimizer.device")
+    return device in ("cpu", "nvme") or config.flag("zero_optimization.cpu_offload") is True
 
 
 def _require_default_sub_groups(contents: Contents) -> None:

@@ -15,7 +15,7 @@ from shardwright.layouts.writing.native import NativeFiles
 from shardwright.layouts.writing.order import used_round_robin
 from shardwright.layouts.writing.state import parameter_groups, rank_files, refuse_other_optimizers
 from shardwright.layouts.writing.target import Job
-from shardwright.operations.reshard import settings
+from shardwright.operations.reshard import optimizers, settings
 from shardwright.operations.reshard.plan import Plan
 from shardwright.operations.reshard.proof import prove_native
 from shardwright.operations.reshard.recording import Recorder
@@ -75,9 +75,11 @@ def _plan_tag(
         saved = saved_config(model)
         configured = saved.round_robin_gradients is True if saved else None
         round_robin = used_round_robin(contents, rank_files(contents, save.folder), configured)
-        groups = parameter_groups(contents, round_robin)
+        groups = optimizers.fitted(parameter_groups(contents, round_robin), config or saved)
         batch = saved_batch(model, resume_files.trainer_micro_batch(save.root))
         new_batch, notes = _new_batch(batch, world_size, config, LIGHTNING_KEY in model.state)
+        if saved and config:
+            notes += optimizers.handovers(len(groups), saved, config, framework_of(save, contents))
         job = settings.new_job(contents, saved, round_robin, world_size, stage, config)
         job = settings.with_config(job, config or saved, new_batch)
         scaler, note = settings.loss_scaler(contents, job, config or saved)
@@ -132,6 +134,11 @@ def _caveats(contents: Contents, job: Job, native: NativeFiles) -> list[str]:
     if weights.frozen_saved is False or weights.missing:
         which = f" ({some(weights.missing)})" if weights.missing else ""
         notes.append(f"The source lacks its frozen weights{which}. The job must supply them, as it did before.")
+    if native.module.strays and job.stage == 3 > contents.stage:
+        notes.append(
+            f"Neither trained nor frozen, and so written whole: {some(native.module.strays)}. Stage 3 cannot load "
+            "such parameters: if these are any, freeze them, save again and reshard that."
+        )
     if native.module.frozen and job.stage == 3 and model.release < (0, 9, 1):
         notes.append("At stage 3, DeepSpeed restores frozen weights only from release 0.9.1 on.")
     if model.release < (0, 6) and (job.stage == 3 or model.release < (0, 5, 10)):
