@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright.errors import DamagedError, UnsupportedError
+from shardwright.errors import DamagedError
+from shardwright.runs.formats import require_version
 from shardwright.storage.places import Place
 
 #: Rises only if a field goes or changes its meaning. Readers ignore fields that they do not know.
@@ -61,9 +62,7 @@ def parse_beat(fields: Any, file: object = None) -> Beat:
     advice = "Delete it; a running job writes it again."
     if not isinstance(fields, dict) or type(fields.get("format_version")) is not int:
         raise DamagedError("is not a heartbeat", file=file, advice=advice, code="file-corrupt")
-    if fields["format_version"] != FORMAT_VERSION:
-        cause = f"is a heartbeat of format {fields['format_version']}, and this release reads format {FORMAT_VERSION}"
-        raise UnsupportedError(cause, file=file, advice="Upgrade Shardwright.")
+    require_version(fields["format_version"], FORMAT_VERSION, file)
     known = {}
     for field in dataclasses.fields(Beat):
         value = known[field.name] = fields.get(field.name, field.default)

@@ -10,8 +10,9 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from shardwright.checksums import crc32
-from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.layouts.files import is_shard_name
+from shardwright.runs.formats import require_version
 from shardwright.storage.commit import SCRATCH_MARK
 from shardwright.storage.places import Place
 
@@ -76,9 +77,7 @@ def decode(data: bytes, file: object) -> Manifest:
     try:
         document = json.loads(data)
         version = _typed(document, "version", int)
-        if version != VERSION:
-            cause = f"has format version {version}, and this release reads version {VERSION}"
-            raise UnsupportedError(cause, file=file, advice="Upgrade Shardwright.", code="manifest-version")
+        require_version(version, VERSION, file, code="manifest-version")
         chunk, world_size = _typed(document, "chunk", int), _typed(document, "world_size", int)
         if not chunk or not world_size or not re.fullmatch("[0-9a-f]{32}", _typed(document, "id", str)):
             raise ValueError("its id, chunk size or world size is not valid")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from shardwright.errors import DamagedError
+from shardwright.runs.formats import require_version
 from shardwright.runs.manifest import Manifest
 from shardwright.storage.addresses import locate
 from shardwright.storage.places import LocalPlace, Place
@@ -18,6 +19,7 @@ Store = Literal["disk", "kept", "mirror"]
 
 #: In a mirrored tag folder: which run folder it came from, since one job may save into several.
 ORIGIN = "shardwright-origin.json"
+_ORIGIN_VERSION = 1
 
 _AGAIN = re.compile(r"@step\d+-[0-9a-f]{8}$")
 
@@ -53,13 +55,17 @@ def run_name(run: Path) -> str:
 
 
 def encode_origin(run: Path) -> bytes:
-    return json.dumps({"version": 1, "run": run_name(run)}).encode()
+    return json.dumps({"version": _ORIGIN_VERSION, "run": run_name(run)}).encode()
 
 
 def read_origin(folder: Place) -> str | None:
     """None for a save that something else put in the mirror."""
     file = folder / ORIGIN
+    if not file.is_file():
+        return None
     try:
-        return str(json.loads(file.read_bytes())["run"]) if file.is_file() else None
+        origin = json.loads(file.read_bytes())
+        require_version(origin["version"], _ORIGIN_VERSION, file)
+        return str(origin["run"])
     except (ValueError, LookupError, TypeError) as error:
         raise DamagedError("does not name a run folder", file=file, advice="Delete it.") from error

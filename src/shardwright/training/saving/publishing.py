@@ -16,6 +16,7 @@ from pathlib import Path
 from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.layouts.files import is_shard_name
 from shardwright.runs import manifest
+from shardwright.runs.formats import require_version
 from shardwright.storage import disk
 from shardwright.storage.commit import SCRATCH_MARK
 from shardwright.storage.places import LocalPlace
@@ -25,6 +26,7 @@ from shardwright.training.channel import Channel
 from shardwright.training.saving import files
 
 _READY = f"{SCRATCH_MARK}ready"
+_READY_VERSION = 1
 _REPLACED = f"{SCRATCH_MARK}replaced"
 
 
@@ -34,7 +36,7 @@ def mark_ready(staging: Path, tags: Sequence[str], shown: Path) -> None:
         for folder, _, _ in os.walk(staging, topdown=False):
             disk.sync_folder(Path(folder))
         draft = staging / f"{_READY}-draft"
-        files.write_small(draft, json.dumps({"version": 1, "tags": list(tags)}).encode(), shown)
+        files.write_small(draft, json.dumps({"version": _READY_VERSION, "tags": list(tags)}).encode(), shown)
         disk.rename(draft, staging / _READY)
         files.sync_names(staging)
 
@@ -51,10 +53,11 @@ def withdraw(*stagings: Path) -> None:
 def publish_staged(staging: Path, root: Path, save_id: str) -> None:
     """Move a ready staging folder's contents into `root`. If it is cut short, it can be run again."""
     with writing(root):
-        tags = json.loads((staging / _READY).read_bytes())["tags"]
+        marker = json.loads((staging / _READY).read_bytes())
+        require_version(marker["version"], _READY_VERSION, staging / _READY)
         if not os.path.lexists(root) and _becomes(staging, root):
             return
-        for index, tag in enumerate(tags):
+        for index, tag in enumerate(marker["tags"]):
             aside = staging / f"{_REPLACED}{index}-{os.urandom(4).hex()}"
             if _id_in(staging / tag) == save_id:
                 files.make_folders((root / tag).parent)
