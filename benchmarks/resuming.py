@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.support.checkpoints import WORLD_SIZE, checkpoint
 from benchmarks.support.measure import Figure, Settings, files
-from benchmarks.support.report import Target, print_figures
+from benchmarks.support.report import Pair, Target, print_figures
 from tests.live.harness import Jobs
 
 
@@ -22,7 +22,8 @@ def run(settings: Settings) -> list[Target]:
         figures = figures_of_job(settings, ["benchmarks.support.resume_job", stage, same, other, settings.repeats])
         print_figures(f"ZeRO-{stage}, {WORLD_SIZE} ranks (memory added on one rank)", figures)
         elastic, stock, ours = (figure.seconds for figure in figures.values())
-        targets.append(Target(f"ZeRO-{stage}: resume time against stock", ours / stock, "x", at_most=1))
+        pair = Pair("resume", "`load_checkpoint`", stock, ours)
+        targets.append(Target(f"ZeRO-{stage}: resume time against stock", ours / stock, "x", at_most=1, pair=pair))
         targets.append(Target(f"ZeRO-{stage}: from ZeRO-{5 - stage}, against stock at one stage", elastic / stock, "x"))
     return targets
 

@@ -8,6 +8,8 @@ import socket
 import time
 from datetime import timedelta
 
+from tests.live.releases import DEEPSPEED
+
 ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -37,6 +39,11 @@ def shim_deepspeed():
 
     get_accelerator().is_fp16_supported = lambda: True  # torch's half kernels are slow but correct
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo, nothing to compile
+    if DEEPSPEED[:2] == (0, 18):  # gloo gathers into views, which autograd refuses for a parameter
+        import torch
+        from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+        DeepSpeedZeroOptimizer.step = torch.no_grad()(DeepSpeedZeroOptimizer.step)
 
 
 def shim_hugging_face():

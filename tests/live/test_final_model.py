@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import shardwright
 from tests.live.recipe import Recipe
+from tests.live.releases import DEEPSPEED
 from tests.live.runs import build
 from tests.live.truth import differences
 
@@ -208,15 +209,15 @@ def test_overrides_of_save_and_save_model_still_run(jobs):
 
 def test_peft_adapter_on_every_node(jobs):
     def script():
-        import deepspeed
         from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights
 
         from tests.live import models
         from tests.live.runs.trainer import FrameworkRun
 
         def make(kind, features):
-            whole = None if deepspeed.__version__.startswith("0.16.") else ["ln_f"]  # that release cannot train it
-            lora = LoraConfig(r=3, target_modules=["c_attn"], modules_to_save=whole, fan_in_fan_out=True)
+            # DeepSpeed 0.16 can train neither a whole module beside LoRA, nor a group that is empty.
+            extra = {"modules_to_save": ["ln_f"]} if DEEPSPEED >= (0, 17) else {"bias": "lora_only"}
+            lora = LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True, **extra)
             return get_peft_model(models.gpt2(features), lora)
 
         build_model = FrameworkRun.build_model

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.live.recipe import Recipe
+from tests.live.releases import DEEPSPEED
 from tests.live.resuming import attached, flip_a_bit, in_turn, logged, shard, stock, the_error
 
 ODD = ("tied", "frozen", "scalar")
@@ -21,7 +22,10 @@ LAYOUTS = {
 def known(layouts):
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-    return {n: x for n, x in layouts.items() if x.get("zero", {}).keys() <= DeepSpeedZeroConfig.model_fields.keys()}
+    settings = set(DeepSpeedZeroConfig.model_fields)
+    if DEEPSPEED < (0, 20):  # its own elastic save fails on the step count of today's torch
+        settings.remove("elastic_checkpoint")
+    return {name: layout for name, layout in layouts.items() if layout.get("zero", {}).keys() <= settings}
 
 
 def test_every_layout_loads_into_others(jobs):

@@ -2,10 +2,10 @@
 
 import copy
 import os
-from importlib.metadata import version
 
 import pytest
 
+from tests.live.releases import DEEPSPEED
 from tests.live.saving import check_manifest, scratch
 
 pytest.importorskip("deepspeed")
@@ -15,7 +15,7 @@ from tests.live.test_resume_parallel import experts, pipeline, tensors
 
 @pytest.mark.parametrize("make", [experts, pipeline, tensors])
 def test_a_background_save_has_stocks_files_and_stock_resumes_from_it(jobs, make):
-    if make is tensors and version("deepspeed").startswith("0.16."):
+    if make is tensors and DEEPSPEED < (0, 17):
         pytest.skip("this release cannot train with tensor parallelism on a CPU")
 
     def run():
