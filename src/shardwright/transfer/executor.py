@@ -14,7 +14,7 @@ from shardwright.storage.sinks import MemorySink, Sink
 from shardwright.tensors import Source
 from shardwright.transfer.blocks import Blocks
 from shardwright.transfer.ledger import Ledger
-from shardwright.transfer.reader import Reader, new_buffer
+from shardwright.transfer.reader import Reader, huge_buffer, new_buffer
 from shardwright.transfer.sources import Slice, Stored
 
 #: Bytes that a thread holds at a time. Windows start at multiples of this, so none splits an element.
@@ -102,7 +102,7 @@ class _Transfer:
     def run(self, progress: Progress | None, threads: int | None) -> None:
         try:
             if self._total <= self._window:
-                self._work(Reader(self._ledger))
+                self._work(Reader(self._ledger), new_buffer(self._window))
             else:
                 self._run_threads(progress, threads or _default_threads())
         finally:
@@ -134,7 +134,7 @@ class _Transfer:
 
     def _thread(self, finished: threading.Event) -> None:
         try:
-            self._work(Reader(self._ledger, self._stop, self._blocks))
+            self._work(Reader(self._ledger, self._stop, self._blocks), huge_buffer(self._window))
         except BaseException as error:
             self._errors.append(error)
             self._stop.set()
@@ -157,8 +157,7 @@ class _Transfer:
                 turns.append((opened, starts[1:]))
             yield opened, starts[0]
 
-    def _work(self, reader: Reader) -> None:
-        buffer = new_buffer(self._window)
+    def _work(self, reader: Reader, buffer: memoryview) -> None:
         while not self._stop.is_set():
             with self._taking:
                 taken = next(self._windows, None)

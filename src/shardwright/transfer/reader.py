@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import mmap
+import sys
 import threading
 from collections.abc import Callable
 from operator import itemgetter
@@ -18,6 +21,7 @@ _JOINED = 1 << 20
 _MOST_PENDING = 16_384  # bounds memory when a window has a million tiny pieces
 _CROWDED = 256  # reads in one window, from where the tiny ones go through shared blocks
 _ARENA = 16 << 20
+_HUGE_PAGE = 2 << 20
 
 _Read = tuple[int, Record, memoryview]  # position in the file, record, target
 
@@ -29,6 +33,16 @@ class StoppedError(Exception):
 def new_buffer(size: int) -> memoryview:
     """Page-aligned memory that takes no room until it is touched."""
     return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+
+
+def huge_buffer(size: int) -> memoryview:
+    """Memory on huge pages, where the system has them. A direct write from it reaches the disk in one piece."""
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _HUGE_PAGE
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel that was built without them
+            memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memoryview(memory)[start : start + size]
 
 
 class Reader:
