@@ -148,7 +148,7 @@ def test_nobody_waits_out_the_timeout_for_a_rank_that_was_killed_while_writing(j
 
     survivor = jobs.attempt(run, 2, timeout=60)[0]
     assert survivor.status == 1
-    assert "a rank has ended, and rank 1 did not answer while saving" in survivor.stderr
+    assert "rank 1 ended while saving" in survivor.stderr
 
 
 def test_short_memory_means_a_direct_save_and_a_warning(jobs):

@@ -96,6 +96,13 @@ def test_a_rank_that_failed_alone_says_why_while_it_waits(store, monkeypatch):
     assert said == ["Rank 1 failed while saving, and waits to tell the others: division by zero"]
 
 
+def test_a_death_is_not_blamed_on_a_rank_that_is_only_behind(store):
+    for rank in (1, 0):
+        with pytest.raises(shardwright.ShardwrightError) as lost:
+            Channel(store, rank, 3, 60, gone={2}).gather(0, "loading")
+        assert lost.value.summary == "rank 2 ended while loading"
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
 def test_a_restarted_job_shares_nothing_with_earlier_starts_in_its_store(store, order):
     def start():

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import logging
 import pickle
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from shardwright.errors import ShardwrightError
@@ -37,13 +36,11 @@ def get_all(store: Any, keys: Sequence[str]) -> list[bytes]:
 class Channel:
     """Every rank must make the same calls on a channel, in the same order, from one thread at a time.
 
-    `broken` is set once some rank's process is gone, and then nobody waits for the timeout.
+    Another thread adds to `gone` a rank whose process has ended, and then nobody waits for the timeout.
     """
 
-    def __init__(
-        self, store: Any, rank: int, world_size: int, timeout: float, broken: threading.Event | None = None
-    ) -> None:
-        self._broken = broken or threading.Event()
+    def __init__(self, store: Any, rank: int, world_size: int, timeout: float, gone: Collection[int] = ()) -> None:
+        self._gone = gone
         self._store, self._rank, self._world_size = store, rank, world_size
         self.timeout = timeout
         self._round = 0
@@ -126,8 +123,8 @@ class Channel:
                 advice="Every rank must make this call. If it is only slow, raise attach's timeout.",
                 code="ranks-late",
             )
-            if self._broken.is_set():
-                cause = f"a rank has ended, and {named_ranks(late)} did not answer while {what}"
+            if self._gone:  # `late` may then hold healthy ranks, since nobody waited for them
+                cause = f"{named_ranks(sorted(self._gone))} ended while {what}"
                 error = ShardwrightError(cause, advice="See the end of that rank's log.", code="ranks-lost")
             self._post(f"{base}late{self._rank}", pickle.dumps((None, _describe(error))))
             self._store.compare_set(f"{base}verdict", "", f"late{self._rank}")
@@ -136,7 +133,7 @@ class Channel:
     def _await(self, key: str, timeout: float) -> bool:
         start = time.monotonic()
         while True:
-            hopeless = self._broken.is_set()  # first, since a rank that has its answer may well end
+            hopeless = bool(self._gone)  # first, since a rank that has its answer may well end
             if self._store.check([key]):
                 return True
             waited = time.monotonic() - start

@@ -10,7 +10,6 @@ import logging
 import os
 import socket
 import sys
-import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -74,7 +73,7 @@ class Job:
         self.world_size: int = dist.get_world_size()
         self.group = weakref.ref(dist.group.WORLD)
         #: Set by the watchdog once some rank's process is gone.
-        self.broken = threading.Event()
+        self.gone: set[int] = set()
         self._prefixed = dist.PrefixStore
         # This also keeps rank 0's server alive, if the script destroys its process group early.
         self._store = dist.distributed_c10d._get_default_store()
@@ -105,7 +104,7 @@ class Job:
         """The channel of this name. "main" is the training thread's; other threads must use names of their own."""
         if name not in self._channels:
             keys = self.keys(name, timeout or _TIMEOUT)
-            self._channels[name] = Channel(keys, self.rank, self.world_size, _TIMEOUT, self.broken)
+            self._channels[name] = Channel(keys, self.rank, self.world_size, _TIMEOUT, self.gone)
         if timeout is not None:
             self._channels[name].timeout = timeout
         return self._channels[name]

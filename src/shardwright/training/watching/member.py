@@ -76,14 +76,14 @@ class Member:
         gone = [rank for rank, found in seen.items() if found == ["gone"] and rank not in self._buried]
         self._buried.update(gone)
         if gone:
-            self._store.set("someone-gone", "1")
+            self._store.compare_set("first-gone", "", str(gone[0]))
             self._store.add("news", 1)
         return any([self._sign_off(rank) for rank in gone])  # noqa: C419 (each must be signed off)
 
     def refresh(self) -> None:
         self.closing, self.someone_left = (bool(self._store.check([key])) for key in ("closing", "someone-left"))
-        if self._store.check(["someone-gone"]):
-            self._job.broken.set()
+        if self._store.check(["first-gone"]):
+            self._job.gone.add(int(self._store.get("first-gone")))
 
     def signs(self) -> dict[int, Sign]:
         return read_signs(self._store, range(self._activity.world_size))
