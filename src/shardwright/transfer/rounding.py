@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 
 from shardwright.tensors import BF16, FP32, DType
 
-_BLOCK = 128 << 10  # elements at a time, so that the passes over them stay in the processor's cache
+_BLOCK = 256 << 10  # elements at a time: more fall out of the processor's cache, fewer make threads queue for the GIL
 
 
 def convert(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
     """Fill `out` with `data`, rounded to nearest, ties to even. True if a finite number overflowed fp16."""
     source = np.frombuffer(data, old.numpy or "<u2")
     target = np.frombuffer(out, new.numpy or "<u2")
-    work = np.empty((3, min(len(source), _BLOCK)), np.uint32)
+    work = np.empty((2, min(len(source), _BLOCK)), np.uint32)
     overflows: list[object] = []
     with np.errstate(all="ignore", over="call", call=lambda *what: overflows.append(what)):
         for start in range(0, len(source), _BLOCK):
@@ -47,21 +47,22 @@ def _round_to_fp16(numbers: NDArray[np.float32], out: NDArray[np.uint16], work: 
     """numpy's own cast takes one number at a time. False, with nothing done, if any is NaN or too large.
 
     Adding 2**13 times a number's own power of two makes the processor round it to fp16's ten places, and leaves
-    that mantissa, with its leading 1, in the sum's low bits. Below 2**-14 the spacing of fp16 stays the same.
+    that mantissa, with its leading 1, in the sum's low bits. The addend's low bits bring fp16's exponent along.
+    Below 2**-14 the spacing of fp16 stays the same.
     """
-    bits, (magnitude, power, addend) = numbers.view(np.uint32), work
-    np.bitwise_and(bits, 0x7FFFFFFF, out=magnitude)
+    magnitude, addend = work
+    np.bitwise_and(numbers.view(np.uint32), 0x7FFFFFFF, out=magnitude)
     if magnitude.max() >= 0x477FF000:  # 65520, from where numbers round to infinity
         return False
-    np.bitwise_and(bits, 0x7F800000, out=power)
-    np.clip(power, np.uint32(113 << 23), np.uint32(255 << 23), out=power)
-    np.add(power, (13 << 23) + (-113 << 10) % (1 << 16), out=addend)  # the second term takes off the bias, below
+    np.right_shift(magnitude, 23, out=addend)
+    addend.clip(np.uint32(113), np.uint32(255), out=addend)
+    addend *= (1 << 23) + (1 << 10)  # the exponent, where fp32 has it and where fp16 has it
+    addend += (13 << 23) + (-113 << 10) % (1 << 16)
     total = magnitude.view(np.float32)
     total += addend.view(np.float32)
-    power >>= 13
-    magnitude += power
-    np.right_shift(bits, 16, out=power)
-    power &= 0x8000
-    magnitude |= power
     np.copyto(out, magnitude, casting="unsafe")
+    negative, sign = magnitude.view(np.bool_)[: len(out)], addend.view(np.uint16)[: len(out)]
+    np.signbit(numbers, out=negative)
+    np.left_shift(negative.view(np.uint8), 15, out=sign, dtype=np.uint16)
+    out |= sign
     return True
