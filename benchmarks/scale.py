@@ -50,6 +50,7 @@ def larger_than_memory(real: Path, scratch: Path) -> list[Target]:
         write_checkpoint(scratch / label, real, shapes)
         gib = sum(file.stat().st_size for file in files(scratch / label)) / 2**30
         figures = _commands(scratch / label, scratch / "out", shapes, world_size=3)
+        figures |= _disk(scratch / label, scratch / "out")
         print_figures(f"{sum(map(math.prod, shapes.values())) / 1e9:.2f}B parameters, {gib:.1f} GiB, cold", figures)
         per_gib[label] = {name: figure.seconds / gib for name, figure in figures.items()}
         remove(scratch / label)
@@ -57,7 +58,16 @@ def larger_than_memory(real: Path, scratch: Path) -> list[Target]:
         Target(f"{name}: time for each GiB, large against small", seconds / per_gib["small"][name], "x")
         for name, seconds in per_gib["large"].items()
     ]
-    return [*_memory("larger than memory", figures), *growth]
+    beside = [
+        Target(
+            f"larger than memory: {ours} against {plain}",
+            figures[ours].seconds / figures[plain].seconds,
+            "x",
+            at_most=most,
+        )
+        for ours, plain, most in (("`verify`", "`cat`", 1.5), ("`reshard`", "`cp -r`", 1.3))
+    ]
+    return [*_memory("larger than memory", figures), *beside, *growth]
 
 
 def _commands(source: Path, out: Path, shapes: Mapping[str, tuple[int, ...]], world_size: int) -> dict[str, Figure]:
@@ -69,6 +79,14 @@ def _commands(source: Path, out: Path, shapes: Mapping[str, tuple[int, ...]], wo
     figures["`reshard`"] = measure(Contender(reshard, source, out, cold=True))
     remove(out)
     return figures
+
+
+def _disk(source: Path, out: Path) -> dict[str, Figure]:
+    """A disk's caches hold the small checkpoint and not the large one, so the disk's own slowdown is measured too."""
+    read = measure(Contender(["sh", "-c", 'exec cat "$@" > /dev/null', "sh", *files(source)], source, cold=True))
+    copy = measure(Contender(["cp", "-r", source, out], source, out, cold=True))
+    remove(out)
+    return {"`cat`": read, "`cp -r`": copy}
 
 
 def _memory(label: str, figures: Mapping[str, Figure]) -> list[Target]:
