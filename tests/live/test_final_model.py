@@ -215,8 +215,8 @@ def test_peft_adapter_on_every_node(jobs):
         from tests.live.runs.trainer import FrameworkRun
 
         def make(kind, features):
-            # DeepSpeed 0.16 can train neither a whole module beside LoRA, nor a group that is empty.
-            extra = {"modules_to_save": ["ln_f"]} if DEEPSPEED >= (0, 17) else {"bias": "lora_only"}
+            # DeepSpeed 0.16 and 0.18 cannot train a whole module beside LoRA, nor 0.16 a group that is empty.
+            extra = {"modules_to_save": ["ln_f"]} if DEEPSPEED >= (0, 20) else {"bias": "lora_only"}
             lora = LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True, **extra)
             return get_peft_model(models.gpt2(features), lora)
 

@@ -168,7 +168,7 @@ def test_slow_rank_finishes_its_save(jobs):
 
 def test_stalled_steps_are_grouped_by_stack(jobs, cli):
     def script():
-        run = trained(Recipe(steps=1), hang_report=0.5, log_dir="logs")
+        run = trained(Recipe(steps=1), hang_report=2, log_dir="logs")  # a rank must be still to have counters
         if run.rank == 1:
             time.sleep(100)  # the odd one
         dist.barrier()  # the rest
@@ -181,7 +181,7 @@ def test_stalled_steps_are_grouped_by_stack(jobs, cli):
     assert line("the rest") in rank_line(report, "ranks 0, 2")
     assert "look here" not in rank_line(report, "ranks 0, 2")
     if hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
-        assert "Flight recorder, ranks 0, 2: group 0: entered" in report
+        assert "Flight recorder, ranks 0, 2: group 0: entered" in report, report
     job.wait_until(lambda: shardwright.status(jobs.folder / "logs").report)
     assert line("the odd one") in cli("status", jobs.folder / "logs", status=1).stdout
 

@@ -46,12 +46,13 @@ def carry_over(jobs, moves, ignore=()):
             news[name] = new.but(resume=name, steps=3, save_at=())
         resumed |= jobs.run(train_each, ranks, news)[0]
     for name, (old, size, *_) in moves.items():
+        embedding = "transformer.wte.weight" if old.model == "gpt2" else "embed.weight"
         before, after = saved[names[repr((old, size))]], resumed[name]
         assert after.start.differences(before.saved[2], ignore=ignore) == [], name
         assert after.rates[3] == before.rates[3], name
         assert after.losses[3] == pytest.approx(before.losses[3], rel=0.01), name
         assert after.end.counters["optimizer_step"] == before.end.counters["optimizer_step"], name
-        assert not torch.equal(after.end.masters["embed.weight"], after.start.masters["embed.weight"]), name
+        assert not torch.equal(after.end.masters[embedding], after.start.masters[embedding]), name
     return resumed
 
 
@@ -69,6 +70,10 @@ def test_settings_that_move_elements(jobs):
     sgd = {"optimizer": "SGD", "optimizer_options": {"momentum": 0.9}}
     aligned, small = {"parameter_alignment": True} if RECENT else {}, {"sub_group_size": 300}
     hpz = three.but(features=("tied", "zero_init"), zero={"zero_hpz_partition_size": 2})
+    if not RECENT:  # its hpZ cannot split a parameter of one element
+        hpz = hpz.but(model="gpt2")
+    if DEEPSPEED < (0, 17):  # its own load leaves hpZ's second copy of the weights as it was
+        hpz = hpz.but(zero={})
     carry_over(
         jobs,
         {
@@ -80,8 +85,8 @@ def test_settings_that_move_elements(jobs):
             "only-padding": (three.but(groups=3), 1, two.but(groups=3), 3),
             "from-only-padding": (two.but(groups=3), 4, three.but(groups=3), 3),
             "fp16": (two.but(dtype="fp16"), 1, three.but(dtype="fp16"), 2),
-            "hpz": (hpz, 4, hpz, 2),
             "fp32": (three.but(dtype="fp32"), 1, two.but(dtype="fp32"), 2),
+            "hpz": (hpz, 4, hpz, 2),  # last, since zero.Init changes torch for the rest of the process
         },
     )
 

@@ -15,7 +15,8 @@ LAYOUTS = {
     "elastic": {"stage": 2, "zero": {"elastic_checkpoint": True}},
     "fp32 gradients": {"stage": 1, "config": {"data_types": {"grad_accum_dtype": "fp32"}}},
     "sub-groups": {"stage": 3, "zero": {"sub_group_size": 200}},
-    "zero.Init": {"stage": 3, "features": (*ODD, "zero_init")},
+    # Under zero.Init, DeepSpeed 0.16 cannot train the bias of a frozen weight.
+    "zero.Init": {"stage": 3, "features": (*ODD, "zero_init")} if DEEPSPEED >= (0, 17) else {"stage": 3},
 }
 
 
@@ -44,6 +45,14 @@ def test_every_layout_loads_into_others(jobs):
             assert after.start.differences(before.end, ignore=["buffers/positions"]) == [], (load, world_size)
             assert torch.equal(*(truth.buffers["positions"].bfloat16() for truth in (after.start, before.end)))
             assert after.end.counters["optimizer_step"] == 3
+
+
+def test_the_second_copy_that_hpz_keeps_is_of_the_loaded_weights(jobs):
+    hpz = {"features": ("tied", "zero_init"), "zero": {"zero_hpz_partition_size": 2}}
+    recipe = Recipe(stage=3, model="gpt2", steps=3, save_at=(2,), **hpz)
+    (unbroken,) = jobs.run(in_turn, 2, stock(recipe))[0]  # a process can set up hpZ only once
+    (resumed,) = jobs.run(in_turn, 2, attached(recipe.but(resume=recipe.out, save_at=())))[0]
+    assert resumed.losses == {3: unbroken.losses[3]}
 
 
 def test_other_optimizers_precisions_and_a_save_before_the_first_step(jobs):
