@@ -54,7 +54,7 @@ class Reader:
         self._reads: dict[Place, list[_Read]] = {}
         self._pending = 0
         self._steps: list[Callable[[], None]] = []
-        self._joined, self._arena, self._used = new_buffer(_JOINED), new_buffer(_ARENA), 0
+        self._joined, self._arena, self._used = new_buffer(_JOINED), huge_buffer(_ARENA), 0
 
     def fill(self, source: Source, start: int, out: memoryview) -> None:
         """Make `out` hold the source's bytes from `start` on, now. Scratch memory taken meanwhile is given back."""

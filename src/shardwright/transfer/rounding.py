@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import threading
+
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.tensors import BF16, FP32, DType
+from shardwright.transfer.reader import huge_buffer
 
 _BLOCK = 256 << 10  # elements at a time: more fall out of the processor's cache, fewer make threads queue for the GIL
+
+
+class _PerThread(threading.local):
+    """Kept between calls, since fresh memory costs a page fault for each page."""
+
+    def __init__(self) -> None:
+        self.work = np.frombuffer(huge_buffer(2 * 4 * _BLOCK), np.uint32).reshape(2, _BLOCK)
+
+
+_mine = _PerThread()
 
 
 def convert(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
     """Fill `out` with `data`, rounded to nearest, ties to even. True if a finite number overflowed fp16."""
     source = np.frombuffer(data, old.numpy or "<u2")
     target = np.frombuffer(out, new.numpy or "<u2")
-    work = np.empty((2, min(len(source), _BLOCK)), np.uint32)
+    work = _mine.work
     overflows: list[object] = []
     with np.errstate(all="ignore", over="call", call=lambda *what: overflows.append(what)):
         for start in range(0, len(source), _BLOCK):
