@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from benchmarks.support.checkpoints import checkpoint
-from benchmarks.support.measure import Contender, Figure, Settings, compare, files, measure, remove
+from benchmarks.support.measure import Contender, Figure, Settings, compare, cp, files, measure, remove
 from benchmarks.support.report import Pair, Target, print_figures
 
 STOCK, IMPORTS, COPY = "`zero_to_fp32.py`", "`zero_to_fp32.py --help` (its imports)", "`cp` of the fp32 output"
@@ -38,7 +38,7 @@ def _contenders(source: Path, out: Path, kept: Path) -> dict[str, Contender]:
     warm = {
         STOCK: Contender([*script, source, out, "--safe_serialization"], source, out),
         IMPORTS: Contender([*script, "--help"]),
-        COPY: Contender(["cp", "-r", "--reflink=never", kept, out], kept, out),
+        COPY: Contender(cp(kept, out), kept, out),
         FP32: Contender(export, source, out),
         BF16: Contender([*export, "--dtype", "bf16"], source, out),
         FP16: Contender([*export, "--dtype", "fp16"], source, out),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.support.checkpoints import checkpoint
-from benchmarks.support.measure import Contender, Figure, Settings, compare, files, measure, remove
+from benchmarks.support.measure import Contender, Figure, Settings, compare, cp, files, measure, remove
 from benchmarks.support.report import Pair, Target, print_figures
 
 STOCK, COPY = "`ds_to_universal`", "`cp -r` of the checkpoint"
@@ -36,7 +36,7 @@ def _contenders(source: Path, out: Path, stage: int) -> dict[str, Contender]:
     reshard = [sys.executable, "-m", "shardwright", "reshard", source, out]
     commands = {
         STOCK: [*stock, "--input_folder", source / (source / "latest").read_text(), "--output_folder", out / "tag"],
-        COPY: ["cp", "-r", "--reflink=never", source, out],
+        COPY: cp(source, out),
         SAME: [*reshard, "--world-size", "8"],
         OTHER: [*reshard, "--world-size", "8", "--stage", str(5 - stage)],
         MANY: [*reshard, "--world-size", "256"],

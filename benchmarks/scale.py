@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.support.checkpoints import checkpoint
-from benchmarks.support.measure import Contender, Figure, Settings, files, measure, remove
+from benchmarks.support.measure import Contender, Figure, Settings, cat, cp, files, measure, remove
 from benchmarks.support.report import Target, print_figures
 from benchmarks.support.synthetic import check_export, write_checkpoint
 
@@ -83,8 +83,8 @@ def _commands(source: Path, out: Path, shapes: Mapping[str, tuple[int, ...]], wo
 
 def _disk(source: Path, out: Path) -> dict[str, Figure]:
     """A disk's caches hold the small checkpoint and not the large one, so the disk's own slowdown is measured too."""
-    read = measure(Contender(["sh", "-c", 'exec cat "$@" > /dev/null', "sh", *files(source)], source, cold=True))
-    copy = measure(Contender(["cp", "-r", source, out], source, out, cold=True))
+    read = measure(Contender(cat(source), source, cold=True))
+    copy = measure(Contender(cp(source, out), source, out, cold=True))
     remove(out)
     return {"`cat`": read, "`cp -r`": copy}
 

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 from benchmarks.support.checkpoints import checkpoint
-from benchmarks.support.measure import Contender, Settings, compare, files
+from benchmarks.support.measure import Contender, Settings, cat, compare, files
 from benchmarks.support.report import Target, print_figures
 
 READ, FULL, QUICK, INSPECT = "`cat` to /dev/null", "`verify`", "`verify --quick`", "`inspect`"
@@ -17,7 +17,7 @@ def run(settings: Settings) -> list[Target]:
         source = checkpoint(settings.work, stage)
         ours = [sys.executable, "-m", "shardwright"]
         warm = {
-            READ: Contender(["sh", "-c", 'exec cat "$@" > /dev/null', "sh", *files(source)], source),
+            READ: Contender(cat(source), source),
             FULL: Contender([*ours, "verify", source], source),
             QUICK: Contender([*ours, "verify", "--quick", source]),
             INSPECT: Contender([*ours, "inspect", source]),

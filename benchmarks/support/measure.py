@@ -86,6 +86,15 @@ def measure(contender: Contender) -> Figure:
     return Figure([seconds + time.perf_counter() - start], peak_kib / 1024)
 
 
+def cat(source: Path) -> list[str | Path]:
+    return ["sh", "-c", 'exec cat "$@" > /dev/null', "sh", *files(source)]
+
+
+def cp(source: Path, out: Path) -> list[str | Path]:
+    """A real copy, also on a filesystem that could share the blocks."""
+    return ["cp", "-r", "--reflink=never", source, out]
+
+
 def files(path: Path | None) -> list[Path]:
     return [found for found in [path, *path.rglob("*")] if found.is_file()] if path else []
 
