@@ -117,15 +117,16 @@ class Channel:
     def _give_up(self, base: str, what: str) -> None:
         """Propose a timeout as the answer. The first proposal stands, so all ranks fail alike or none does."""
         if not self._store.check([f"{base}verdict"]):
-            late = [rank for rank in range(self._world_size) if not self._store.check([f"{base}{rank}"])] or [0]
-            error = ShardwrightError(
-                f"{named_ranks(late)} did not answer within {self.timeout:g} s while {what}",
-                advice="Every rank must make this call. If it is only slow, raise attach's timeout.",
-                code="ranks-late",
-            )
-            if self._gone:  # `late` may then hold healthy ranks, since nobody waited for them
+            if self._gone:  # others may be missing too, but nobody has waited for them
                 cause = f"{named_ranks(sorted(self._gone))} ended while {what}"
                 error = ShardwrightError(cause, advice="See the end of that rank's log.", code="ranks-lost")
+            else:
+                late = [rank for rank in range(self._world_size) if not self._store.check([f"{base}{rank}"])] or [0]
+                error = ShardwrightError(
+                    f"{named_ranks(late)} did not answer within {self.timeout:g} s while {what}",
+                    advice="Every rank must make this call. If it is only slow, raise attach's timeout.",
+                    code="ranks-late",
+                )
             self._post(f"{base}late{self._rank}", pickle.dumps((None, _describe(error))))
             self._store.compare_set(f"{base}verdict", "", f"late{self._rank}")
             self._store.set(f"{base}go", "1")

@@ -72,7 +72,7 @@ class Job:
         self.rank: int = dist.get_rank()
         self.world_size: int = dist.get_world_size()
         self.group = weakref.ref(dist.group.WORLD)
-        #: Set by the watchdog once some rank's process is gone.
+        #: The watchdog adds the first rank whose process it finds gone.
         self.gone: set[int] = set()
         self._prefixed = dist.PrefixStore
         # This also keeps rank 0's server alive, if the script destroys its process group early.
