@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shardwright.containers.torch_reader import ZipFile, interpreting, is_zip, open_torch_file
+from shardwright.containers.torch_reader import TorchFile, ZipFile, interpreting, is_zip, open_torch_file
 from shardwright.storage.places import Place
 from shardwright.transfer.ledger import Records
 
@@ -26,10 +26,14 @@ class Outline(NamedTuple):
 
 
 class Outliner(Generic[Fact]):
-    """Finds the same faults as opening each file would. `pick` takes a plain fact from a file's value."""
+    """Finds the same faults as opening each file would.
 
-    def __init__(self, pick: Callable[[Any], Fact]) -> None:
+    `pick` takes a plain fact from a file's value. The pickle of `opened` is not interpreted a second time.
+    """
+
+    def __init__(self, pick: Callable[[Any], Fact], opened: TorchFile | None = None) -> None:
         self._pick = pick
+        self._opened = opened if isinstance(opened, ZipFile) else None
         self._known: dict[bytes, tuple[list[str], Fact]] = {}
 
     def read(self, place: Place) -> tuple[Outline, Fact]:
@@ -40,8 +44,15 @@ class Outliner(Generic[Fact]):
             file = ZipFile(place)
             pickle = file.pickle()
             digest = hashlib.sha256(pickle).digest()
-            keys, fact = known = self._known.get(digest) or (file.load(pickle), self._pick(file.value))
+            keys, fact = known = self._known.get(digest) or self._interpret(file, pickle)
             if len(self._known) < _MOST_PICKLES:
                 self._known[digest] = known
             file.require(keys)
             return Outline(file.saved_as, Records(place, file.records())), fact
+
+    def _interpret(self, file: ZipFile, pickle: bytes) -> tuple[list[str], Fact]:
+        if self._opened and str(self._opened.place) == str(file.place) and self._opened.pickle() == pickle:
+            file = self._opened
+        else:
+            file.load(pickle)
+        return file.keys, self._pick(file.value)

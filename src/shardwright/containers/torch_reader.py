@@ -173,9 +173,12 @@ class ZipFile(TorchFile):
     def pickle(self) -> bytes:
         return self._read("data.pkl")
 
-    def load(self, pickle: bytes) -> list[str]:
-        """Returns the keys of the storages that the value refers to."""
+    def load(self, pickle: bytes) -> None:
         self.value = unpickler.loads(pickle, self._storage)[0]
+
+    @property
+    def keys(self) -> list[str]:
+        """Of the storages that the value refers to."""
         return list(self._storages)
 
     def require(self, keys: Iterable[str]) -> None:

@@ -29,10 +29,11 @@ from shardwright.storage.places import Place
 __all__ = ["open_model_file", "optimizer_files", "read_contents", "read_shards"]
 
 
-def read_contents(folder: Place, *, prove: bool = True) -> Contents:
+def read_contents(folder: Place, *, prove: bool = True, opened: ModelFile | None = None) -> Contents:
     """Find every tensor of the save in `folder`, reading pickles, and a sample of a tensor where names leave a choice.
 
     At stage 0, naming the masters can take all of some tensors. `prove=False` goes without them.
+    `opened` is one of the folder's model files that the caller has read already.
     """
     tag = TagFolder.scan(folder)
     if strange := [entry.name for entry in tag.others if is_shard_name(entry.name)]:
@@ -41,7 +42,7 @@ def read_contents(folder: Place, *, prove: bool = True) -> Contents:
         advice = "The save may have stopped before its first file. Use an earlier checkpoint."
         raise DamagedError("holds no DeepSpeed shards", file=folder, advice=advice, code="shards-missing")
     first = tag.groups.get(0) or Shards(folder)
-    model = open_model_file(first)
+    model = open_model_file(first, opened)
     with interpreting(model.place):
         if model.state.get("ds_autoep_layers") or model.state.get("autoep_layers"):
             raise unknown_layout(folder, "experts partitioned by AutoEP")

@@ -74,7 +74,7 @@ def zero3_frozen(shards: Shards, model: ModelFile, world_size: int) -> tuple[dic
         return {}, [defect]
 
 
-def open_model_file(shards: Shards) -> ModelFile:
+def open_model_file(shards: Shards, opened: ModelFile | None = None) -> ModelFile:
     if shards.model and shards.rank_models:
         advice = "One was saved over the other. Move the older one's files away."
         raise NotFoundError("holds model files of both ZeRO-3 and a lower stage", file=shards.folder, advice=advice)
@@ -90,7 +90,7 @@ def open_model_file(shards: Shards) -> ModelFile:
             advice="If the job had no shared filesystem, it is on the first node: copy it here.",
             code="shards-missing",
         )
-    return ModelFile(place)
+    return opened if opened and str(opened.place) == str(place) else ModelFile(place)
 
 
 def optimizer_files(shards: Shards, model: ModelFile) -> dict[int, Place]:

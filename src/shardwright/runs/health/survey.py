@@ -91,7 +91,7 @@ class Survey:
         self.model = self._any_model()
         refusal = None
         try:
-            self.contents = read_contents(self.save.folder, prove=prove)
+            self.contents = read_contents(self.save.folder, prove=prove, opened=self.model)
         except ShardwrightError as error:
             refusal = error
         self.framework = framework = framework_of(self.save, self.contents)
@@ -142,7 +142,7 @@ class Survey:
 
     def _open_each(self, files: list[Place]) -> None:
         steps: dict[Place, dict[str, object]] = {}
-        outliner = Outliner(_step)
+        outliner = Outliner(_step, self.model.file if self.model else None)
         for place in files:
             try:
                 outline, step = outliner.read(place)
