@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ from shardwright.transfer.sources import Slice, Stored
 
 #: Bytes that a thread holds at a time. Windows start at multiples of this, so none splits an element.
 WINDOW = 2 << 20
+
+# More threads than cores keep a slow disk busy; more than eight would break the memory bound.
+_LEAST_THREADS, _MOST_THREADS = 4, 8
+_BUSY = 0.7  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
 
 #: Called with the bytes done and the bytes in all, on the thread that started the work.
 Progress = Callable[[int, int], None]
@@ -73,10 +78,14 @@ def read(source: Source, *, ledger: Ledger | None = None, partial: bool = True) 
     return data
 
 
-def _default_threads() -> int:
-    """More threads than cores keep a slow disk busy; more than eight would break the memory bound."""
+def wide_window() -> int:
+    """For work that the processor limits: with few threads, each can hold more, and so asks for the GIL less often."""
+    return WINDOW * (_MOST_THREADS // max(_cores(), _LEAST_THREADS))
+
+
+def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(8, max(4, cores))
+    return min(cores, _MOST_THREADS)
 
 
 @dataclass(eq=False)
@@ -102,29 +111,32 @@ class _Transfer:
     def run(self, progress: Progress | None, threads: int | None) -> None:
         try:
             if self._total <= self._window:
-                self._work(Reader(self._ledger), new_buffer(self._window))
+                self._work(Reader(self._ledger), new_buffer)
             else:
-                self._run_threads(progress, threads or _default_threads())
+                self._run_threads(progress, threads or _cores(), threads or _LEAST_THREADS)
         finally:
             for unfinished in self._open:
                 unfinished.move.sink.abort()
         if progress:
             progress(self._done, self._total)
 
-    def _run_threads(self, progress: Progress | None, count: int) -> None:
+    def _run_threads(self, progress: Progress | None, count: int, when_waiting: int) -> None:
+        """Threads that outnumber the cores only queue for the GIL, so those start once the others are seen to wait."""
         finished: list[threading.Event] = []  # Thread.join is not safe to interrupt and call again
         try:
-            for _ in range(count):
-                event = threading.Event()
-                try:
-                    threading.Thread(target=self._thread, args=(event,), name="shardwright-transfer").start()
-                except RuntimeError:  # a limit on threads, or Python 3.12 on its way out
-                    self._thread(event)
-                finished.append(event)
-            for event in finished:
-                while not event.wait(0.1):
-                    if progress:
-                        progress(self._done, self._total)
+            while True:
+                while len(finished) < count:
+                    finished.append(self._start_thread())
+                running = next((event for event in finished if not event.is_set()), None)
+                if running is None:
+                    break
+                clock, spent = time.monotonic(), time.process_time()
+                if running.wait(0.05):
+                    continue
+                if time.process_time() - spent < _BUSY * count * (time.monotonic() - clock):
+                    count = max(count, when_waiting)
+                if progress:
+                    progress(self._done, self._total)
         finally:
             self._stop.set()
             for event in finished:
@@ -132,9 +144,17 @@ class _Transfer:
         if self._errors:
             raise self._errors[0]
 
+    def _start_thread(self) -> threading.Event:
+        finished = threading.Event()
+        try:
+            threading.Thread(target=self._thread, args=(finished,), name="shardwright-transfer").start()
+        except RuntimeError:  # a limit on threads, or Python 3.12 on its way out
+            self._thread(finished)
+        return finished
+
     def _thread(self, finished: threading.Event) -> None:
         try:
-            self._work(Reader(self._ledger, self._stop, self._blocks), huge_buffer(self._window))
+            self._work(Reader(self._ledger, self._stop, self._blocks), huge_buffer)
         except BaseException as error:
             self._errors.append(error)
             self._stop.set()
@@ -157,7 +177,8 @@ class _Transfer:
                 turns.append((opened, starts[1:]))
             yield opened, starts[0]
 
-    def _work(self, reader: Reader, buffer: memoryview) -> None:
+    def _work(self, reader: Reader, allocate: Callable[[int], memoryview]) -> None:
+        buffer = None
         while not self._stop.is_set():
             with self._taking:
                 taken = next(self._windows, None)
@@ -167,7 +188,9 @@ class _Transfer:
             source, sink = opened.move
             size = min(self._window, source.size - start)
             if size:
-                window = sink.memory(start, size) or buffer[:size]
+                if not (window := sink.memory(start, size)):
+                    buffer = buffer or allocate(self._window)
+                    window = buffer[:size]
                 reader.fill(source, start, window)
                 while sink.ordered and opened.written < start:
                     reader.wait_for_others()

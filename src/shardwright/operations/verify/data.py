@@ -18,7 +18,7 @@ from shardwright.runs.health.survey import Survey
 from shardwright.runs.manifest import Entry
 from shardwright.storage.places import Place
 from shardwright.text import counted, some
-from shardwright.transfer.executor import Move, Progress, run
+from shardwright.transfer.executor import Move, Progress, run, wide_window
 from shardwright.transfer.ledger import Record
 from shardwright.transfer.sources import Slice
 from shardwright.transfer.team import TEAM, Team
@@ -47,7 +47,8 @@ def check_data(survey: Survey, progress: Progress | None) -> DataCheck:
         own = total // team.size
         with team.together():
             plan = [_own_part(move, team) for move in (scan.plan if scan else ())]
-            run(plan, ledger=audit, progress=progress and (lambda done, _: progress(min(done, own), own)))
+            report = progress and (lambda done, _: progress(min(done, own), own))
+            run(plan, ledger=audit, progress=report, window=wide_window())
         if team.size > 1:
             audit.divide(team)
         with team.together():

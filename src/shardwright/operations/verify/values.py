@@ -18,11 +18,12 @@ from shardwright.layouts.contents import Contents
 from shardwright.operations.scanning import Watched, watching
 from shardwright.tensors import BF16, FP16, FP32, DType, Tensor
 from shardwright.transfer.executor import Move
+from shardwright.transfer.reader import huge_buffer
 from shardwright.transfer.rounding import convert
 
 Fault = Literal["weights", "buffer", "state", "rounding"]
 
-_BLOCK = 96 << 10  # elements at a time, so that the passes over them stay in the processor's cache
+_BLOCK = 512 << 10  # elements at a time: with fewer, threads queue for the GIL between the passes
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 
 
@@ -69,7 +70,7 @@ class ValueScan:
 
     def _look_at_pair(self, name: str, wide: DType, narrow: DType, master: memoryview, copy: memoryview) -> None:
         if not hasattr(self._local, "work"):
-            self._local.work = np.empty(_BLOCK, np.uint32)
+            self._local.work = huge_buffer(4 * _BLOCK)
         for start in range(0, len(master) // wide.itemsize, _BLOCK):
             masters = master[start * wide.itemsize : (start + _BLOCK) * wide.itemsize]
             copies = copy[start * narrow.itemsize : (start + _BLOCK) * narrow.itemsize]
@@ -78,7 +79,7 @@ class ValueScan:
             bad = _non_finite(masters, wide)
             self._count("weights", name, bad or _non_finite(copies, narrow))
             if not bad:
-                self._count("rounding", name, _not_rounded(masters, wide, copies, narrow))
+                self._count("rounding", name, _not_rounded(masters, wide, copies, narrow, self._local.work))
 
     def _count(self, fault: Fault, name: str, count: int) -> None:
         if count:
@@ -112,31 +113,37 @@ def _bits(data: memoryview, dtype: DType, kind: str = "u") -> NDArray[Any]:
     return np.frombuffer(data, f"<{kind}{dtype.itemsize}")
 
 
+def _all_small(data: memoryview, dtype: DType) -> bool:
+    """Whether all lie between -2 and 2, as most weights and moments do. Then none has its top exponent bit set."""
+    return not int(np.bitwise_or.reduce(_bits(data, dtype))) & 1 << (8 * dtype.itemsize - 2)
+
+
 def _non_finite(data: memoryview, dtype: DType, nan_only: bool = False) -> int:
     """As integers, NaN and infinity are the largest magnitudes: the signed maximum finds the positive ones."""
     least, sign = _INFINITY[dtype.name] + nan_only, 1 << (8 * dtype.itemsize - 1)
     unsigned, signed = _bits(data, dtype), _bits(data, dtype, "i")
-    top = int(unsigned.max())
-    if top < least or (sign <= top < sign + least and int(signed.max()) < least):
+    if _all_small(data, dtype) or (int(unsigned.max()) < sign + least and int(signed.max()) < least):
         return 0
     return int(np.count_nonzero((unsigned & unsigned.dtype.type(sign - 1)) >= unsigned.dtype.type(least)))
 
 
-def _plainly_rounded(masters: memoryview, copies: memoryview, work: NDArray[np.uint32]) -> bool:
-    """The usual case in few passes: each bf16 copy is finite, and within half a unit of its fp32 master."""
-    narrow = _bits(copies, BF16)
-    work = work[: len(narrow)]
-    np.copyto(work, narrow)
-    work <<= 16
-    work -= _bits(masters, FP32)
-    distance = work.view(np.int32)
-    return bool(distance.max() <= 0x8000 and distance.min() >= -0x8000) and not _non_finite(copies, BF16)
+def _plainly_rounded(masters: memoryview, copies: memoryview, work: memoryview) -> bool:
+    """The usual case in few passes: all are finite, and each bf16 copy is within half a unit of its fp32 master."""
+    if not _all_small(masters, FP32) and (_non_finite(masters, FP32) or _non_finite(copies, BF16)):
+        return False
+    # Widened to a place two bytes on, each copy lands in the high half of an fp32, and clears the low half of the next.
+    work = work[: len(masters)]
+    work[:2], work[-4:] = bytes(2), bytes(2) + copies[-2:]
+    np.copyto(_bits(work[2:-2], FP32), _bits(copies[:-2], BF16))
+    distance = _bits(work, FP32, "i")
+    distance -= _bits(masters, FP32, "i")
+    return bool(distance.max() <= 0x8000 and distance.min() >= -0x8000)
 
 
-def _not_rounded(masters: memoryview, wide: DType, copies: memoryview, narrow: DType) -> int:
+def _not_rounded(masters: memoryview, wide: DType, copies: memoryview, narrow: DType, work: memoryview) -> int:
     rounded = masters
     if wide != narrow:
-        rounded = memoryview(bytearray(len(copies)))
+        rounded = work[: len(copies)]
         convert(masters, wide, rounded, narrow)
     expected, found = _bits(rounded, narrow), _bits(copies, narrow)
     if np.array_equal(expected, found):
