@@ -33,3 +33,10 @@ def test_equal_to_torch(old, new, ordinary):
     assert found.isnan().equal(nan)
     assert found[~nan].view(torch.uint8).equal(expected[~nan].view(torch.uint8))
     assert source.overflowed == (new == FP16 and not ordinary)
+
+
+@pytest.mark.parametrize("values", [[-1.5], [1.5], [-1.5, 0.25], [0.25, -0.0], [-3.0, 1e-7, -1e-7]])
+def test_the_last_number_keeps_its_sign_in_fp16(values):
+    numbers = torch.tensor(values)
+    source = cast(Tensor(FP32, (len(numbers),), Raw(numbers.numpy().tobytes())), FP16).source
+    assert read(source) == numbers.half().numpy().tobytes()

@@ -74,8 +74,10 @@ def _round_to_fp16(numbers: NDArray[np.float32], out: NDArray[np.uint16], work: 
     total = magnitude.view(np.float32)
     total += addend.view(np.float32)
     np.copyto(out, magnitude, casting="unsafe")
-    negative, sign = magnitude.view(np.bool_)[: len(out)], addend.view(np.uint16)[: len(out)]
-    np.signbit(numbers, out=negative)
-    np.left_shift(negative.view(np.uint8), 15, out=sign, dtype=np.uint16)
+    # From two bytes on, the low half of each word is the high half of a number. The last number has no such word.
+    halves, sign = numbers.view(np.uint16), addend.view(np.uint16)[: len(out)]
+    np.copyto(sign[:-1], halves[1:-1].view(np.uint32), casting="unsafe")
+    sign[-1] = halves[-1]
+    sign &= 0x8000
     out |= sign
     return True
