@@ -37,11 +37,13 @@ def test_a_direct_write(tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_copy_spans_blocks_is_complete_on_return_and_reuses_them(tmp_path, monkeypatch, device):
+@pytest.mark.parametrize("threads", [1, 2], ids=["by the executor", "by torch"])
+def test_a_copy_spans_blocks_is_complete_on_return_and_reuses_them(tmp_path, monkeypatch, device, threads):
+    monkeypatch.setattr(buffers, "_PIECE", 1 << 18)
     monkeypatch.setattr(buffers, "BLOCK", 1 << 20)
     monkeypatch.setattr(buffers, "PINNED_BLOCK", 1 << 20)
     pool, addresses = buffers.Buffers(), []
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that torch copies, as it does from a device
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for evaluating in (True, False):
         pickled, storages = take_apart(state(device))
         pool.reset(1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,14 +11,18 @@ from typing import Any
 import psutil  # type: ignore[import-untyped, unused-ignore]
 import torch
 
+from shardwright.storage.sinks import MemorySink
 from shardwright.tensors import Source
 from shardwright.training.saving.snapshot import TensorBytes
-from shardwright.transfer.sources import Chain
+from shardwright.transfer.executor import Move, run
+from shardwright.transfer.sources import Chain, Slice
 
 #: A power of two, because torch rounds each pinned allocation up to one.
 PINNED_BLOCK = 64 << 20
-#: Large, because the C library bypasses the caches only for large copies. Untouched pages take no memory.
+#: Untouched pages take no memory.
 BLOCK = 1 << 30
+_PIECE = 256 << 20  # large, because the C library bypasses the caches only for large copies
+_THREADS = 2  # so that a rank with less to copy leaves its core to one with more
 _ALIGNMENT = 64
 _SHARE = 0.8  # of the free memory; the rest is for the page cache and for training's own growth
 
@@ -46,8 +49,11 @@ class Buffers:
         if needed > self._limit or not self._grow(needed, pinned=torch.cuda.is_initialized()):
             return None
         self._held = max(self._held, needed)
+        plan: list[Move] = []
         with self._side_stream(cuda):
-            return [self._copy(tensor, queue=tensor.device == cuda) for tensor in tensors]
+            copies = [self._copy(tensor, plan, queue=tensor.device == cuda) for tensor in tensors]
+            run(plan, threads=_THREADS, window=_PIECE)
+        return copies
 
     def _grow(self, size: int, *, pinned: bool) -> bool:
         had = len(self._blocks)
@@ -74,8 +80,11 @@ class Buffers:
         finally:
             stream.synchronize()
 
-    def _copy(self, tensor: Any, *, queue: bool) -> Source:
-        """Only a tensor on the side stream's own device may `queue`: nothing waits for another device's streams."""
+    def _copy(self, tensor: Any, plan: list[Move], *, queue: bool) -> Source:
+        """What torch would copy on one core is left to `plan`.
+
+        Only a tensor on the side stream's own device may `queue`: nothing waits for another device's streams.
+        """
         pieces: list[Source] = []
         done, size = 0, tensor.numel()
         while done < size:
@@ -83,7 +92,7 @@ class Buffers:
             target = self._blocks[index][start : start + size - done]
             count = target.numel()
             if tensor.device.type == "cpu" and torch.get_num_threads() == 1:
-                ctypes.memmove(target.data_ptr(), tensor.data_ptr() + done, count)  # faster than torch on one core
+                plan.append(Move(Slice(TensorBytes(tensor), done, count), MemorySink(memoryview(target.numpy()))))
             else:
                 target.copy_(tensor[done : done + count], non_blocking=queue)
             pieces.append(TensorBytes(target))
