@@ -13,6 +13,9 @@ import shardwright
 from benchmarks.support import chart, report
 from benchmarks.support.measure import Settings
 
+#: A run of about a second can fall wholly into a slow spell of the machine, so its median needs more than three.
+REPEATS = {"export": 9, "peers": 9, "saving": 7, "scale": 1, "verify": 9}
+
 
 def main() -> int:
     found = pkgutil.iter_modules(benchmarks.__path__)
@@ -26,20 +29,22 @@ def main() -> int:
         default=work,
         help="where checkpoints are kept and outputs written (default: $SHARDWRIGHT_BENCH_WORK, else build/bench)",
     )
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each contender (default: 3)")
+    parser.add_argument("--repeats", type=int, help="runs of each contender (default: 3, and more for short ones)")
     parser.add_argument("--stage", type=int, choices=(2, 3), action="append", help="ZeRO stage (default: both)")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
-    if arguments.repeats < 1:
+    if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
 
     compileall.compile_dir(Path(shardwright.__file__).parent, quiet=1)  # as pip does when it installs a package
-    settings = Settings(arguments.work.resolve(), arguments.repeats, arguments.stage or (2, 3))
-    print(f"{report.machine()}. Runs of each contender: {settings.repeats}.\n")
+    print(f"{report.machine()}.\n")
     results: list[report.Target] = []
     for name in arguments.names or names:
-        print(f"## {name}\n")
+        settings = Settings(
+            arguments.work.resolve(), arguments.repeats or REPEATS.get(name, 3), arguments.stage or (2, 3)
+        )
+        print(f"## {name}\n\nRuns of each contender: {settings.repeats}.\n")
         targets = importlib.import_module(f"benchmarks.{name}").run(settings)
         report.print_targets(targets)
         results += targets
