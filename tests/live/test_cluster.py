@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -205,6 +206,9 @@ def test_a_node_that_dies_or_falls_silent_in_mid_transfer_is_one_error_in_bounde
         link._FAREWELL /= 50
         if dist.get_rank() == 2:
             link.Link._reply = fail
+        else:  # whoever reads from it starts to wait last, and must not be blamed with it
+            read = link.Link._read
+            link.Link._read = lambda self, rank, *rest: time.sleep(0.5 * (rank == 2)) or read(self, rank, *rest)
         ran = on(["b", "c", "a"], attached(recipe.but(resume=True), timeout=4))()
         print("ended:", snapshot(jobs_folder) == before, ran.error, flush=True)
         signal.pause()

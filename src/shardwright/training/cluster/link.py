@@ -47,7 +47,8 @@ def linked(job: Job, channel: Channel, offered: Mapping[str, Place]) -> Iterator
 
     Read only inside one of the channel's steps, so that no rank leaves while another still needs it.
     """
-    link = Link(job, network.connect(job, channel), channel.timeout, offered)
+    # A rank that waits for a silent one must give up before the others give up on both.
+    link = Link(job, network.connect(job, channel), channel.timeout / 2, offered)
     try:
         yield link
     finally:
