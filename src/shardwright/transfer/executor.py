@@ -23,7 +23,7 @@ WINDOW = 2 << 20
 
 # More threads than cores keep a slow disk busy; more than eight would break the memory bound.
 _LEAST_THREADS, _MOST_THREADS = 4, 8
-_BUSY = 0.7  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
+_BUSY = 0.5  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
 
 #: Called with the bytes done and the bytes in all, on the thread that started the work.
 Progress = Callable[[int, int], None]

@@ -23,7 +23,7 @@ from shardwright.transfer.rounding import convert
 
 Fault = Literal["weights", "buffer", "state", "rounding"]
 
-_BLOCK = 512 << 10  # elements at a time: with fewer, threads queue for the GIL between the passes
+_BLOCK = 1 << 20  # elements at a time: with fewer, threads queue for the GIL between the passes
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 
 
