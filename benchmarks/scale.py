@@ -44,7 +44,7 @@ def larger_than_memory(real: Path, scratch: Path) -> list[Target]:
         raise SystemExit(f"{scratch.parent} needs 60 GB of free space for the scale benchmark")
     count = (parameters - math.prod(HUGE)) // math.prod(LAYER)
     sizes = {"small": {}, "large": {"huge.weight": HUGE}}
-    per_gib = {}
+    per_gib, work_per_gib = {}, {}
     for (label, shapes), layers in zip(sizes.items(), (BENCHMARK_PARAMETERS // math.prod(LAYER), count), strict=True):
         shapes |= {f"layers.{number}.weight": LAYER for number in range(layers)}
         write_checkpoint(scratch / label, real, shapes)
@@ -53,10 +53,15 @@ def larger_than_memory(real: Path, scratch: Path) -> list[Target]:
         figures |= _disk(scratch / label, scratch / "out")
         print_figures(f"{sum(map(math.prod, shapes.values())) / 1e9:.2f}B parameters, {gib:.1f} GiB, cold", figures)
         per_gib[label] = {name: figure.seconds / gib for name, figure in figures.items()}
+        work_per_gib[label] = {name: figures[name].user_seconds / gib for name in MOST_MIB}
         remove(scratch / label)
     growth = [
         Target(f"{name}: time for each GiB, large against small", seconds / per_gib["small"][name], "x")
         for name, seconds in per_gib["large"].items()
+    ]
+    growth += [
+        Target(f"{name}: user time for each GiB, likewise", seconds / work_per_gib["small"][name], "x", at_most=1)
+        for name, seconds in work_per_gib["large"].items()
     ]
     beside = [
         Target(

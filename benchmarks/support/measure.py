@@ -18,7 +18,7 @@ import os, sys, time
 start = time.perf_counter()
 pid = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
 _, status, usage = os.wait4(pid, 0)
-print(time.perf_counter() - start, usage.ru_maxrss)
+print(time.perf_counter() - start, usage.ru_maxrss, usage.ru_utime)
 sys.exit(status != 0)
 """
 
@@ -42,6 +42,7 @@ class Contender:
 class Figure:
     times: Sequence[float]
     peak_mib: float  # of the largest single process
+    user_seconds: float = 0  # of processor time outside the kernel; only for a single run
 
     @property
     def seconds(self) -> float:
@@ -78,12 +79,12 @@ def measure(contender: Contender) -> Figure:
     )
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")
-    seconds, peak_kib = map(float, done.stdout.split())
+    seconds, peak_kib, user_seconds = map(float, done.stdout.split())
     start = time.perf_counter()
     if contender.writes:
         for path in [*contender.writes.rglob("*"), contender.writes, contender.writes.parent]:
             _sync(path)
-    return Figure([seconds + time.perf_counter() - start], peak_kib / 1024)
+    return Figure([seconds + time.perf_counter() - start], peak_kib / 1024, user_seconds)
 
 
 def cat(source: Path) -> list[str | Path]:

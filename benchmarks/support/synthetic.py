@@ -1,8 +1,10 @@
 """ZeRO-3 checkpoints of any size: a real one's files, saved again by torch with other parameters in them."""
 
 import math
+import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +34,8 @@ def write_checkpoint(folder: Path, real: Path, shapes: Mapping[str, tuple[int, .
         torch.save(model | {"buffer_names": [], "shared_params": {}}, folder / tag / model_file.name)
 
         (optimizer_file,) = (real / tag).glob(f"*pp_rank_{rank}_*optim_states.pt")
-        saved = torch.load(optimizer_file, weights_only=False, mmap=True)
+        with redirect_stdout(sys.stderr):  # this imports DeepSpeed, whose warnings would land in the Markdown
+            saved = torch.load(optimizer_file, weights_only=False, mmap=True)
         with tempfile.NamedTemporaryFile(dir=folder) as backing:  # mapped three times, to fit in memory
             period = values(rank, 0, _PERIOD + _BLOCK)
             for start in range(0, length, _BLOCK):
