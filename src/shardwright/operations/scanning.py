@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from shardwright.storage.sinks import Sink
 from shardwright.tensors import Source, Tensor
-from shardwright.transfer.executor import Move
-from shardwright.transfer.sources import Chain
+from shardwright.transfer.executor import WINDOW, Move
+from shardwright.transfer.sources import Chain, Slice
 
 if TYPE_CHECKING:
     from shardwright.transfer.reader import Reader
@@ -39,9 +40,18 @@ class Watched(Source):
         reader.then(lambda: self.look(*windows))
 
 
-def watching(sources: Iterable[Watched]) -> list[Move]:
-    """A plan that keeps no bytes. Small tensors share a window, and so their reads; no element is split."""
+def watching(sources: Iterable[Watched], rank: int = 0, ranks: int = 1) -> list[Move]:
+    """A plan that keeps no bytes, or one process's part of it. No element is split.
+
+    Small tensors share a window, and so their reads. A large one starts a window, so it is read in the fewest pieces.
+    """
     by_width = defaultdict(list)
     for source in sources:
         by_width[source.widest.dtype.itemsize].append(source)
-    return [Move(Chain(alike), Sink()) for alike in by_width.values()]
+    plan = []
+    for chain in map(Chain, by_width.values()):
+        start, stop = (min(-(-chain.size * each // ranks // 64) * 64, chain.size) for each in (rank, rank + 1))
+        large = (span for span in pairwise(chain.starts) if span[1] - span[0] >= WINDOW)
+        cuts = sorted({start, stop, *(edge for span in large for edge in span if start < edge < stop)})
+        plan += [Move(Slice(chain, begin, end - begin), Sink()) for begin, end in pairwise(cuts)]
+    return plan

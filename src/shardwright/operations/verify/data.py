@@ -18,10 +18,9 @@ from shardwright.runs.health.survey import Survey
 from shardwright.runs.manifest import Entry
 from shardwright.storage.places import Place
 from shardwright.text import counted, some
-from shardwright.transfer.executor import Move, Progress, run, wide_window
+from shardwright.transfer.executor import Progress, run, wide_window
 from shardwright.transfer.ledger import Record
-from shardwright.transfer.sources import Slice
-from shardwright.transfer.team import TEAM, Team
+from shardwright.transfer.team import TEAM
 
 _RESTORE = "Copy the file again from where it was written, or use an earlier checkpoint."
 _DIVERGED = "The run had diverged when it saved. Resume from an earlier checkpoint."
@@ -42,13 +41,12 @@ def check_data(survey: Survey, progress: Progress | None) -> DataCheck:
     try:
         audit = Audit(list(_audits(survey)))
         total = sum(each.size for each in audit.files.values())
-        scan = ValueScan(survey.contents) if survey.contents else None
+        scan = ValueScan(survey.contents, team.rank, team.size) if survey.contents else None
         unchecked = {name for name, each in audit.files.items() if not each.checked}
         own = total // team.size
         with team.together():
-            plan = [_own_part(move, team) for move in (scan.plan if scan else ())]
             report = progress and (lambda done, _: progress(min(done, own), own))
-            run(plan, ledger=audit, progress=report, window=wide_window())
+            run(scan.plan if scan else (), ledger=audit, progress=report, window=wide_window())
         if team.size > 1:
             audit.divide(team)
         with team.together():
@@ -69,13 +67,6 @@ def check_data(survey: Survey, progress: Progress | None) -> DataCheck:
         advice = "It is in torch's legacy format, is a swap file, or was saved with CRC-32 switched off."
         check.findings.append(finding("unchecked", check.unchecked[0], cause, advice, survey.earlier))
     return check
-
-
-def _own_part(move: Move, team: Team) -> Move:
-    """This process's stretch of a move. No element is split."""
-    size = move.source.size
-    start, stop = (min(-(-size * rank // team.size // 64) * 64, size) for rank in (team.rank, team.rank + 1))
-    return Move(Slice(move.source, start, stop - start), move.sink)
 
 
 def _audits(survey: Survey) -> Iterator[FileAudit]:

@@ -31,14 +31,15 @@ class ValueScan:
     """Padding is in no tensor, so it is never looked at.
 
     Attributes:
-        plan: Reads each named tensor once.
+        plan: Reads each named tensor once, or this rank's part of them.
         counts: After the plan has run, the number of bad elements by kind of fault and tensor.
     """
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, rank: int = 0, ranks: int = 1) -> None:
         self.counts: Counter[tuple[Fault, str]] = Counter()
         self._lock, self._local = threading.Lock(), threading.local()
-        self.plan: list[Move] = [*watching(self._weights(contents)), *watching(self._states(contents))]
+        kinds = self._weights(contents), self._states(contents)
+        self.plan: list[Move] = [move for kind in kinds for move in watching(kind, rank, ranks)]
 
     def _weights(self, contents: Contents) -> Iterator[Watched]:
         weights = contents.weights
