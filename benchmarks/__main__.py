@@ -14,7 +14,7 @@ from benchmarks.support import chart, report
 from benchmarks.support.measure import Settings
 
 #: A run of about a second can fall wholly into a slow spell of the machine, so its median needs more than three.
-REPEATS = {"export": 9, "peers": 9, "saving": 5, "scale": 1, "verify": 9}
+REPEATS = {"export": 9, "peers": 9, "saving": 9, "scale": 1, "verify": 9}
 
 
 def main() -> int:

@@ -21,7 +21,7 @@ from shardwright.transfer.sources import Chain, Slice
 PINNED_BLOCK = 64 << 20
 #: Untouched pages take no memory.
 BLOCK = 1 << 30
-_PIECE = 256 << 20  # large, because the C library bypasses the caches only for large copies
+_PIECE = 256 << 20  # the least to cut off, because the C library bypasses the caches only for large copies
 _THREADS = 2  # so that a rank with less to copy leaves its core to one with more
 _ALIGNMENT = 64
 _SHARE = 0.8  # of the free memory; the rest is for the page cache and for training's own growth
@@ -52,7 +52,7 @@ class Buffers:
         plan: list[Move] = []
         with self._side_stream(cuda):
             copies = [self._copy(tensor, plan, queue=tensor.device == cuda) for tensor in tensors]
-            run(plan, threads=_THREADS, window=_PIECE)
+            run(plan, threads=_THREADS, window=2 * _PIECE)
         return copies
 
     def _grow(self, size: int, *, pinned: bool) -> bool:
@@ -87,11 +87,14 @@ class Buffers:
         """
         pieces: list[Source] = []
         done, size = 0, tensor.numel()
+        planned = tensor.device.type == "cpu" and torch.get_num_threads() == 1
         while done < size:
             index, start = divmod(self._used, len(self._blocks[0]))
             target = self._blocks[index][start : start + size - done]
+            if planned and target.numel() >= 2 * _PIECE:
+                target = target[:_PIECE]
             count = target.numel()
-            if tensor.device.type == "cpu" and torch.get_num_threads() == 1:
+            if planned:
                 plan.append(Move(Slice(TensorBytes(tensor), done, count), MemorySink(memoryview(target.numpy()))))
             else:
                 target.copy_(tensor[done : done + count], non_blocking=queue)
