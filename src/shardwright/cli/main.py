@@ -57,7 +57,7 @@ def main() -> None:
     # numpy's BLAS would start a thread for each core, for nothing.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and pickles make many objects and little garbage, and what is left at the end needs no collecting.
-    gc.set_threshold(10_000)
+    gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     for number in _STOPS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
