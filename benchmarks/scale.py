@@ -12,7 +12,11 @@ from benchmarks.support.measure import Contender, Figure, Settings, cat, cp, fil
 from benchmarks.support.report import Target, print_figures
 from benchmarks.support.synthetic import check_export, write_checkpoint
 
-LIMITED = ["prlimit", f"--data={512 << 20}", "--nofile=256", sys.executable, "-m", "shardwright"]
+PYTHON = ["prlimit", f"--data={512 << 20}", "--nofile=256", sys.executable]
+LIMITED = [*PYTHON, "-m", "shardwright"]
+# Memory grows with the threads, so the worst case takes those of a large machine.
+MANY_CORES = "import os; os.sched_getaffinity = lambda _: range(64); from shardwright.cli.main import main; main()"
+CAST = "`export --dtype bf16`, with the threads of 64 cores"
 MOST_MIB = {"`export`": 128, "`verify`": 128, "`reshard`": 256}
 BENCHMARK_PARAMETERS = 335_000_000
 HUGE = (131_072, 8_200)  # over 4 GiB in fp32
@@ -31,10 +35,13 @@ def many_ranks(real: Path, scratch: Path) -> list[Target]:
     wide = [*LIMITED, "reshard", scratch / "two", scratch / "wide", "--world-size", "1024"]
     growing = measure(Contender(wide, writes=scratch / "wide"))
     figures = _commands(scratch / "wide", scratch / "out", shapes, world_size=1000)
+    cast = [*PYTHON, "-c", MANY_CORES, "export", scratch / "wide", scratch / "out", "--dtype", "bf16"]
+    figures[CAST] = measure(Contender(cast, scratch / "wide", scratch / "out", cold=True))
     print_figures("1,024 ranks, 1,000 tensors, 66M parameters", {"`reshard` from 2 ranks to these": growing} | figures)
-    remove(scratch / "two")
-    remove(scratch / "wide")
-    return _memory("1,024 ranks", figures)
+    for name in ("two", "wide", "out"):
+        remove(scratch / name)
+    worst = Target(f"1,024 ranks: {CAST}", figures[CAST].peak_mib, " MiB", at_most=MOST_MIB["`export`"])
+    return [*_memory("1,024 ranks", figures), worst]
 
 
 def larger_than_memory(real: Path, scratch: Path) -> list[Target]:

@@ -21,8 +21,8 @@ from shardwright.transfer.sources import Slice, Stored
 #: Bytes that a thread holds at a time. Windows start at multiples of this, so none splits an element.
 WINDOW = 2 << 20
 
-# More threads than cores keep a slow disk busy; more than eight would break the memory bound.
-_LEAST_THREADS, _MOST_THREADS = 4, 8
+# More threads than cores keep a slow disk busy; more than six break the memory bound in a cast from 1,024 ranks.
+_LEAST_THREADS, _MOST_THREADS = 4, 6
 _BUSY = 0.5  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
 
 #: Called with the bytes done and the bytes in all, on the thread that started the work.
@@ -80,7 +80,7 @@ def read(source: Source, *, ledger: Ledger | None = None, partial: bool = True) 
 
 def wide_window() -> int:
     """For work that the processor limits: with few threads, each can hold more, and so asks for the GIL less often."""
-    return WINDOW * (_MOST_THREADS // max(_cores(), _LEAST_THREADS))
+    return 2 * WINDOW if _cores() <= _LEAST_THREADS else WINDOW
 
 
 def _cores() -> int:
