@@ -24,6 +24,6 @@ def test_more_threads_than_cores_start_when_the_first_ones_wait(monkeypatch):
 
 
 @pytest.mark.parametrize("cores", [1, 2, 4, 5, 8, 192])
-def test_wide_windows_take_at_most_16_mib_in_all(monkeypatch, cores):
+def test_wide_windows_take_no_more_memory_than_eight_plain_ones(monkeypatch, cores):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
-    assert WINDOW <= wide_window() <= (16 << 20) // max(executor._cores(), 4)
+    assert WINDOW <= wide_window() <= 8 * WINDOW // min(max(cores, 4), 8)
