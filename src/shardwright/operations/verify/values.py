@@ -35,7 +35,7 @@ class ValueScan:
         counts: After the plan has run, the number of bad elements by kind of fault and tensor.
     """
 
-    def __init__(self, contents: Contents, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(self, contents: Contents, rank: int, ranks: int) -> None:
         self.counts: Counter[tuple[Fault, str]] = Counter()
         self._lock, self._local = threading.Lock(), threading.local()
         kinds = self._weights(contents), self._states(contents)
