@@ -17,7 +17,7 @@ LIMITED = [*PYTHON, "-m", "shardwright"]
 # Memory grows with the threads, so the worst case takes those of a large machine.
 MANY_CORES = "import os; os.sched_getaffinity = lambda _: range(64); from shardwright.cli.main import main; main()"
 CAST = "`export --dtype bf16`, with the threads of 64 cores"
-MOST_MIB = {"`export`": 128, "`verify`": 128, "`reshard`": 256}
+MAX_MIB = {"`export`": 128, "`verify`": 128, "`reshard`": 256}
 BENCHMARK_PARAMETERS = 335_000_000
 HUGE = (131_072, 8_200)  # over 4 GiB in fp32
 LAYER = (4096, 4096)
@@ -40,7 +40,7 @@ def many_ranks(real: Path, scratch: Path) -> list[Target]:
     print_figures("1,024 ranks, 1,000 tensors, 66M parameters", {"`reshard` from 2 ranks to these": growing} | figures)
     for name in ("two", "wide", "out"):
         remove(scratch / name)
-    worst = Target(f"1,024 ranks: {CAST}", figures[CAST].peak_mib, " MiB", at_most=MOST_MIB["`export`"])
+    worst = Target(f"1,024 ranks: {CAST}", figures[CAST].peak_mib, " MiB", at_most=MAX_MIB["`export`"])
     return [*_memory("1,024 ranks", figures), worst]
 
 
@@ -60,7 +60,7 @@ def larger_than_memory(real: Path, scratch: Path) -> list[Target]:
         figures |= _disk(scratch / label, scratch / "out")
         print_figures(f"{sum(map(math.prod, shapes.values())) / 1e9:.2f}B parameters, {gib:.1f} GiB, cold", figures)
         per_gib[label] = {name: figure.seconds / gib for name, figure in figures.items()}
-        work_per_gib[label] = {name: figures[name].user_seconds / gib for name in MOST_MIB}
+        work_per_gib[label] = {name: figures[name].user_seconds / gib for name in MAX_MIB}
         remove(scratch / label)
     growth = [
         Target(f"{name}: time for each GiB, large against small", seconds / per_gib["small"][name], "x")
@@ -102,4 +102,4 @@ def _disk(source: Path, out: Path) -> dict[str, Figure]:
 
 
 def _memory(label: str, figures: Mapping[str, Figure]) -> list[Target]:
-    return [Target(f"{label}: {name}", figures[name].peak_mib, " MiB", at_most=most) for name, most in MOST_MIB.items()]
+    return [Target(f"{label}: {name}", figures[name].peak_mib, " MiB", at_most=most) for name, most in MAX_MIB.items()]

@@ -17,13 +17,13 @@ import atheris
 
 with atheris.instrument_imports(include=["shardwright"], enable_loader_override=False):
     from shardwright import inspect, verify
-    from shardwright.containers import pickler, unpickler
-    from shardwright.containers.inert import parts_of
-    from shardwright.containers.pickled_tensors import as_view
-    from shardwright.containers.safetensors import read_safetensors
-    from shardwright.containers.torch_reader import check_ends, interpreting, open_torch_file
     from shardwright.errors import ShardwrightError
-    from shardwright.storage.places import LocalPlace
+    from shardwright.serialization import pickler, unpickler
+    from shardwright.serialization.inert import parts_of
+    from shardwright.serialization.pickled_tensors import as_view
+    from shardwright.serialization.safetensors import read_safetensors
+    from shardwright.serialization.torch_reader import check_ends, interpreting, open_torch_file
+    from shardwright.storage.paths import LocalPath
     from shardwright.transfer.executor import read
     from shardwright.transfer.sources import Slice
 
@@ -31,10 +31,10 @@ ROOT = Path(__file__).parents[1]
 SEED_CASES = ("ds0.20-z3-bf16-w2-fastwriter-legacy", "ds0.20-z3-bf16-w4-tinygroup", "ds0.5.10-z3-fp16-w2")
 SAVE_CASES = ("ds0.20-z0-bf16-w2", "ds0.20-z2-bf16-w2-lightning", "ds0.20-z3-bf16-w3-frozen")
 SHARDS = [path for name in SAVE_CASES for path in sorted((ROOT / "tests" / "data" / name).rglob("*_states.pt"))]
-MOST_READ = 1 << 16
+MAX_READ = 1 << 16
 
 
-class InMemory(LocalPlace):
+class InMemory(LocalPath):
     def __init__(self, data):
         super().__init__("input")
         self.data = data
@@ -49,7 +49,7 @@ class InMemory(LocalPlace):
 
 
 def sample(tensor):
-    read(Slice(tensor.source, 0, min(tensor.nbytes, MOST_READ)))
+    read(Slice(tensor.source, 0, min(tensor.nbytes, MAX_READ)))
 
 
 def fuzz_torch(data):

@@ -7,9 +7,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwright.checksums import Tally
-from shardwright.layouts.flat import FlatGroup, round_robin, undo_round_robin
-from shardwright.layouts.zero3 import SubGroup, sub_groups
+from shardwright.checksums import PartialCrc
+from shardwright.formats.deepspeed.flat import FlatGroup, round_robin, undo_round_robin
+from shardwright.formats.deepspeed.zero3 import SubGroup, sub_groups
 from shardwright.tensors import FP32, Tensor
 from shardwright.transfer.executor import read
 from shardwright.transfer.sources import Raw, Slice
@@ -93,14 +93,14 @@ def test_round_robin(count, world):
 
 @given(st.binary(min_size=1, max_size=300), st.data())
 def test_a_checksum_adds_up_from_overlapping_pieces_in_any_order(whole, data):
-    tally, seen = Tally(len(whole)), set()
+    running, seen = PartialCrc(len(whole)), set()
     spans = st.tuples(st.integers(0, len(whole)), st.integers(0, len(whole))).map(sorted)
     for start, stop in data.draw(st.lists(spans, max_size=12)):
-        tally.add(start, memoryview(whole)[start:stop])
+        running.add(start, memoryview(whole)[start:stop])
         seen |= set(range(start, stop))
-        assert tally.covered == len(seen)
-    for start, stop in tally.gaps(0, len(whole)):
+        assert running.covered == len(seen)
+    for start, stop in running.gaps(0, len(whole)):
         assert not seen & set(range(start, stop))
-        tally.add(start, memoryview(whole)[start:stop])
-    assert tally.complete
-    assert tally.crc == zlib.crc32(whole)
+        running.add(start, memoryview(whole)[start:stop])
+    assert running.complete
+    assert running.crc == zlib.crc32(whole)

@@ -14,33 +14,35 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwright import DamagedError, LazyTensor, UnsupportedError
-from shardwright.containers import torch_writer, unpickler
-from shardwright.containers.inert import Global
-from shardwright.containers.torch_reader import open_torch_file
-from shardwright.containers.weights import read_weights
-from shardwright.storage.places import LocalPlace
+from shardwright.serialization import torch_writer, unpickler
+from shardwright.serialization.inert import Global
+from shardwright.serialization.torch_reader import open_torch_file
+from shardwright.serialization.weights import read_weights
+from shardwright.storage.paths import LocalPath
 from shardwright.storage.sinks import FileSink
-from shardwright.transfer.executor import Move, run
-from shardwright.transfer.ledger import Ledger
+from shardwright.transfer.executor import CopyItem, run
+from shardwright.transfer.verifier import ChecksumVerifier
 from tests.cases import assert_identical
 
 both_containers = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
 
-def ours(path, ledger=None):
-    return {name: LazyTensor(t, ledger or Ledger()).torch() for name, t in read_weights(LocalPlace(path)).items()}
+def ours(path, verifier=None):
+    return {
+        name: LazyTensor(t, verifier or ChecksumVerifier()).torch() for name, t in read_weights(LocalPath(path)).items()
+    }
 
 
 def rewrite(path):
     copy = path.with_suffix(".copy")
-    run([Move(torch_writer.torch_file(open_torch_file(LocalPlace(path)).value), FileSink(copy, copy))])
+    run([CopyItem(torch_writer.torch_file(open_torch_file(LocalPath(path)).value), FileSink(copy, copy))])
     return copy
 
 
 def with_pickle(path, data):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", data)
-    return LocalPlace(path)
+    return LocalPath(path)
 
 
 def zoo():
@@ -84,14 +86,14 @@ def test_zip64_headers(tmp_path, monkeypatch):
 
 
 def test_a_zip_without_checksums_is_read_and_called_unchecked(tmp_path):
-    tensors, ledger = {"w": torch.randn(7)}, Ledger()
+    tensors, verifier = {"w": torch.randn(7)}, ChecksumVerifier()
     torch.serialization.set_crc32_options(False)
     try:
         torch.save(tensors, tmp_path / "a.pt")
     finally:
         torch.serialization.set_crc32_options(True)
-    assert_identical(ours(tmp_path / "a.pt", ledger), tensors)
-    assert ledger.unproven_files() == [str(tmp_path / "a.pt")]
+    assert_identical(ours(tmp_path / "a.pt", verifier), tensors)
+    assert verifier.unchecked_files() == [str(tmp_path / "a.pt")]
 
 
 class Colour(enum.Enum):
@@ -123,7 +125,7 @@ def test_nothing_in_a_pickle_is_called(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     torch.save(Maker(), tmp_path / "a.pt")
-    assert open_torch_file(LocalPlace(tmp_path / "a.pt")).value.target == Global("posix", "mkdir")
+    assert open_torch_file(LocalPath(tmp_path / "a.pt")).value.target == Global("posix", "mkdir")
     assert not (tmp_path / "made").exists()
 
 
@@ -137,7 +139,7 @@ def test_deep_pickles_are_refused(tmp_path, body):
         open_torch_file(with_pickle(tmp_path / "a.pt", b"\x80\x02" + body + b"."))
 
 
-@pytest.mark.parametrize("limit", ["MOST_BYTES", "MOST_OPERATIONS"])
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_OPERATIONS"])
 def test_long_pickles_are_refused(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(unpickler, limit, 1000)
     with pytest.raises(UnsupportedError, match="past the limit"):
@@ -161,14 +163,14 @@ def test_slices_equal_torchs(tmp_path_factory, data):
     key = data.draw(st.lists(index, max_size=3))
     if data.draw(st.booleans()):
         key.insert(data.draw(st.integers(0, len(key))), ...)
-    lazy = LazyTensor(read_weights(LocalPlace(path))["w"], Ledger())
+    lazy = LazyTensor(read_weights(LocalPath(path))["w"], ChecksumVerifier())
     assert lazy[tuple(key)].torch().equal(whole[tuple(key)])
 
 
 def test_a_slice_reads_only_its_bytes(tmp_path, monkeypatch):
     whole = torch.randn(2000, 500)
     torch.save({"w": whole}, tmp_path / "a.pt")
-    lazy = LazyTensor(read_weights(LocalPlace(tmp_path / "a.pt"))["w"], Ledger())
+    lazy = LazyTensor(read_weights(LocalPath(tmp_path / "a.pt"))["w"], ChecksumVerifier())
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
     assert lazy[100:103].torch().equal(whole[100:103])

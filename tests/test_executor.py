@@ -6,7 +6,7 @@ import pytest
 
 from shardwright.storage.sinks import Sink
 from shardwright.transfer import executor
-from shardwright.transfer.executor import WINDOW, Move, run, wide_window
+from shardwright.transfer.executor import WINDOW, CopyItem, run, wide_window
 from shardwright.transfer.sources import Zeros
 
 
@@ -19,7 +19,7 @@ def test_more_threads_than_cores_start_when_the_first_ones_wait(monkeypatch):
             threads.add(threading.current_thread())
             four_at_once.wait()
 
-    run([Move(Zeros(8 * WINDOW), SlowDisk())])
+    run([CopyItem(Zeros(8 * WINDOW), SlowDisk())])
     assert len(threads) == 4
 
 

@@ -15,7 +15,7 @@ import shardwright
 from shardwright.errors import OutputError
 from shardwright.storage import disk, space
 from shardwright.storage.commit import staged_locally
-from shardwright.storage.places import LocalPlace
+from shardwright.storage.paths import LocalPath
 from tests import damage
 from tests.cases import assert_identical, case, snapshot
 
@@ -160,7 +160,7 @@ def test_a_size_does_not_come_from_the_attribute_cache(tmp_path, monkeypatch):
     file.write_bytes(b"half, then all")
     with monkeypatch.context() as patch:
         patch.setattr(os, "stat", lambda path: cached)
-        assert LocalPlace(file).read_bytes() == b"half, then all"
+        assert LocalPath(file).read_bytes() == b"half, then all"
 
 
 @pytest.mark.parametrize("name", ["latest", "global_step1"])

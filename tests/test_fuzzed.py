@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from shardwright import DamagedError, ShardwrightError, export, inspect, verify
-from shardwright.containers.torch_reader import check_ends
-from shardwright.storage.places import LocalPlace
+from shardwright.serialization.torch_reader import check_ends
+from shardwright.storage.paths import LocalPath
 from tests import damage
 from tests.cases import assert_identical, case
 from tests.damage import STAGES
@@ -87,4 +87,4 @@ def test_a_zip_that_claims_several_disks_is_damage(tmp_path):
     file = damage.optimizer_file(case(STAGES[3]).copy_to(tmp_path / "run"), 1)
     damage.flip_bit(file, file.read_bytes().rindex(b"PK\x06\x07") + 16, 1)
     with pytest.raises(DamagedError):
-        check_ends(LocalPlace(file))
+        check_ends(LocalPath(file))

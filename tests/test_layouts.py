@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import shardwright
-from shardwright.containers.inert import as_dict
-from shardwright.containers.torch_reader import open_torch_file
-from shardwright.containers.torch_writer import torch_file
-from shardwright.layouts.detect import read_contents
-from shardwright.layouts.files import TagFolder
-from shardwright.storage.places import LocalPlace
+from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.formats.deepspeed.reader import read_contents
+from shardwright.serialization.inert import as_dict
+from shardwright.serialization.torch_reader import open_torch_file
+from shardwright.serialization.torch_writer import torch_file
+from shardwright.storage.paths import LocalPath
 from shardwright.tensors import FP32, Tensor
 from shardwright.transfer import joins, low_rank
 from shardwright.transfer.executor import read
@@ -36,7 +36,7 @@ def tag_copy(name, tmp_path):
 
 def edit_model_files(folder, change):
     for path in folder.glob("mp_rank_*_model_states.pt"):
-        state = as_dict(open_torch_file(LocalPlace(path)).value)
+        state = as_dict(open_torch_file(LocalPath(path)).value)
         change(state)
         path.write_bytes(read(torch_file(state)))
 
@@ -117,7 +117,7 @@ def test_files_under_each_others_names_are_refused(cli, tmp_path, name, pattern)
 @pytest.mark.parametrize("name", [AUTOTP, MOE, PIPE, NVME, UNIVERSAL])
 def test_the_listing_has_every_file_of_the_save(name):
     folder = case(name).checkpoint / case(name).facts["tag"]
-    tag = TagFolder.scan(LocalPlace(folder))
+    tag = TagFolder.scan(LocalPath(folder))
     assert sorted(map(str, tag.files() + tag.swap_files())) == sorted(str(p) for p in folder.rglob("*") if p.is_file())
     assert not tag.plain
 
@@ -125,7 +125,7 @@ def test_the_listing_has_every_file_of_the_save(name):
 @pytest.mark.parametrize("name", [AUTOTP, f"{AUTOTP}-universal", "ds0.20-z3-bf16-w4-autotp", NVME, UNIVERSAL])
 def test_groups_have_their_settings_and_whole_shapes(name):
     source = case(name)
-    groups = read_contents(LocalPlace(source.checkpoint / source.facts["tag"])).trained.groups
+    groups = read_contents(LocalPath(source.checkpoint / source.facts["tag"])).optimizer.groups
     assert [{key: group.settings[key] for key in ("lr", "weight_decay")} for group in groups] == source.facts[
         "param_groups"
     ]

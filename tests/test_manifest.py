@@ -5,13 +5,13 @@ import zlib
 
 import pytest
 
+from shardwright.checkpoint import manifest
+from shardwright.checkpoint.manifest import FileEntry, Manifest
 from shardwright.errors import DamagedError, UnsupportedError
-from shardwright.runs import manifest
-from shardwright.runs.manifest import Entry, Manifest
-from shardwright.storage.places import LocalPlace
+from shardwright.storage.paths import LocalPath
 
 NAME = "mp_rank_00_model_states.pt"
-ENTRY = Entry(3, 0, f"{zlib.crc32(b'abc'):08x}", zlib.crc32(b"abc"))
+ENTRY = FileEntry(3, 0, f"{zlib.crc32(b'abc'):08x}", zlib.crc32(b"abc"))
 MANIFEST = Manifest("a" * 32, 7, 2, 1.5, {NAME: ENTRY}, {"é/state.json": ENTRY}, "trainer")
 
 
@@ -61,5 +61,5 @@ def test_a_bad_one_is_refused_by_name(data):
 def test_the_quick_check(tmp_path, data, code):
     if data:
         (tmp_path / NAME).write_bytes(data)
-    found = manifest.mismatches(MANIFEST, LocalPlace(tmp_path))
+    found = manifest.mismatches(MANIFEST, LocalPath(tmp_path))
     assert [error.code for error in found.values()] == [code] * bool(code)

@@ -7,19 +7,19 @@ import zlib
 import pytest
 import torch
 
-from shardwright.containers.outlines import Outliner
 from shardwright.errors import DamagedError
-from shardwright.storage.places import LocalPlace
+from shardwright.serialization.torch_reader import Outliner
+from shardwright.storage.paths import LocalPath
 from shardwright.storage.sinks import MemorySink
-from shardwright.transfer.executor import Move, run
-from shardwright.transfer.ledger import Record
+from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.sources import Chain, Slice, Stored
+from shardwright.transfer.verifier import Record
 
 TENSORS, RANKS, PIECE = 300, 30, 300
 DATA = random.Random(0).randbytes(TENSORS * RANKS * PIECE)
 
 
-class Counted(LocalPlace):
+class Counted(LocalPath):
     reads = 0
 
     def read_into(self, offset, out):
@@ -35,7 +35,7 @@ def deal(path, stored):
     starts = [range(rank * PIECE, len(DATA), RANKS * PIECE) for rank in range(RANKS)]
     outs = [bytearray(TENSORS * PIECE) for _ in starts]
     sources = [Chain(Slice(source, start, PIECE) for start in each) for each in starts]
-    run([Move(each, MemorySink(memoryview(out))) for each, out in zip(sources, outs, strict=True)], threads=1)
+    run([CopyItem(each, MemorySink(memoryview(out))) for each, out in zip(sources, outs, strict=True)], threads=1)
     assert outs == [b"".join(DATA[start : start + PIECE] for start in each) for each in starts]
     return place.reads
 
@@ -66,5 +66,5 @@ def test_files_with_one_pickle_keep_their_own_records_and_faults(tmp_path):
         assert stored == {"data/0": zlib.crc32(torch.full((5,), float(rank)).numpy())}
         assert place.reads < 30
     with pytest.raises(DamagedError, match="zip directory"):
-        outliner.read(LocalPlace(tmp_path / "2.pt"))
+        outliner.read(LocalPath(tmp_path / "2.pt"))
     assert len(parsed) == 1

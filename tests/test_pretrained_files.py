@@ -6,9 +6,9 @@ import json
 import pytest
 
 from shardwright.errors import DamagedError, NotFoundError
-from shardwright.pretrained.files import companion_files, read_config
-from shardwright.pretrained.hub import find_model
-from shardwright.storage.places import LocalPlace
+from shardwright.huggingface.files import companion_files, read_config
+from shardwright.huggingface.hub import find_model
+from shardwright.storage.paths import LocalPath
 from shardwright.tensors import BF16, FP32
 
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
@@ -20,7 +20,7 @@ def folder(path, files):
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         text = json.dumps(content) if isinstance(content, dict) else content
         (path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return LocalPlace(path)
+    return LocalPath(path)
 
 
 def companions(*folders, dtype=FP32):
@@ -98,7 +98,7 @@ def test_two_tokenizers_are_never_mixed(tmp_path):
     rest = {"generation_config.json": "{}", "preprocessor_config.json": "{}"}
     theirs = {"tokenizer_config.json": "{}", "tokenizer.json": "{}", "chat_template.jinja": "theirs"}
     base = folder(tmp_path / "base", theirs | rest | {"additional_chat_templates/tools.jinja": "theirs"})
-    found = companions(LocalPlace(tmp_path / "absent"), folder(tmp_path / "run", mine), base)
+    found = companions(LocalPath(tmp_path / "absent"), folder(tmp_path / "run", mine), base)
     assert found == {name: text.encode() for name, text in (mine | rest).items()}
     assert companions(base).keys() == {*theirs, *rest, "additional_chat_templates/tools.jinja"}
 

@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from shardwright.containers.safetensors import safetensors_file
 from shardwright.errors import ShardwrightError
-from shardwright.pretrained.base import fill_from_base
-from shardwright.pretrained.names import for_from_pretrained, retied, wrapper_prefix
-from shardwright.storage.places import LocalPlace
+from shardwright.huggingface.base import fill_from_base
+from shardwright.huggingface.names import for_from_pretrained, retied, wrapper_prefix
+from shardwright.serialization.safetensors import safetensors_file
+from shardwright.storage.paths import LocalPath
 from shardwright.tensors import FP32, Tensor
 from shardwright.transfer.executor import read
 from shardwright.transfer.sources import Raw
@@ -28,7 +28,7 @@ def base(tmp_path):
     def save(weights, config=LLAMA):
         (tmp_path / "model.safetensors").write_bytes(read(safetensors_file(weights)))
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return LocalPlace(tmp_path)
+        return LocalPath(tmp_path)
 
     return save
 

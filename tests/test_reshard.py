@@ -13,10 +13,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardwright
-from shardwright.runs import manifest
-from shardwright.runs.batches import Batch, advise
-from shardwright.runs.resume_files import stretched
-from shardwright.storage.places import LocalPlace
+from shardwright.checkpoint import manifest
+from shardwright.checkpoint.batches import Batch, advise
+from shardwright.checkpoint.resume_files import stretched
+from shardwright.storage.paths import LocalPath
 from tests.cases import all_cases, assert_identical, case, each_case, snapshot
 
 ROUND_ROBIN, FROZEN = case("ds0.20-z2-bf16-w3-roundrobin"), case("ds0.20-z3-bf16-w3-frozen")
@@ -258,7 +258,7 @@ def test_the_manifest_is_new_and_all_else_is_the_same_on_every_run(tmp_path, mon
     for source, out in ((TRAINER.checkpoint, first), (TRAINER.checkpoint, again), (first, second)):
         shardwright.reshard(source, out, world_size=3 if source != first else 2)
         assert shardwright.verify(out).consistency == "proven"
-    manifests = [manifest.read(LocalPlace(out / "global_step3")) for out in (first, again, second)]
+    manifests = [manifest.read(LocalPath(out / "global_step3")) for out in (first, again, second)]
     assert len({each.id for each in manifests}) == 3
     assert (manifests[0].files, manifests[0].beside) == (manifests[1].files, manifests[1].beside)
     assert (manifests[2].world_size, len(manifests[2].files), manifests[2].framework) == (2, 3, "trainer")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardwright
-from shardwright.layouts.writing import buffers
+from shardwright.formats.deepspeed.writing import buffers
 from shardwright.storage import disk
 from tests.cases import case, snapshot
 from tests.test_export_failures import DAMAGE, RANK_1, ZERO2, ZERO3

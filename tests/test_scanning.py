@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from shardwright.operations.scanning import Watched, watching
 from shardwright.tensors import BF16, FP32, Tensor
 from shardwright.transfer.executor import WINDOW, run
+from shardwright.transfer.scanning import Watched, watching
 from shardwright.transfer.sources import Raw
 
 LARGE = WINDOW // 4

@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 from shardwright.errors import OutputError
-from shardwright.storage import direct, disk
+from shardwright.storage import disk, sinks
 from shardwright.storage.sinks import FileSink
-from shardwright.transfer.executor import WINDOW, Move, run
+from shardwright.transfer.executor import WINDOW, CopyItem, run
 from shardwright.transfer.sources import Raw
 
-DATA = random.Random(0).randbytes(direct.LEAST_SIZE + WINDOW + 70_001)
+DATA = random.Random(0).randbytes(sinks.MIN_SIZE + WINDOW + 70_001)
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def on_direct_writes(monkeypatch, action):
 def test_all_but_the_last_window_go_directly(path, monkeypatch):
     offsets = []
     on_direct_writes(monkeypatch, offsets.append)
-    run([Move(Raw(DATA), FileSink(path, path))])
+    run([CopyItem(Raw(DATA), FileSink(path, path))])
     assert path.read_bytes() == DATA
     assert sorted(offsets) == list(range(0, len(DATA), WINDOW))[:-1]
 
@@ -59,7 +59,7 @@ def test_a_failed_direct_write_is_an_error_and_leaks_nothing(path, monkeypatch):
 
     on_direct_writes(monkeypatch, fail)
     with pytest.raises(OutputError, match="Input/output error"):
-        run([Move(Raw(DATA), FileSink(path, path))])
+        run([CopyItem(Raw(DATA), FileSink(path, path))])
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
 
 
@@ -68,5 +68,5 @@ def test_a_transfer_goes_on_where_no_thread_can_start(tmp_path, monkeypatch):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr("threading.Thread.start", refuse)
-    run([Move(Raw(DATA), FileSink(tmp_path / "out", "out"))])
+    run([CopyItem(Raw(DATA), FileSink(tmp_path / "out", "out"))])
     assert (tmp_path / "out").read_bytes() == DATA

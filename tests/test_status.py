@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 import shardwright
-from shardwright.runs.heartbeats import Beat, write_beat
+from shardwright.runs.heartbeats import Heartbeat, write_heartbeat
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="the training side needs torch")
 
@@ -18,7 +18,7 @@ def write(logs, *ranks, world_size=None):
     for rank, changes in enumerate(ranks):
         fields = {"job": "j", "host": "n1", "phase": "training", "step": 40, "started": 1000.0} | changes
         when = time.time() - fields.pop("age", 0)
-        write_beat(logs, Beat(rank, world_size or len(ranks), when, interval=5, **fields))
+        write_heartbeat(logs, Heartbeat(rank, world_size or len(ranks), when, interval=5, **fields))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_watch_follows_a_job_to_its_end(tmp_path, cli, monkeypatch):
     ],
 )
 def test_bars_are_thinned_and_lines_kept(chunks, lines):
-    cutter = import_module("shardwright.training.watching.tee").Lines()
+    cutter = import_module("shardwright.monitor.tee").Lines()
     found = [line for chunk in chunks for line in cutter.feed(chunk.encode(), 0)] + cutter.flush()
     assert [line.decode() for line in found] == lines
 
@@ -128,9 +128,9 @@ def test_bars_are_thinned_and_lines_kept(chunks, lines):
 @needs_torch
 @pytest.mark.parametrize(("nccl", "hosts"), [(True, 2), (True, 1), (False, 2)])
 def test_nccl_settings_are_suggested_where_they_apply(nccl, hosts):
-    report = import_module("shardwright.training.watching.report")
-    beats = [Beat(rank, 1024, 0, 0, 5, host=f"n{rank % hosts}", place="train.py:9") for rank in range(1024)]
-    signs = {beat.rank: report.Sign(beat, 1, 0, 7, False, "", "", "") for beat in beats}
+    report = import_module("shardwright.monitor.report")
+    beats = [Heartbeat(rank, 1024, 0, 0, 5, host=f"n{rank % hosts}", place="train.py:9") for rank in range(1024)]
+    signs = {beat.rank: report.RankState(beat, 1, 0, 7, False, "", "", "") for beat in beats}
     text = report.stall_report(report.Survey(1024, signs, frozenset(), {}, nccl), 40, 21)
     assert "  ranks 0-1023: at train.py:9\n" in text
     assert ("NCCL_P2P_DISABLE" in text, "NCCL_IB_DISABLE" in text) == (nccl, nccl and hosts > 1)
@@ -151,6 +151,6 @@ def test_nccl_settings_are_suggested_where_they_apply(nccl, hosts):
     ],
 )
 def test_signs_that_more_ranks_were_meant(arguments, environ, gpus, reason):
-    shortfalls = import_module("shardwright.training.watching.startup").shortfalls
+    shortfalls = import_module("shardwright.monitor.startup").shortfalls
     found = list(shortfalls([(0, 1)], arguments.split(), environ, gpus))
     assert [reason in each for each in found] == [True] * bool(reason)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from shardwright.errors import ShardwrightError
-from shardwright.runs.ds_config import AUTO, DeepSpeedConfig, read_config
-from shardwright.runs.hostfile import Host, expand_hosts, read_hostfile, slurm_hosts
+from shardwright.launch.ds_config import AUTO, DeepSpeedConfig, read_config
+from shardwright.launch.hostfile import Host, expand_hosts, read_hostfile, slurm_hosts
 
 CONFIG = """{
   // written by hand

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from shardwright import export, verify
-from shardwright.runs import manifest
-from shardwright.storage.places import LocalPlace
+from shardwright.checkpoint import manifest
+from shardwright.storage.paths import LocalPath
 from tests import damage
 from tests.cases import all_cases, case, each_case, snapshot
 from tests.damage import STAGES, codes, model_file, only, optimizer_file
@@ -56,14 +56,14 @@ def test_without_a_manifest_the_shards_are_consistent_but_unproven(cli, root):
 def test_each_byte_is_read_about_once_and_none_with_quick(root, monkeypatch):
     """Pickles and zip directories are read twice more, so count the middle of each file's largest tensor."""
     middles = {str(f): sum(damage.largest_record(f)) - 400 for f in root.rglob("*optim_states.pt")}
-    reads, read_into = [], LocalPlace.read_into
+    reads, read_into = [], LocalPath.read_into
 
     def counting(place, offset, out):
         if offset <= middles.get(str(place), -1) < offset + len(out):
             reads.append(str(place))
         read_into(place, offset, out)
 
-    monkeypatch.setattr(LocalPlace, "read_into", counting)
+    monkeypatch.setattr(LocalPath, "read_into", counting)
     monkeypatch.setattr("shardwright.transfer.reader._GAP", 0)
     verify(root, quick=True)
     quick = len(reads)  # in a tiny file, a buffered read of the directory takes in tensors too
@@ -225,7 +225,7 @@ def test_a_working_weight_one_unit_from_its_master_is_caught(name, tmp_path):
 
 def test_a_large_save_is_checked_across_windows_and_threads(root, real, monkeypatch):
     monkeypatch.setattr("shardwright.transfer.executor.WINDOW", 64)
-    monkeypatch.setattr("shardwright.operations.verify.values._BLOCK", 6)
+    monkeypatch.setattr("shardwright.runs.validation.values._BLOCK", 6)
     assert codes(verify(root)) == []
     damage.poke(root.rglob("*_states.pt"), real.truth[f"exp_avg/{WEIGHT}"], math.nan)
     damage.flip_bit(optimizer_file(root, 2))

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwright import verify
-from shardwright.operations.latest import first_obstacle
-from shardwright.runs.health.findings import CODES
+from shardwright.checkpoint.findings import CODES
+from shardwright.commands.latest import first_blocking_finding
 from shardwright.runs.saves import list_saves
 from shardwright.storage.addresses import locate
 from tests import damage
@@ -26,8 +26,8 @@ def trainer(request, tmp_path):
     return case(f"ds0.20-z{request.param}-bf16-w2-trainer").copy_to(tmp_path / "run") / "checkpoint-3"
 
 
-def obstacle(root):
-    problem = first_obstacle(list_saves(locate(root))[-1:], quick=True, progress=None)
+def blocking_finding(root):
+    problem = first_blocking_finding(list_saves(locate(root))[-1:], quick=True, progress=None)
     return problem and problem.code
 
 
@@ -41,12 +41,12 @@ def obstacle(root):
     ],
 )
 def test_what_trainer_needs(trainer, name, code, ok, resumes):
-    assert obstacle(trainer) is None
+    assert blocking_finding(trainer) is None
     (trainer / name).unlink()
     result = verify(trainer)
     assert only(result, code).file == str(trainer / name)
     assert (result.ok, result.good_for) == (ok, "resuming" if resumes else "weights")
-    assert obstacle(trainer) == (None if resumes else code)
+    assert blocking_finding(trainer) == (None if resumes else code)
 
 
 @pytest.mark.parametrize("name", ["trainer_state.json", "scheduler.pt", "rng_state_0.pth"])
@@ -65,11 +65,11 @@ def test_a_flipped_bit_in_the_rng_state_is_found(trainer):
 def test_what_accelerate_needs(tmp_path):
     root = case("ds0.20-z2-bf16-w2-accelerate").copy_to(tmp_path / "state")
     (root / "scheduler.bin").unlink()
-    assert (codes(verify(root)), obstacle(root)) == (["scheduler-missing"], None)
+    assert (codes(verify(root)), blocking_finding(root)) == (["scheduler-missing"], None)
     for file in root.glob("random_states_*"):
         file.unlink()
     assert "ranks 0-1" in only(verify(root), "rng-missing").cause
-    assert obstacle(root) == "scheduler-missing"
+    assert blocking_finding(root) == "scheduler-missing"
 
 
 def test_what_lightning_needs(tmp_path):
@@ -78,7 +78,7 @@ def test_what_lightning_needs(tmp_path):
     subprocess.run(only(verify(root), "latest-missing").command, shell=True, check=True)
     assert codes(verify(root)) == []
     damage.resave(damage.model_file(root), lambda _, data: data.replace(b"\x05\0\0\0loops", b"\x05\0\0\0other"))
-    assert obstacle(root) == "lightning-state-missing"
+    assert blocking_finding(root) == "lightning-state-missing"
 
 
 @pytest.mark.parametrize("name", ["checkpoint-3", "renamed"])

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from shardwright.operations.verify.values import _non_finite, _plainly_rounded
+from shardwright.runs.validation.values import _non_finite, _plainly_rounded
 from shardwright.tensors import BF16, DTYPES, FP16, FP32
 
 

@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 from benchmarks.support.resume_timing import timed
 from shardwright.checksums import crc32
-from shardwright.storage.places import LocalPlace
+from shardwright.cluster.link import linked, pull
+from shardwright.distributed import job
+from shardwright.storage.paths import LocalPath
 from shardwright.storage.sinks import MemorySink
-from shardwright.training import job
-from shardwright.training.cluster.link import linked, pull
-from shardwright.transfer.executor import Move
-from shardwright.transfer.ledger import Record
+from shardwright.transfer.executor import CopyItem
 from shardwright.transfer.sources import Stored
+from shardwright.transfer.verifier import Record
 
 PLAIN = 256 << 20
 
@@ -37,9 +37,9 @@ def main(size: int, repeats: int) -> None:
             dist.send(message, 1) if sender else dist.recv(message, 0)
 
     def ours() -> None:
-        with linked(job.current(), channel, {"shard": LocalPlace("shard")}) as link:
+        with linked(job.current(), channel, {"shard": LocalPath("shard")}) as link:
             source = Stored(Record(link.place(0, "shard", size, checksummed=True), 0, size, crc, "data"))
-            channel.together(lambda: sender or pull([Move(source, MemorySink(data.data))]), "reading")
+            channel.together(lambda: sender or pull([CopyItem(source, MemorySink(data.data))]), "reading")
 
     transfers = {"`dist.send`, 256 MiB at a time": plain, "read from a peer": ours}
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in transfers}

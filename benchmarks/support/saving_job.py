@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 import shardwright
 from benchmarks.support.job import make_engine, step
-from shardwright.training import pending
+from shardwright.backends.deepspeed.saving import collect
+from shardwright.distributed import pending
 from shardwright.training.saving.snapshot import take_apart
-from shardwright.training.saving.stock import collect
 from tests.live import cpu
 
 OUT = Path("saved")

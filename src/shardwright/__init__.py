@@ -9,21 +9,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardwright.checkpoint.handle import Checkpoint, open_checkpoint
-    from shardwright.checkpoint.lazy import LazyTensor
+    from shardwright.commands.diff import DiffResult, diff
+    from shardwright.commands.doctor import DoctorResult, doctor
+    from shardwright.commands.export import ExportResult, export
+    from shardwright.commands.gather import GatherResult, gather
+    from shardwright.commands.inspect import InspectResult, inspect
+    from shardwright.commands.latest import LatestResult, latest
+    from shardwright.commands.load_into import LoadResult, load_into
+    from shardwright.commands.open_checkpoint import Checkpoint, LazyTensor, open_checkpoint
+    from shardwright.commands.prune import PruneResult, prune
+    from shardwright.commands.reshard import ReshardResult, reshard
+    from shardwright.commands.status import StatusResult, status
+    from shardwright.commands.verify import VerifyResult, verify
     from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
-    from shardwright.frameworks.attach import Attachment, attach, save_model, wait
-    from shardwright.operations.diff import DiffResult, diff
-    from shardwright.operations.export import ExportResult, export
-    from shardwright.operations.gather import GatherResult, gather
-    from shardwright.operations.inspect import InspectResult, inspect
-    from shardwright.operations.latest import LatestResult, latest
-    from shardwright.operations.load_into import LoadResult, load_into
-    from shardwright.operations.prune import PruneResult, prune
-    from shardwright.operations.reshard import ReshardResult, reshard
-    from shardwright.operations.verify import VerifyResult, verify
-    from shardwright.preflight.doctor import DoctorResult, doctor
-    from shardwright.preflight.status import StatusResult, status
+    from shardwright.integrations.attach import Attachment, attach, save_model, wait
 
 __version__ = "0.1.0"
 
@@ -63,21 +62,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "checkpoint.handle": ("Checkpoint", "open_checkpoint"),
-    "checkpoint.lazy": ("LazyTensor",),
+    "commands.open_checkpoint": ("Checkpoint", "LazyTensor", "open_checkpoint"),
     "errors": ("DamagedError", "ShardwrightError", "UnsupportedError"),
-    "frameworks.attach": ("Attachment", "attach", "save_model", "wait"),
-    "operations.diff": ("DiffResult", "diff"),
-    "operations.export": ("ExportResult", "export"),
-    "operations.gather": ("GatherResult", "gather"),
-    "operations.inspect": ("InspectResult", "inspect"),
-    "operations.latest": ("LatestResult", "latest"),
-    "operations.load_into": ("LoadResult", "load_into"),
-    "operations.prune": ("PruneResult", "prune"),
-    "operations.reshard": ("ReshardResult", "reshard"),
-    "operations.verify": ("VerifyResult", "verify"),
-    "preflight.doctor": ("DoctorResult", "doctor"),
-    "preflight.status": ("StatusResult", "status"),
+    "integrations.attach": ("Attachment", "attach", "save_model", "wait"),
+    "commands.diff": ("DiffResult", "diff"),
+    "commands.export": ("ExportResult", "export"),
+    "commands.gather": ("GatherResult", "gather"),
+    "commands.inspect": ("InspectResult", "inspect"),
+    "commands.latest": ("LatestResult", "latest"),
+    "commands.load_into": ("LoadResult", "load_into"),
+    "commands.prune": ("PruneResult", "prune"),
+    "commands.reshard": ("ReshardResult", "reshard"),
+    "commands.verify": ("VerifyResult", "verify"),
+    "commands.doctor": ("DoctorResult", "doctor"),
+    "commands.status": ("StatusResult", "status"),
 }
 
 

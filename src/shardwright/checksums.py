@@ -7,10 +7,10 @@ from bisect import bisect_left, bisect_right
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-__all__ = ["Tally", "crc32", "crc32_combine"]
+__all__ = ["PartialCrc", "crc32", "crc32_combine"]
 
 
-class Tally:
+class PartialCrc:
     """The CRC-32 of `size` bytes. Pieces may overlap and may come from several threads.
 
     CRC-32 is linear: the whole is the XOR of each piece's CRC, advanced past the bytes that follow the piece.

@@ -12,10 +12,10 @@ import sys
 import types
 from collections.abc import Sequence
 
+from shardwright.distributed.attachment import Options
 from shardwright.errors import ShardwrightError
-from shardwright.frameworks import everywhere
+from shardwright.integrations import everywhere
 from shardwright.text import printable
-from shardwright.training.attachment import Options
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -48,12 +48,12 @@ def format_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
-def some(names: Collection[object], most: int = 3) -> str:
+def abbreviate(names: Collection[object], most: int = 3) -> str:
     """The first few of a list, and how many follow."""
     shown = ", ".join(map(str, islice(names, most)))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     """A number with its noun, as in "1 rank" and "2 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

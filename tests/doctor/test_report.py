@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from shardwright import doctor
-from shardwright.preflight.doctor.secrets import redact
+from shardwright.commands.doctor.secrets import redact
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tiny-run"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from shardwright import doctor
-from shardwright.preflight.doctor.reading.shell import read_commands
-from shardwright.preflight.doctor.reading.variables import Variables
+from shardwright.commands.doctor.reading.shell import read_commands
+from shardwright.commands.doctor.reading.variables import Variables
 from tests.doctor.conftest import batch, check_script, found
 
 TWO = "--nodes=2 --ntasks-per-node=1 --gres=gpu:4"

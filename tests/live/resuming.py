@@ -10,8 +10,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 import shardwright
-from shardwright.containers.torch_reader import open_torch_file
-from shardwright.storage.places import LocalPlace
+from shardwright.serialization.torch_reader import open_torch_file
+from shardwright.storage.paths import LocalPath
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _train(recipe, **hooks):
 
 
 def logged(work):
-    from shardwright.training.job import log
+    from shardwright.distributed.job import log
 
     lines = []
     handler = logging.Handler()
@@ -134,7 +134,7 @@ def flip_a_bit(file):
     import json
     import zlib
 
-    record = max((r for r in open_torch_file(LocalPlace(file)).records() if "/" in r.name), key=lambda r: r.size)
+    record = max((r for r in open_torch_file(LocalPath(file)).records() if "/" in r.name), key=lambda r: r.size)
     data = bytearray(file.read_bytes())
     data[record.start + record.size // 2] ^= 1
     file.unlink()  # it may have other links

@@ -85,7 +85,7 @@ def counting(turn):
     """The turn's result, and the bytes that this rank read from others, by file."""
 
     def run():
-        from shardwright.training.cluster.link import Link
+        from shardwright.cluster.link import Link
 
         inner, counts = Link.read_into, {}
 
@@ -196,7 +196,7 @@ def test_a_node_that_dies_or_falls_silent_in_mid_transfer_is_one_error_in_bounde
     recipe = Recipe(stage=3, steps=1, save_at=(1,))
 
     def resume():
-        from shardwright.training.cluster import link
+        from shardwright.cluster import link
 
         def fail(*_):
             os.kill(os.getpid(), fault)
@@ -229,10 +229,10 @@ def test_the_link_moves_many_windows_notices_changed_bytes_and_leaks_nothing(job
     def exchange():
         import torch
 
+        from shardwright.cluster import link as links
+        from shardwright.distributed import job
         from shardwright.errors import ShardwrightError
-        from shardwright.storage.places import LocalPlace
-        from shardwright.training import job
-        from shardwright.training.cluster import link as links
+        from shardwright.storage.paths import LocalPath
         from shardwright.transfer.executor import read
         from shardwright.transfer.sources import Stored
 
@@ -244,7 +244,7 @@ def test_the_link_moves_many_windows_notices_changed_bytes_and_leaks_nothing(job
         channel, used = job.current().channel(), []
 
         def fetch(name, **options):
-            with links.linked(job.current(), channel, {name: LocalPlace(name)}) as link:
+            with links.linked(job.current(), channel, {name: LocalPath(name)}) as link:
                 source = Stored.whole(link.place(1 - dist.get_rank(), name, len(data), **options))
                 try:
                     return channel.together(lambda: read(source) == data, "reading")
@@ -268,8 +268,8 @@ def test_the_link_moves_many_windows_notices_changed_bytes_and_leaks_nothing(job
 
 def test_a_first_node_whose_name_is_a_loopback_address_takes_its_route_to_another(jobs):
     def choose():
-        from shardwright.training import job
-        from shardwright.training.cluster import network
+        from shardwright.cluster import network
+        from shardwright.distributed import job
 
         routes = [{"first": "127.0.0.1", "192.0.2.2": "192.0.2.1"}, {"first": "192.0.2.2"}][dist.get_rank()]
         os.environ["MASTER_ADDR"], network._source_address = "first", routes.get  # so no socket is opened

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 from shardwright import doctor
-from shardwright.preflight.doctor.checks import known_keys
-from shardwright.preflight.doctor.reading.flags import LAUNCHERS
+from shardwright.commands.doctor.checks import known_keys
+from shardwright.commands.doctor.reading.flags import LAUNCHERS
 
 ON = {"enabled": True}
 CONFIGS = [

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from shardwright import UnsupportedError
-from shardwright.storage.places import LocalPlace
+from shardwright.storage.paths import LocalPath
 
 pytest.importorskip("torch")
 
-from shardwright.training.cluster import stores
-from shardwright.training.saving import publishing
+from shardwright.cluster import stores
+from shardwright.runs import commit as publishing
 
 
 def from_a_later_release(file):
@@ -19,10 +19,10 @@ def from_a_later_release(file):
 
 def test_the_origin_of_a_mirrored_save(tmp_path):
     (tmp_path / stores.ORIGIN).write_bytes(stores.encode_origin(tmp_path / "run"))
-    assert stores.read_origin(LocalPlace(tmp_path)) == "run"
+    assert stores.read_origin(LocalPath(tmp_path)) == "run"
     from_a_later_release(tmp_path / stores.ORIGIN)
     with pytest.raises(UnsupportedError, match="format version 2"):
-        stores.read_origin(LocalPlace(tmp_path))
+        stores.read_origin(LocalPath(tmp_path))
 
 
 def test_the_marker_of_an_interrupted_save(tmp_path):

@@ -7,14 +7,14 @@ import re
 import pytest
 
 import shardwright
-from shardwright.containers.weights import read_weights, sharded_files
 from shardwright.errors import MissingWeightsError
-from shardwright.pretrained.base import fill_from_base, perhaps_left_out
-from shardwright.pretrained.experts import NAMED_EXPERTS, NUMBERED_EXPERTS
-from shardwright.pretrained.files import companion_files, read_config
-from shardwright.pretrained.names import for_from_pretrained, retied, wrapper_prefix
-from shardwright.pretrained.ties import FAMILIES, declared_ties
-from shardwright.storage.places import LocalPlace
+from shardwright.huggingface.base import fill_from_base, perhaps_left_out
+from shardwright.huggingface.experts import NAMED_EXPERTS, NUMBERED_EXPERTS
+from shardwright.huggingface.files import companion_files, read_config
+from shardwright.huggingface.names import for_from_pretrained, retied, wrapper_prefix
+from shardwright.huggingface.ties import FAMILIES, declared_ties
+from shardwright.serialization.weights import read_weights, sharded_files
+from shardwright.storage.paths import LocalPath
 from shardwright.tensors import FP32
 from shardwright.transfer.executor import read
 from tests.cases import case
@@ -79,7 +79,7 @@ def live(model, folder):
     state, owners = model.state_dict(keep_vars=True), {}
     torch.save(model.state_dict(), folder / "live.pt")
     tied = {name: owners[id(value)] for name, value in state.items() if owners.setdefault(id(value), name) != name}
-    return read_weights(LocalPlace(folder / "live.pt")), tied
+    return read_weights(LocalPath(folder / "live.pt")), tied
 
 
 def same(tensors, expected):
@@ -113,7 +113,7 @@ def assert_loads_as(model, folder):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_folder_loads_as_the_live_model(kind, tmp_path):
-    model, run, out = build(kind), LocalPlace(tmp_path / "run"), tmp_path / "out"
+    model, run, out = build(kind), LocalPath(tmp_path / "run"), tmp_path / "out"
     model.save_pretrained(run.path)
     weights, tied = live(model, tmp_path)
     config = read_config([run])
@@ -128,7 +128,7 @@ def test_a_folder_loads_as_the_live_model(kind, tmp_path):
 @pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "llama-tied-by-hand"])
 @pytest.mark.parametrize("trained", [r"\.1\.", r"embed_tokens|wte|shared|word_emb|embed_in|projector"])
 def test_the_base_supplies_what_was_frozen(kind, trained, tmp_path):
-    model, base = build(kind), LocalPlace(tmp_path / "base")
+    model, base = build(kind), LocalPath(tmp_path / "base")
     model.save_pretrained(base.path, max_shard_size="20KB")
     frozen = train(model, trained)
     weights, tied = live(model, tmp_path)
@@ -147,7 +147,7 @@ def test_a_base_in_gpt2s_published_form_fills_a_wrapped_model(tmp_path):
     frozen = train(wrapper, r"h\.1\.|value|ln_f")
     weights, tied = live(wrapper, tmp_path)
     kept = {name: tensor for name, tensor in weights.items() if name not in frozen}
-    assert same(kept | fill_from_base(kept, [], True, tied, LocalPlace(tmp_path)), wrapper.state_dict())
+    assert same(kept | fill_from_base(kept, [], True, tied, LocalPath(tmp_path)), wrapper.state_dict())
 
 
 def test_a_base_with_berts_legacy_names_fills_a_classifier(tmp_path):
@@ -162,7 +162,7 @@ def test_a_base_with_berts_legacy_names_fills_a_classifier(tmp_path):
     model.bert = pretrained.bert
     frozen = train(model, r"layer\.1\.|classifier")
     kept = {name: tensor for name, tensor in live(model, tmp_path)[0].items() if name not in frozen}
-    assert same(kept | fill_from_base(kept, [], True, {}, LocalPlace(tmp_path)), model.state_dict())
+    assert same(kept | fill_from_base(kept, [], True, {}, LocalPath(tmp_path)), model.state_dict())
 
 
 def test_the_base_goes_under_pefts_layers(tmp_path):
@@ -172,7 +172,7 @@ def test_the_base_goes_under_pefts_layers(tmp_path):
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"]))
     frozen = train(model, "lora_|modules_to_save")
     kept = {name: tensor for name, tensor in live(model, tmp_path)[0].items() if name not in frozen}
-    assert same(kept | fill_from_base(kept, [], True, {}, LocalPlace(tmp_path)), model.state_dict())
+    assert same(kept | fill_from_base(kept, [], True, {}, LocalPath(tmp_path)), model.state_dict())
 
 
 def test_a_base_whose_names_we_cannot_follow_is_refused(tmp_path):
@@ -180,11 +180,11 @@ def test_a_base_whose_names_we_cannot_follow_is_refused(tmp_path):
     model.save_pretrained(tmp_path)
     frozen = train(model, r"\.1\.|classifier|vit\.layernorm")
     kept = {name: tensor for name, tensor in live(model, tmp_path)[0].items() if name not in frozen}
-    assert not kept.keys() <= read_weights(LocalPlace(tmp_path)).keys()
+    assert not kept.keys() <= read_weights(LocalPath(tmp_path)).keys()
     with pytest.raises(MissingWeightsError, match="names its tensors differently"):
-        fill_from_base(kept, [], True, {}, LocalPlace(tmp_path))
+        fill_from_base(kept, [], True, {}, LocalPath(tmp_path))
     model.save_pretrained(tmp_path, save_original_format=False)  # as the error advises
-    assert same(kept | fill_from_base(kept, [], True, {}, LocalPlace(tmp_path)), model.state_dict())
+    assert same(kept | fill_from_base(kept, [], True, {}, LocalPath(tmp_path)), model.state_dict())
 
 
 def skeleton(model_type, **settings):
@@ -261,7 +261,7 @@ def test_a_complete_save_that_cannot_say_so_takes_nothing_from_its_base(tmp_path
     config = model_class.config_class(**(VISION if "ViT" in kind else TEXT))
     (model_class if "ViT" in kind else transformers.BertForPreTraining)(config).save_pretrained(tmp_path / "base")
     weights, tied = live(model_class(config), tmp_path)
-    assert perhaps_left_out(weights, tied, LocalPlace(tmp_path / "base")) == {}
+    assert perhaps_left_out(weights, tied, LocalPath(tmp_path / "base")) == {}
 
 
 def test_a_name_that_the_base_lacks_can_be_done_without(tmp_path, cli):

@@ -239,8 +239,8 @@ def test_fsdp2_resumes_from_dcp_with_its_moments(jobs, monkeypatch):
 
     recipe = Recipe(stage=3, features=("tied", "frozen"), steps=4, save_at=(2,), config={"gradient_clipping": 0})
     unbroken = jobs.run(train, 2, recipe)[0]
-    monkeypatch.setattr("shardwright.layouts.writing.dcp.CHUNK", 500)
-    monkeypatch.setattr("shardwright.layouts.writing.dcp.FILE", 50_000)
+    monkeypatch.setattr("shardwright.formats.dcp.writer.CHUNK", 500)
+    monkeypatch.setattr("shardwright.formats.dcp.writer.FILE", 50_000)
     shardwright.reshard(jobs.folder / "run", jobs.folder / "dcp", to="dcp")
     loaded, end = jobs.run(resume, 3, recipe)[0]
     assert differences(loaded, (unbroken.saved[2].masters, unbroken.saved[2].state)) == []

@@ -11,8 +11,11 @@ torch = pytest.importorskip("torch")
 deepspeed = pytest.importorskip("deepspeed")
 
 import shardwright  # noqa: E402
-from shardwright.tensors import FP32, Tensor  # noqa: E402
-from shardwright.training.resuming.filling import Filling  # noqa: E402
+from shardwright.backends.load_plan import LoadPlan  # noqa: E402
+from shardwright.tensors import (  # noqa: E402
+    FP32,
+    Tensor,
+)
 from shardwright.transfer.executor import run  # noqa: E402
 from shardwright.transfer.sources import Raw  # noqa: E402
 from tests.live.truth import differences  # noqa: E402
@@ -30,10 +33,10 @@ def test_threads_fill_tensors_of_any_type_and_stride(memory):
     kinds = (torch.float32, torch.bfloat16, torch.float32)
     targets = [torch.zeros(1000, 3000, dtype=kind, device=device, pin_memory=memory == "pinned") for kind in kinds]
     targets[2] = targets[2].t()
-    filling = Filling()
+    filling = LoadPlan()
     for target in targets:
         filling.into(target, saved, 7)
-    run(filling.plan)
+    run(filling.items)
     expected = [values[7:].view(target.shape).to(target.dtype) for target in targets]
     assert differences([target.cpu() for target in targets], expected) == []
 
@@ -42,8 +45,8 @@ def resume_across_layouts():
     """One rank, with an optimizer that keeps its step count on the device. All go on from the first's save."""
     from deepspeed.utils import safe_get_full_fp32_param
 
-    import shardwright.training.job as jobs
-    from shardwright.training.cluster.network import connect
+    import shardwright.distributed.job as jobs
+    from shardwright.cluster.network import connect
 
     def start(seed, zero):
         torch.manual_seed(seed)

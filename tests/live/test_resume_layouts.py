@@ -215,9 +215,9 @@ def test_a_flipped_bit_is_found_although_no_rank_reads_its_whole_record(jobs):
     """The ranks of a small job add up their partial checksums. Those of a large one check whole files first."""
 
     def as_a_large_job():
-        from shardwright.training.resuming import direct
+        from shardwright.backends.deepspeed import direct_load as direct
 
-        direct._MOST_TO_SETTLE = 1
+        direct._MAX_TO_SETTLE = 1
 
     recipes = [Recipe(stage=stage, out=f"stage{stage}", steps=2, save_at=(1, 2)) for stage in (2, 3)]
     saved, _ = jobs.run(in_turn, 1, *map(stock, recipes))[0]
@@ -254,10 +254,10 @@ def test_each_rank_reads_and_holds_only_its_own_share(jobs):
         engine.save_checkpoint("run")
 
     def load():
-        from shardwright.storage.places import LocalPlace
+        from shardwright.storage.paths import LocalPath
 
-        engine, inner, sizes = engine_of(3), LocalPlace.read_into, []
-        LocalPlace.read_into = lambda file, offset, out: sizes.append(len(out)) or inner(file, offset, out)
+        engine, inner, sizes = engine_of(3), LocalPath.read_into, []
+        LocalPath.read_into = lambda file, offset, out: sizes.append(len(out)) or inner(file, offset, out)
         with torch.profiler.profile(profile_memory=True) as profile:
             engine.load_checkpoint("run")
         return sum(sizes), sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())

@@ -129,11 +129,11 @@ def test_refusals_say_why_on_every_rank(jobs):
 
 
 def test_a_stock_save_over_ours_does_not_pass_for_ours(jobs):
-    from shardwright.runs import manifest
-    from shardwright.storage.places import LocalPlace
+    from shardwright.checkpoint import manifest
+    from shardwright.storage.paths import LocalPath
 
     def mismatches():
-        folder = LocalPlace("run/same")
+        folder = LocalPath("run/same")
         return {name: error.code for name, error in manifest.mismatches(manifest.read(folder), folder).items()}
 
     def run():

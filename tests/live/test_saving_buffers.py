@@ -5,9 +5,15 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("deepspeed")
 
-from shardwright.containers.torch_writer import torch_zip  # noqa: E402
-from shardwright.training.saving import buffers, files  # noqa: E402
-from shardwright.training.saving.snapshot import TensorBytes, take_apart  # noqa: E402
+from shardwright.serialization.torch_writer import torch_zip  # noqa: E402
+from shardwright.training.saving import (  # noqa: E402
+    buffers,
+    files,
+)
+from shardwright.training.saving.snapshot import (  # noqa: E402
+    TensorBytes,
+    take_apart,
+)
 from tests.live.truth import differences  # noqa: E402
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import shardwright
-from shardwright.training.attempts import attempt
-from shardwright.training.channel import Channel
+from shardwright.distributed.channel import Channel, attempt
 
 
 def test_values_errors_and_lateness_reach_every_rank_alike(jobs):
@@ -18,7 +17,7 @@ def test_values_errors_and_lateness_reach_every_rank_alike(jobs):
         import torch.distributed as dist
 
         from shardwright import DamagedError, ShardwrightError
-        from shardwright.training import job
+        from shardwright.distributed import job
 
         os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]  # each node's torchrun counts by itself
         this, store = job.current(), dist.distributed_c10d._get_default_store()
@@ -89,7 +88,7 @@ def test_a_round_costs_each_rank_the_same_at_any_size(store):
 
 def test_a_rank_that_failed_alone_says_why_while_it_waits(store, monkeypatch):
     said = []
-    monkeypatch.setattr("shardwright.training.channel._OWN_UP_AFTER", 0.01)
+    monkeypatch.setattr("shardwright.distributed.channel._OWN_UP_AFTER", 0.01)
     monkeypatch.setattr(logging.getLogger("shardwright"), "error", lambda text, *args, **_: said.append(text % args))
     with pytest.raises(shardwright.ShardwrightError, match="rank 0 did not answer"):
         Channel(store, 1, 2, 0.02).together(lambda: 1 / 0, "saving")

@@ -155,7 +155,7 @@ def test_a_power_cut_while_the_only_older_checkpoint_is_rotated_away(jobs, frame
 def test_a_manifest_that_cannot_be_read_back_costs_neither_save(jobs):
     def run():
         import shardwright
-        from shardwright.runs import manifest
+        from shardwright.checkpoint import manifest
 
         def unreadable(folder):
             raise shardwright.DamagedError("cannot be read: Stale file handle", file=folder)

@@ -92,7 +92,7 @@ def test_a_signal_to_the_whole_process_group_spares_the_loaders_workers(jobs):
         import torch
 
         import shardwright
-        from shardwright.frameworks.engine import adopt
+        from shardwright.integrations.engine import adopt
 
         run = build(Recipe("accelerate", 1, steps=10**6, schedule_steps=10**6))
         attachment = shardwright.attach(run.target, save_on_signal="preempted")

@@ -10,26 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ShardwrightError
-from shardwright.transfer.team import TEAM, Team
+from shardwright.transfer.communicator import COMMUNICATOR, Communicator
 
 _TO_MEET = timedelta(minutes=5)
 _TO_FINISH = timedelta(hours=24)  # a rank with no files waits for the slowest; one that dies is noticed at once
 
 
 @contextlib.contextmanager
-def as_team() -> Iterator[Team]:
+def launched_together() -> Iterator[Communicator]:
     """Inside the block, operations share their work with the launcher's other processes, if there are any."""
     place = _place_in_launch(os.environ)
     if place is None:
-        yield TEAM.get()
+        yield COMMUNICATOR.get()
         return
-    with _process_group(*place) as team:
-        token = TEAM.set(team)
+    with _process_group(*place) as comm:
+        token = COMMUNICATOR.set(comm)
         try:
-            with team.together():
-                yield team
+            with comm.together():
+                yield comm
         finally:
-            TEAM.reset(token)
+            COMMUNICATOR.reset(token)
 
 
 def _place_in_launch(environ: Mapping[str, str]) -> tuple[int, int] | None:
@@ -52,7 +52,7 @@ def _inherited(setting: str) -> bool:
 
 
 @contextlib.contextmanager
-def _process_group(rank: int, size: int) -> Iterator[Team]:
+def _process_group(rank: int, size: int) -> Iterator[Communicator]:
     try:
         import torch.distributed as dist
     except ImportError:
@@ -60,7 +60,7 @@ def _process_group(rank: int, size: int) -> Iterator[Team]:
         raise ShardwrightError(cause, file="shardwright", advice="Install torch, or start one process.") from None
 
     if "MASTER_ADDR" not in os.environ:
-        from shardwright.runs.hostfile import expand_hosts
+        from shardwright.launch.hostfile import expand_hosts
 
         os.environ["MASTER_ADDR"] = expand_hosts(os.environ.get("SLURM_STEP_NODELIST", "localhost"))[0]
     step = 31 * int(os.environ.get("SLURM_JOB_ID", 0)) + int(os.environ.get("SLURM_STEP_ID", 0))
@@ -76,7 +76,7 @@ def _process_group(rank: int, size: int) -> Iterator[Team]:
         dist.init_process_group("gloo", rank=rank, world_size=size, timeout=_TO_MEET)
         group = dist.new_group(timeout=_TO_FINISH)
     try:
-        yield Team(rank, size, exchange)
+        yield Communicator(rank, size, exchange)
     finally:
         dist.destroy_process_group()
 

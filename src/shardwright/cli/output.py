@@ -76,14 +76,14 @@ def with_output(function: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def in_a_team(function: Callable[..., None]) -> Callable[..., None]:
+def distributed(function: Callable[..., None]) -> Callable[..., None]:
     """For a command whose work a launcher's processes can share. It goes below `with_output`."""
-    from shardwright.cli.launcher import as_team
+    from shardwright.cli.launcher import launched_together
 
     @functools.wraps(function)
     def command(output: Output, **options: Any) -> None:
-        with as_team() as team:
-            output.speaks = team.rank == 0
+        with launched_together() as comm:
+            output.speaks = comm.rank == 0
             function(output, **options)
 
     return command

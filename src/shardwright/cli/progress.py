@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from shardwright.text import format_size
+from shardwright.transfer.communicator import COMMUNICATOR
 from shardwright.transfer.executor import Progress
-from shardwright.transfer.team import TEAM
 
 _FIRST_LINE, _BETWEEN_LINES = 2.0, 10.0  # seconds
 
 
 @contextlib.contextmanager
 def showing_progress(label: str) -> Iterator[Progress]:
-    team = TEAM.get()
-    label += f" (rank 0 of {team.size})" if team.size > 1 else ""
-    if team.rank:
+    comm = COMMUNICATOR.get()
+    label += f" (rank 0 of {comm.size})" if comm.size > 1 else ""
+    if comm.rank:
         yield lambda done, total: None
         return
     with _bar(label) if sys.stderr.isatty() else contextlib.nullcontext(_Lines(label)) as progress:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardwright.runs.health.findings import Finding, GoodFor
+from shardwright.checkpoint.findings import Finding, GoodFor
 from shardwright.text import printable
 
 VERDICTS: dict[GoodFor, str] = {
@@ -13,7 +13,7 @@ VERDICTS: dict[GoodFor, str] = {
     "weights": "good for weights only",
     "nothing": "good for nothing as it is",
 }
-_MOST_OF_A_KIND = 20
+_MAX_OF_A_KIND = 20
 
 
 def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
@@ -22,11 +22,11 @@ def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
     shown: Counter[str] = Counter()
     for each, following in zip(findings, [*findings[1:], None], strict=False):
         shown[each.code] += 1
-        if shown[each.code] <= _MOST_OF_A_KIND:
+        if shown[each.code] <= _MAX_OF_A_KIND:
             yield f"{each.severity} [{each.code}] {each.summary}"
         if following is None or (following.code, following.advice) != (each.code, each.advice):
-            if shown[each.code] > _MOST_OF_A_KIND:
-                yield f"  ... {shown[each.code] - _MOST_OF_A_KIND:,} more of this kind so far; --json lists all"
+            if shown[each.code] > _MAX_OF_A_KIND:
+                yield f"  ... {shown[each.code] - _MAX_OF_A_KIND:,} more of this kind so far; --json lists all"
             yield f"  {each.advice}"
             yield f"  Try: {each.command}"
 

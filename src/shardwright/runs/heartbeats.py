@@ -15,20 +15,20 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import DamagedError
-from shardwright.runs.formats import require_version
-from shardwright.storage.places import Place
+from shardwright.storage.documents import require_version
+from shardwright.storage.paths import StoragePath
 
 #: Rises only if a field goes or changes its meaning. Readers ignore fields that they do not know.
 FORMAT_VERSION = 1
 FOLDER = "heartbeats"
 FILE = re.compile(r"rank-\d{1,9}\.json")
-_MOST_BYTES = 1 << 20
-_MOST_RANKS = 1 << 20
+_MAX_BYTES = 1 << 20
+_MAX_RANKS = 1 << 20
 _TYPES: dict[str, tuple[type, ...]] = {"int": (int,), "float": (int, float), "str": (str,), "bool": (bool,)}
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     """docs/hangs-and-logs.md describes each field."""
 
     rank: int
@@ -58,33 +58,33 @@ class Beat:
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
 
-def parse_beat(fields: Any, file: object = None) -> Beat:
+def parse_heartbeat(fields: Any, file: object = None) -> Heartbeat:
     advice = "Delete it; a running job writes it again."
     if not isinstance(fields, dict) or type(fields.get("format_version")) is not int:
         raise DamagedError("is not a heartbeat", file=file, advice=advice, code="file-corrupt")
     require_version(fields["format_version"], FORMAT_VERSION, file)
     known = {}
-    for field in dataclasses.fields(Beat):
+    for field in dataclasses.fields(Heartbeat):
         value = known[field.name] = fields.get(field.name, field.default)
         kind, _, optional = str(field.type).partition(" | ")
         fits = type(value) in _TYPES[kind] and (isinstance(value, str) or 0 <= value < 1e15)
         if not fits and not (optional and value is None):
             raise DamagedError(f"has no valid {field.name}", file=file, advice=advice, code="file-corrupt")
-    beat = Beat(**known)
-    if not beat.rank < beat.world_size <= _MOST_RANKS:
+    beat = Heartbeat(**known)
+    if not beat.rank < beat.world_size <= _MAX_RANKS:
         raise DamagedError("has no valid rank", file=file, advice=advice, code="file-corrupt")
     return beat
 
 
-def read_beat(place: Place) -> Beat:
+def read_heartbeat(place: StoragePath) -> Heartbeat:
     try:
-        fields = json.loads(place.read_bytes(_MOST_BYTES))
+        fields = json.loads(place.read_bytes(_MAX_BYTES))
     except (ValueError, RecursionError):
         fields = None
-    return parse_beat(fields, place)
+    return parse_heartbeat(fields, place)
 
 
-def write_beat(logs: Path, beat: Beat) -> None:
+def write_heartbeat(logs: Path, beat: Heartbeat) -> None:
     """Replaced in one step, but never synced: after a power cut the right reading is that there is no sign of life."""
     folder = logs / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ def this_machine() -> str:
         return ""
 
 
-def process_state(beat: Beat) -> str | None:
+def process_state(beat: Heartbeat) -> str | None:
     """The rank's process is "gone", "stopped" or "alive". None if it is on another machine."""
     if not beat.machine or beat.machine != this_machine() or not 0 < beat.pid < 2**31:
         return None

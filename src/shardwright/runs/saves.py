@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardwright.errors import DamagedError, ShardwrightError
-from shardwright.layouts.files import TagFolder, is_shard_name
-from shardwright.layouts.model_file import ModelFile
-from shardwright.storage.places import Place, is_denied
+from shardwright.formats.deepspeed.files import TagFolder, is_shard_name
+from shardwright.formats.deepspeed.model_file import ModelFile
+from shardwright.storage.paths import StoragePath, is_denied
 
 # Lightning's default is the deepest: lightning_logs/version_0/checkpoints/NAME.ckpt/checkpoint.
-_MOST_DEPTH = 5
-_MOST_FOLDERS = 20_000
+_MAX_DEPTH = 5
+_MAX_FOLDERS = 20_000
 _DEFAULT_TAG = re.compile(r"global_step\d+")
 _FRAMEWORK_ROOT = re.compile(r"checkpoint[-_]\d+")  # Trainer's and Accelerate's
 _OWN_ROOT = re.compile(r"(?:tmp-)?checkpoint[-_]\d")
@@ -29,11 +29,11 @@ class Save:
         folder: The tag folder, with the shards. It is `root` itself for a save that never got that far.
     """
 
-    root: Place
-    folder: Place
+    root: StoragePath
+    folder: StoragePath
 
     @classmethod
-    def at(cls, folder: Place) -> Save:
+    def at(cls, folder: StoragePath) -> Save:
         return cls(folder.parent, folder)
 
     @property
@@ -41,14 +41,14 @@ class Save:
         return self.folder.name
 
     @cached_property
-    def path(self) -> Place:
+    def path(self) -> StoragePath:
         """What to resume from: the framework's folder for this save alone, or else the tag folder."""
         if self.tag == "checkpoint" or self.tag.startswith("pytorch_model"):
             return self.root
         return self.root if _OWN_ROOT.match(self.root.name) and not _is_a_run(self.root) else self.folder
 
     @property
-    def run(self) -> Place:
+    def run(self) -> StoragePath:
         """The folder that holds this save and the run's others."""
         return self.path.parent
 
@@ -59,9 +59,9 @@ class Save:
             groups = TagFolder.scan(self.folder).groups.values()
         except ShardwrightError:
             return None
-        for place in [p for shards in groups for p in (shards.model, *shards.rank_models.values()) if p][:2]:
+        for path in [p for shards in groups for p in (shards.model, *shards.rank_models.values()) if p][:2]:
             try:
-                return ModelFile(place).step
+                return ModelFile(path).step
             except ShardwrightError:
                 continue
         return None
@@ -76,7 +76,7 @@ class Save:
         return None
 
 
-def _is_a_run(folder: Place) -> bool:
+def _is_a_run(folder: StoragePath) -> bool:
     """A bare engine's run folder may be called checkpoint-1 too. It has several tags, and nothing of Trainer's."""
     try:
         names = [entry.name for entry in folder.iterdir()]
@@ -86,16 +86,16 @@ def _is_a_run(folder: Place) -> bool:
     return not trainers and sum(bool(_DEFAULT_TAG.fullmatch(name)) for name in names) > 1
 
 
-def holds_shards(folder: Place) -> bool:
+def holds_shards(folder: StoragePath) -> bool:
     return folder.is_dir() and any(is_shard_name(entry.name) for entry in folder.iterdir())
 
 
-def list_saves(place: Place) -> list[Save]:
-    """Every save at or below `place`, by step, with the number in the name breaking ties.
+def list_saves(path: StoragePath) -> list[Save]:
+    """Every save at or below `path`, by step, with the number in the name breaking ties.
 
     A save whose step cannot be read must not slip behind older ones, so then the names decide.
     """
-    saves = list(find_saves(place))
+    saves = list(find_saves(path))
     if len(saves) < 2:
         return saves
     if all(save.step is not None for save in saves):
@@ -112,17 +112,17 @@ def _likely_step(save: Save) -> float:
     return save.number if names_the_step and save.number is not None else float("inf")
 
 
-def find_saves(place: Place) -> Iterator[Save]:
+def find_saves(path: StoragePath) -> Iterator[Save]:
     """As `list_saves`, in no order and with no file opened. Hidden and `tmp-checkpoint-*` folders are passed over."""
-    budget = iter(range(_MOST_FOLDERS))
+    budget = iter(range(_MAX_FOLDERS))
 
-    def below(folder: Place, depth: int) -> Iterator[Save]:
+    def below(folder: StoragePath, depth: int) -> Iterator[Save]:
         entries = folder.iterdir()
         if any(is_shard_name(entry.name) for entry in entries) or _DEFAULT_TAG.fullmatch(folder.name):
             yield Save.at(folder)
             return
         found = False
-        for entry in entries if depth < _MOST_DEPTH else ():
+        for entry in entries if depth < _MAX_DEPTH else ():
             if (
                 not entry.name.startswith((".", "tmp-checkpoint-"))
                 and entry.is_dir()
@@ -142,4 +142,20 @@ def find_saves(place: Place) -> Iterator[Save]:
         if not found and _FRAMEWORK_ROOT.fullmatch(folder.name):
             yield Save(folder, folder)
 
-    return below(place, 0)
+    return below(path, 0)
+
+
+_MAX_LATEST = 4096
+
+
+def read_latest(root: StoragePath) -> str | None:
+    """The tag that a folder's `latest` names, however it was typed. None if the file is absent or blank."""
+    for file in (root / "latest", root / "latest_universal"):
+        if file.is_file():
+            lines = file.read_text(_MAX_LATEST).replace("\0", "").replace("\ufeff", "").strip().splitlines()
+            lines = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
+            if len(set(lines)) > 1:
+                advice = "Leave only the tag in it, or choose a save with --tag."
+                raise DamagedError("has more than one line", file=file, advice=advice, code="latest-dangling")
+            return lines[0].strip("\"'").rstrip("/\\") or None if lines else None
+    return None

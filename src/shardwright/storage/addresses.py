@@ -8,26 +8,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardwright.errors import UsageError
-from shardwright.storage.objects import ObjectPlace
-from shardwright.storage.places import LocalPlace, Place
+from shardwright.storage.objects import ObjectPath
+from shardwright.storage.paths import LocalPath, StoragePath
 
-Where = str | os.PathLike[str] | Place
+Where = str | os.PathLike[str] | StoragePath
 #: Where an output can go.
-Target = Path | ObjectPlace
+Target = Path | ObjectPath
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]*://")
 _ON_A_HOST = re.compile(r"[^/:]+:(~|/(?!/))|[^/:]+@[^/:]+:")  # a new name may have a colon, as in 10:30
 
 
-def locate(where: Where, also: Where | Sequence[Where] = ()) -> Place:
+def locate(where: Where, also: Where | Sequence[Where] = ()) -> StoragePath:
     """The place to read. With `also`, the files in those folders seem to be in it too."""
-    others = [also] if isinstance(also, str | os.PathLike | Place) else also
+    others = [also] if isinstance(also, str | os.PathLike | StoragePath) else also
     if not others:
         return _place(where)
-    from shardwright.storage.overlay import Overlay, in_parallel
+    from shardwright.storage.union import UnionPath, in_parallel
 
     layers = [_place(each) for each in (where, *others)]
-    return Overlay(in_parallel(_folder, layers))
+    return UnionPath(in_parallel(_folder, layers))
 
 
 def target(out: str | os.PathLike[str] | Target) -> Target:
@@ -39,24 +39,24 @@ def target(out: str | os.PathLike[str] | Target) -> Target:
     if isinstance(out, str) and _ON_A_HOST.match(out) and not os.path.lexists(out.partition("/")[0]):
         advice = "Run the command on that host, or write to a local folder or an object store."
         raise UsageError("an output cannot be written over ssh", file=out, advice=advice)
-    return ObjectPlace(out) if isinstance(out, str) and _is_url(out) else _local(out)
+    return ObjectPath(out) if isinstance(out, str) and _is_url(out) else _local(out)
 
 
-def _place(where: Where) -> Place:
-    if isinstance(where, Place):
+def _place(where: Where) -> StoragePath:
+    if isinstance(where, StoragePath):
         return where
     if isinstance(where, str) and _is_url(where):
-        return ObjectPlace(where)
+        return ObjectPath(where)
     if isinstance(where, str) and ":" in where.partition("/")[0] and not os.path.lexists(where.partition("/")[0]):
         from shardwright.storage.shell import HOST, host_named
-        from shardwright.storage.ssh import SshPlace
+        from shardwright.storage.ssh import SshPath
 
         remote = re.fullmatch(f"({HOST}):(.*)", where, re.ASCII | re.DOTALL) or re.fullmatch(
             "(.*?):(.*)", where, re.DOTALL
         )
         assert remote is not None
-        return SshPlace(host_named(remote[1]), remote[2])
-    return LocalPlace(_local(where))
+        return SshPath(host_named(remote[1]), remote[2])
+    return LocalPath(_local(where))
 
 
 def _is_url(text: str) -> bool:
@@ -69,9 +69,9 @@ def _local(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(os.fspath(path).removeprefix("file://")))
 
 
-def _folder(place: Place) -> Place:
-    if place.is_dir():
-        return place
-    if place.is_file():
-        return place.parent
-    raise place.not_found()
+def _folder(path: StoragePath) -> StoragePath:
+    if path.is_dir():
+        return path
+    if path.is_file():
+        return path.parent
+    raise path.not_found()

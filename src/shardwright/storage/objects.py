@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
-from shardwright.storage.places import UnreachableError
-from shardwright.storage.remote import Entry, RemotePlace
+from shardwright.storage.paths import UnreachableError
+from shardwright.storage.remote import RemotePath, RemoteStat
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _URL = re.compile(
 )
 
 
-class ObjectPlace(RemotePlace):
+class ObjectPath(RemotePath):
     """Its text never holds the login or the query of the URL that it came from."""
 
     def __init__(self, url: str) -> None:
@@ -48,10 +48,10 @@ class ObjectPlace(RemotePlace):
     def __str__(self) -> str:
         return self._redact(f"{self._scheme}://{self.path.partition('?')[0].split('://')[-1]}", in_text=False)
 
-    def _stat(self) -> Entry | None:
+    def _stat(self) -> RemoteStat | None:
         return self.call(lambda: _entry(self.fs.info(self.path)), absent=lambda: None)
 
-    def _list(self) -> dict[str, Entry | None]:
+    def _list(self) -> dict[str, RemoteStat | None]:
         found = self.call(lambda: self.fs.ls(self.path, detail=True))
         named = ((info["name"].rstrip("/"), info) for info in found)
         return {posixpath.basename(name): _entry(info) for name, info in named if name != self.path}
@@ -96,5 +96,5 @@ class ObjectPlace(RemotePlace):
         return text
 
 
-def _entry(info: dict[str, Any]) -> Entry:
-    return Entry(info["type"] == "directory", info.get("size") or 0, str(info.get("ETag", "")))
+def _entry(info: dict[str, Any]) -> RemoteStat:
+    return RemoteStat(info["type"] == "directory", info.get("size") or 0, str(info.get("ETag", "")))

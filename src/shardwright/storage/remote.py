@@ -8,14 +8,14 @@ from abc import abstractmethod
 from typing import NamedTuple, TypeVar
 
 from shardwright.errors import DamagedError
-from shardwright.storage.places import Place
+from shardwright.storage.paths import StoragePath
 
 _AHEAD = 16 << 10  # a zip's headers are tiny reads near each other, and each would cost a round trip
 
-R = TypeVar("R", bound="RemotePlace")
+R = TypeVar("R", bound="RemotePath")
 
 
-class Entry(NamedTuple):
+class RemoteStat(NamedTuple):
     """`version` changes when the file does."""
 
     is_dir: bool
@@ -23,19 +23,19 @@ class Entry(NamedTuple):
     version: str
 
 
-class RemotePlace(Place):
+class RemotePath(StoragePath):
     """A place remembers its entry, and a listing gives its children theirs. Make a new place to look again."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._entry: list[Entry | None] = []  # empty until asked
+        self._entry: list[RemoteStat | None] = []  # empty until asked
         self._recent = (0, b"")
 
     @abstractmethod
-    def _stat(self) -> Entry | None: ...
+    def _stat(self) -> RemoteStat | None: ...
 
     @abstractmethod
-    def _list(self) -> dict[str, Entry | None]: ...
+    def _list(self) -> dict[str, RemoteStat | None]: ...
 
     @abstractmethod
     def _fetch(self, offset: int, out: memoryview) -> None: ...
@@ -43,11 +43,11 @@ class RemotePlace(Place):
     def at(self: R, path: str) -> R:
         """Another path on the same host or store."""
         other = copy.copy(self)
-        RemotePlace.__init__(other, path)
+        RemotePath.__init__(other, path)
         return other
 
     @property
-    def entry(self) -> Entry | None:
+    def entry(self) -> RemoteStat | None:
         if not self._entry:
             self._entry = [self._stat()]
         return self._entry[0]
@@ -69,8 +69,8 @@ class RemotePlace(Place):
     def is_file(self) -> bool:
         return self.entry is not None and not self.entry.is_dir
 
-    def iterdir(self) -> list[Place]:
-        children: list[Place] = []
+    def iterdir(self) -> list[StoragePath]:
+        children: list[StoragePath] = []
         for name, entry in sorted(self._list().items()):
             if name not in ("", ".", "..") and "/" not in name:
                 child = self / name

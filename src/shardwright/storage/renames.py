@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardwright.errors import OutputError
 from shardwright.storage import disk
-from shardwright.storage.places import LocalPlace, Place
+from shardwright.storage.paths import LocalPath, StoragePath
 from shardwright.storage.scratch import discard, files_in, resumable_folder, scratch_name
 from shardwright.storage.sinks import FileSink, Sink, writing
 from shardwright.storage.space import require_space
@@ -39,8 +39,8 @@ class LocalStaging(Staging):
         self._given.append(self.path / relative)
         return FileSink(self.path / relative, self._shown / relative)
 
-    def reopen(self) -> Place:
-        return LocalPlace(self.path)
+    def reopen(self) -> StoragePath:
+        return LocalPath(self.path)
 
     def seal(self) -> None:
         """Make the staged names durable, once it is clear that nobody has tidied any away."""

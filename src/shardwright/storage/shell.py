@@ -20,11 +20,11 @@ import time
 import weakref
 
 from shardwright.errors import UsageError
-from shardwright.storage.places import UnreachableError
+from shardwright.storage.paths import UnreachableError
 
 HOST = r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|\[[0-9a-fA-F:.]+\])"
 SILENCE = 120.0  # seconds without a byte, after which a host counts as gone
-_MOST_SHELLS = 2  # on one host: each costs a login, and one keeps the link busy while the other waits
+_MAX_SHELLS = 2  # on one host: each costs a login, and one keeps the link busy while the other waits
 _LOGINS = threading.Semaphore(8)  # at once: all may pass one jump host, whose sshd drops some beyond 10 by default
 #: Seconds before each further try, after a server has hung up on a login.
 PAUSES = (1.0, 4.0)
@@ -34,7 +34,7 @@ _OPTIONS = (
     # An open master connection is still used. As a master, ours would take other sessions with it when it ends.
     *("ControlMaster=no", "ClearAllForwardings=yes", "ForwardX11=no"),
 )
-_MOST_REPLY = 256 << 20
+_MAX_REPLY = 256 << 20
 
 
 class LinkError(UnreachableError):
@@ -79,7 +79,7 @@ class Shell:
         reply, buffer = bytearray(), memoryview(bytearray(64 << 10))
         while not reply.endswith(self._mark.encode()):
             reply += buffer[: self._receive(buffer)]
-            if len(reply) > _MOST_REPLY:
+            if len(reply) > _MAX_REPLY:
                 raise self._lost("it does not stop sending")
         return bytes(reply[: -len(self._mark)])
 
@@ -111,7 +111,7 @@ class Shell:
                 stream.close()
 
 
-class Host:
+class SshHost:
     """Lends shells to threads, connecting only when all are busy."""
 
     def __init__(self, name: str, ssh: str) -> None:
@@ -119,7 +119,7 @@ class Host:
             raise UsageError(f"{name!r} is not a host name", advice="Write it as host or user@host.")
         self.name, self._ssh = name, ssh
         self._idle: list[Shell] = []
-        self._room = threading.Semaphore(_MOST_SHELLS)
+        self._room = threading.Semaphore(_MAX_SHELLS)
         weakref.finalize(self, _close_all, self._idle)
 
     def ask(self, script: str, out: memoryview | None = None) -> bytes:
@@ -165,13 +165,13 @@ class Host:
         return [*ssh, *_overrides([*ssh, "-G", *target]), *target, "sh"]
 
 
-_HOSTS: weakref.WeakValueDictionary[tuple[str, str], Host] = weakref.WeakValueDictionary()
+_HOSTS: weakref.WeakValueDictionary[tuple[str, str], SshHost] = weakref.WeakValueDictionary()
 
 
-def host_named(name: str) -> Host:
+def host_named(name: str) -> SshHost:
     """All paths on a host share its connections, which end when the last of them is dropped."""
     ssh = os.environ.get("SHARDWRIGHT_SSH", "").strip() or "ssh"
-    return _HOSTS.setdefault((name, ssh), Host(name, ssh))
+    return _HOSTS.setdefault((name, ssh), SshHost(name, ssh))
 
 
 def _close_all(shells: list[Shell]) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from shardwright.errors import OutputError
-from shardwright.storage import direct, disk
+from shardwright.storage import disk
 
 
 class Sink:
@@ -61,7 +63,7 @@ class FileSink(Sink):
         with writing(self._shown):
             self._descriptor = disk.create(self._path)
             disk.reserve(self._descriptor, size)
-            self._direct = direct.open_direct(self._path, size)
+            self._direct = open_direct(self._path, size)
 
     def write(self, offset: int, data: memoryview) -> None:
         with writing(self._shown):
@@ -70,7 +72,7 @@ class FileSink(Sink):
                 disk.start_writeback(self._descriptor, offset, len(data))
 
     def _write_directly(self, offset: int, data: memoryview) -> bool:
-        if self._direct is None or (offset | len(data)) % direct.ALIGNMENT:
+        if self._direct is None or (offset | len(data)) % ALIGNMENT:
             return False
         try:
             disk.write(self._direct, offset, data)
@@ -110,3 +112,25 @@ def writing(output: object) -> Iterator[None]:
             advice="Free some space, or write to another disk." if full else "Choose a place that you can write to.",
             code="disk-full" if full else None,
         ) from error
+
+
+#: Offsets and sizes are multiples of the largest page, so that no page is written both ways.
+ALIGNMENT = 64 << 10
+#: A smaller file gains less than waiting for each write costs.
+MIN_SIZE = 16 << 20
+
+# On a network filesystem each such write would wait for a round trip, and on tmpfs there is nothing to pass by.
+_EXT4, _XFS = 0xEF53, 0x58465342
+
+
+def open_direct(path: Path, size: int) -> int | None:
+    """A second descriptor for a file that will have `size` bytes, or None where it would not help."""
+    if sys.platform != "linux" or size < MIN_SIZE:
+        return None
+    status = (ctypes.c_long * 64)()  # room for a `struct statfs`, which starts with the type
+    if ctypes.CDLL(None).statfs(os.fsencode(path), status) or status[0] not in (_EXT4, _XFS):
+        return None
+    try:
+        return os.open(path, os.O_WRONLY | os.O_DIRECT)
+    except OSError:
+        return None

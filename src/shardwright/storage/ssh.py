@@ -8,8 +8,8 @@ import re
 import shlex
 
 from shardwright.errors import ShardwrightError
-from shardwright.storage.remote import Entry, RemotePlace
-from shardwright.storage.shell import Host, LinkError
+from shardwright.storage.remote import RemotePath, RemoteStat
+from shardwright.storage.shell import LinkError, SshHost
 
 _DESCRIBE = r"-printf '%y %s %T@ %f\0'"
 _RECORD = re.compile(r"(\w) (\d+) (\S+) (.*)", re.DOTALL)
@@ -17,10 +17,10 @@ _RECORD = re.compile(r"(\w) (\d+) (\S+) (.*)", re.DOTALL)
 _HARMLESS = re.compile(r"(No such file or directory|Not a directory|symbolic links)$|loop detected")
 
 
-class SshPlace(RemotePlace):
+class SshPath(RemotePath):
     """A relative path starts at the remote home folder."""
 
-    def __init__(self, host: Host, path: str) -> None:
+    def __init__(self, host: SshHost, path: str) -> None:
         path = posixpath.normpath("." if path == "~" else path.removeprefix("~/"))
         super().__init__("" if path == "." else path)
         self.host = host
@@ -33,13 +33,13 @@ class SshPlace(RemotePlace):
         """Starts with / or ./, so that no program takes it for an option."""
         return shlex.quote(posixpath.join(".", self.path).replace("\0", "?"))
 
-    def _stat(self) -> Entry | None:
+    def _stat(self) -> RemoteStat | None:
         return next(iter(self._find("-maxdepth 0").values()), None)
 
-    def _list(self) -> dict[str, Entry | None]:
+    def _list(self) -> dict[str, RemoteStat | None]:
         return self._find("-mindepth 1 -maxdepth 1")
 
-    def _find(self, depth: str) -> dict[str, Entry | None]:
+    def _find(self, depth: str) -> dict[str, RemoteStat | None]:
         find = f"find -L {self._quoted} {depth} {_DESCRIBE}"
         reply = self.host.ask(f'{{ why=$({find} 2>&1 >&3); }} 3>&1; printf %s "$why"')
         *records, complaints = os.fsdecode(reply).split("\0")
@@ -47,12 +47,12 @@ class SshPlace(RemotePlace):
             # Among entries that were listed, it is a link into somebody else's folder.
             if not _HARMLESS.search(complaint) and not (records and complaint.endswith("Permission denied")):
                 raise self._unreadable(complaint)
-        entries: dict[str, Entry | None] = {}
+        entries: dict[str, RemoteStat | None] = {}
         for record in records:
             if not (fields := _RECORD.fullmatch(record)):
                 raise self._interrupted()
             kind, size, time, name = fields.groups()
-            entries[name] = Entry(kind == "d", int(size), time) if kind in "df" else None
+            entries[name] = RemoteStat(kind == "d", int(size), time) if kind in "df" else None
         return entries
 
     def _fetch(self, offset: int, out: memoryview) -> None:

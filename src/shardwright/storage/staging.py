@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from pathlib import PurePosixPath
 
 from shardwright.errors import OutputError
-from shardwright.storage.places import Place
+from shardwright.storage.paths import StoragePath
 from shardwright.storage.sinks import Sink
 
 _MARKERS = re.compile(
@@ -31,7 +31,7 @@ class Staging(ABC):
         """The staged file itself, or the file at the relative path `name` in the staged folder."""
 
     @abstractmethod
-    def reopen(self) -> Place:
+    def reopen(self) -> StoragePath:
         """What has been written, to check it before it is published."""
 
     def discard(self) -> None:  # noqa: B027 (most stagings are removed whole by whoever made them)

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwright.errors import OutputError
-from shardwright.storage.objects import ObjectPlace
+from shardwright.storage.objects import ObjectPath
 from shardwright.storage.sinks import Sink
 from shardwright.storage.staging import Staging, already_exists, is_marker, wrong_kind
 
-_LEAST_PART, _MOST_PARTS = 8 << 20, 9_000  # S3 takes parts from 5 MiB, and 10,000 of them
+_MIN_PART, _MAX_PARTS = 8 << 20, 9_000  # S3 takes parts from 5 MiB, and 10,000 of them
 
 
 def part_size(size: int) -> int:
-    return max(_LEAST_PART, -(-size // _MOST_PARTS))
+    return max(_MIN_PART, -(-size // _MAX_PARTS))
 
 
 class _Upload(Sink):
@@ -23,27 +23,27 @@ class _Upload(Sink):
 
     ordered = True
 
-    def __init__(self, place: ObjectPlace, eager: bool) -> None:
-        self.place, self._eager = place, eager
+    def __init__(self, path: ObjectPath, eager: bool) -> None:
+        self.path, self._eager = path, eager
         self.committed = False
         self._file: Any = None
 
     def open(self, size: int) -> None:
-        fs, path = self.place.fs, self.place.path
-        self._file = self.place.call(lambda: fs.open(path, "wb", block_size=part_size(size), autocommit=False))
+        fs, path = self.path.fs, self.path.path
+        self._file = self.path.call(lambda: fs.open(path, "wb", block_size=part_size(size), autocommit=False))
 
     def write(self, offset: int, data: memoryview) -> None:
-        self.place.call(lambda: self._file.write(data), retry=False)  # the driver retries each part
+        self.path.call(lambda: self._file.write(data), retry=False)  # the driver retries each part
 
     def close(self) -> None:
-        self.place.call(self._file.close, retry=False)
+        self.path.call(self._file.close, retry=False)
         if self._eager:
             self.commit()
 
     def commit(self) -> None:
         if self._file is not None:
             self.committed = True  # even a request that fails may have arrived
-            self.place.call(self._file.commit, retry=False)
+            self.path.call(self._file.commit, retry=False)
             self._file = None
 
     def abort(self) -> None:
@@ -55,7 +55,7 @@ class _Upload(Sink):
 
 
 class ObjectStaging(Staging):
-    def __init__(self, output: ObjectPlace, old: list[str]) -> None:
+    def __init__(self, output: ObjectPath, old: list[str]) -> None:
         self._output, self._old = output, old
         self._uploads: list[_Upload] = []
         # One object is replaced in one step. Whichever of the two is there after a failure, it is whole.
@@ -66,33 +66,33 @@ class ObjectStaging(Staging):
         return "replacing" if self._old else "new"
 
     def sink(self, name: str | None = None) -> Sink:
-        place = self._output if name is None else self._output / self._inside(name, self._output)
+        path = self._output if name is None else self._output / self._inside(name, self._output)
         # What is being replaced stays whole until all of the new data has been sent.
-        upload = _Upload(place, eager=name is not None and not self._old and not is_marker(name))
+        upload = _Upload(path, eager=name is not None and not self._old and not is_marker(name))
         self._uploads.append(upload)
         return upload
 
-    def reopen(self) -> ObjectPlace:
+    def reopen(self) -> ObjectPath:
         """Commits the data. The markers are still held back, so they cannot be read."""
         self._remove([path for path in self._old if is_marker(path) and path != self._output.path])
         for upload in self._uploads:
-            if not is_marker(upload.place.name):
+            if not is_marker(upload.path.name):
                 upload.commit()
-        new = {upload.place.path for upload in self._uploads}
+        new = {upload.path.path for upload in self._uploads}
         self._remove([path for path in self._old if path not in new])
         self._old = []
         return self._output.at(self._output.path)
 
     def publish(self) -> None:
         self.reopen()
-        for upload in sorted(self._uploads, key=lambda upload: upload.place.name == "latest"):
+        for upload in sorted(self._uploads, key=lambda upload: upload.path.name == "latest"):
             upload.commit()
 
     def discard(self) -> None:
         for upload in self._uploads:
             upload.abort()
         with contextlib.suppress(Exception):
-            paths = [upload.place.path for upload in reversed(self._uploads) if upload.committed]
+            paths = [upload.path.path for upload in reversed(self._uploads) if upload.committed]
             self._remove([path for path in paths if path != self._replaced_file])
 
     def _remove(self, paths: list[str]) -> None:
@@ -100,7 +100,7 @@ class ObjectStaging(Staging):
             self._output.call(lambda path=path: self._output.fs.rm_file(path), absent=lambda: None)  # type: ignore[misc]
 
 
-def check_upload(output: ObjectPlace, *, folder: bool, force: bool) -> list[str]:
+def check_upload(output: ObjectPath, *, folder: bool, force: bool) -> list[str]:
     """Refuse an output that cannot work. Returns the paths of the objects that it would replace."""
     if "/" not in output.path.strip("/"):
         raise OutputError("is a whole bucket", file=output, advice="Name a folder or a file inside it.")
@@ -114,7 +114,7 @@ def check_upload(output: ObjectPlace, *, folder: bool, force: bool) -> list[str]
 
 
 @contextlib.contextmanager
-def uploading(output: ObjectPlace, old: list[str]) -> Iterator[Staging]:
+def uploading(output: ObjectPath, old: list[str]) -> Iterator[Staging]:
     staging = ObjectStaging(output, old)
     try:
         yield staging
@@ -124,7 +124,7 @@ def uploading(output: ObjectPlace, old: list[str]) -> Iterator[Staging]:
         raise
 
 
-def join_upload(output: ObjectPlace, ticket: str) -> Staging:
+def join_upload(output: ObjectPath, ticket: str) -> Staging:
     if ticket != "new":
         cause = "exists, and several processes cannot replace objects safely"
         raise OutputError(cause, file=output, advice="Delete it first, or choose another name.", code="output-exists")

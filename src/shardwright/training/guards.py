@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shardwright.distributed import pending
+from shardwright.distributed.job import log
 from shardwright.storage.commit import SCRATCH_MARK
-from shardwright.training import pending
-from shardwright.training.job import log
 
 #: Audit events, and which of their arguments is the folder.
 _EVENTS = {"shutil.rmtree": 0, "os.rename": 0, "shutil.move": 0, "shutil.copytree": 0, "shutil.make_archive": 2}

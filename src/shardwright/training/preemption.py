@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data._utils import signal_handling
 
+from shardwright.distributed import job
+from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.wrapping import require, wrap
 from shardwright.errors import UsageError
-from shardwright.training import job
-from shardwright.training.attachment import Attachment
-from shardwright.training.wrapping import require, wrap
 
 _received = 0
 

@@ -13,23 +13,22 @@ from typing import NamedTuple
 
 from shardwright.storage.sinks import MemorySink, Sink
 from shardwright.tensors import Source
-from shardwright.transfer.blocks import Blocks
-from shardwright.transfer.ledger import Ledger
-from shardwright.transfer.reader import Reader, huge_buffer, new_buffer
+from shardwright.transfer.reader import Blocks, Reader, huge_buffer, new_buffer
 from shardwright.transfer.sources import Slice, Stored
+from shardwright.transfer.verifier import ChecksumVerifier
 
 #: Bytes that a thread holds at a time. Windows start at multiples of this, so none splits an element.
 WINDOW = 2 << 20
 
 # More threads than cores keep a slow disk busy; more than six break the memory bound in a cast from 1,024 ranks.
-_LEAST_THREADS, _MOST_THREADS = 4, 6
+_MIN_THREADS, _MAX_THREADS = 4, 6
 _BUSY = 0.5  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
 
 #: Called with the bytes done and the bytes in all, on the thread that started the work.
 Progress = Callable[[int, int], None]
 
 
-class Move(NamedTuple):
+class CopyItem(NamedTuple):
     """One step of a plan: all of a source, into a sink."""
 
     source: Source
@@ -37,71 +36,73 @@ class Move(NamedTuple):
 
 
 def run(
-    plan: Iterable[Move],
+    plan: Iterable[CopyItem],
     *,
-    ledger: Ledger | None = None,
+    verifier: ChecksumVerifier | None = None,
     partial: bool = False,
     progress: Progress | None = None,
     total: int | None = None,
     threads: int | None = None,
     window: int | None = None,
     lanes: int = 1,
-    settle: bool = True,
-) -> Ledger:
+    finish_checks: bool = True,
+) -> ChecksumVerifier:
     """Carry out a plan, then read what is left of each record that it used, so that its checksum is checked.
 
     Args:
         plan: Taken one move at a time if `total` gives its size, so it can be a generator of any length.
-        ledger: To share checks between calls.
+        verifier: To share checks between calls.
         partial: The plan is a slice or a filter: leave unchecked the records that it mostly skips.
         window: A larger multiple of WINDOW, where each read has a high cost.
         lanes: How many moves take turns, window by window, where their sources are on different hosts.
-        settle: False leaves partly read records to the caller, for when other processes read the rest.
+        finish_checks: False leaves partly read records to the caller, for when other processes read the rest.
     """
-    ledger = ledger or Ledger()
+    verifier = verifier or ChecksumVerifier()
     if total is None:
         plan = list(plan)
         total = sum(move.source.size for move in plan)
-    _Transfer(plan, ledger, total, window or WINDOW, lanes).run(progress, threads)
-    if not settle:
-        return ledger
-    rest = [Move(Slice(Stored(record), a, b - a), Sink()) for record, a, b in ledger.remainders(partial)]
+    _Transfer(plan, verifier, total, window or WINDOW, lanes).run(progress, threads)
+    if not finish_checks:
+        return verifier
+    rest = [CopyItem(Slice(Stored(record), a, b - a), Sink()) for record, a, b in verifier.remainders(partial)]
     if rest:
-        _Transfer(rest, ledger, sum(move.source.size for move in rest), WINDOW, 1).run(None, threads)
-    return ledger
+        _Transfer(rest, verifier, sum(move.source.size for move in rest), WINDOW, 1).run(None, threads)
+    return verifier
 
 
-def read(source: Source, *, ledger: Ledger | None = None, partial: bool = True) -> bytearray:
+def read(source: Source, *, verifier: ChecksumVerifier | None = None, partial: bool = True) -> bytearray:
     """All of a source, in memory."""
     data = bytearray(source.size)
-    run([Move(source, MemorySink(memoryview(data)))], ledger=ledger, partial=partial)
+    run([CopyItem(source, MemorySink(memoryview(data)))], verifier=verifier, partial=partial)
     return data
 
 
 def wide_window() -> int:
     """For work that the processor limits: with few threads, each can hold more, and so asks for the GIL less often."""
-    return 2 * WINDOW if _cores() <= _LEAST_THREADS else WINDOW
+    return 2 * WINDOW if _cores() <= _MIN_THREADS else WINDOW
 
 
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_THREADS)
+    return min(cores, _MAX_THREADS)
 
 
 @dataclass(eq=False)
 class _Open:
     """A move whose sink is open."""
 
-    move: Move
+    move: CopyItem
     windows_left: int
     written: int = 0
 
 
 class _Transfer:
-    def __init__(self, plan: Iterable[Move], ledger: Ledger, total: int, window: int, lanes: int) -> None:
+    def __init__(
+        self, plan: Iterable[CopyItem], verifier: ChecksumVerifier, total: int, window: int, lanes: int
+    ) -> None:
         self._window = window
         self._windows = self._cut(iter(plan), lanes)
-        self._ledger, self._total, self._done = ledger, total, 0
+        self._verifier, self._total, self._done = verifier, total, 0
         self._blocks = Blocks()
         self._open: set[_Open] = set()
         self._taking, self._counting = threading.Lock(), threading.Lock()
@@ -111,9 +112,9 @@ class _Transfer:
     def run(self, progress: Progress | None, threads: int | None) -> None:
         try:
             if self._total <= self._window:
-                self._work(Reader(self._ledger), new_buffer)
+                self._work(Reader(self._verifier), new_buffer)
             else:
-                self._run_threads(progress, threads or _cores(), threads or _LEAST_THREADS)
+                self._run_threads(progress, threads or _cores(), threads or _MIN_THREADS)
         finally:
             for unfinished in self._open:
                 unfinished.move.sink.abort()
@@ -154,14 +155,14 @@ class _Transfer:
 
     def _thread(self, finished: threading.Event) -> None:
         try:
-            self._work(Reader(self._ledger, self._stop, self._blocks), huge_buffer)
+            self._work(Reader(self._verifier, self._stop, self._blocks), huge_buffer)
         except BaseException as error:
             self._errors.append(error)
             self._stop.set()
         finally:
             finished.set()
 
-    def _cut(self, plan: Iterator[Move], lanes: int) -> Iterator[tuple[_Open, int]]:
+    def _cut(self, plan: Iterator[CopyItem], lanes: int) -> Iterator[tuple[_Open, int]]:
         turns: deque[tuple[_Open, range]] = deque()
         while True:
             for move in islice(plan, lanes - len(turns)):

@@ -7,12 +7,11 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardwright.storage.commit import join, staged
-from shardwright.storage.places import Place
+from shardwright.storage.paths import StoragePath
 from shardwright.storage.staging import Staging, is_marker
 from shardwright.tensors import Source
-from shardwright.transfer.executor import Move, Progress, run
-from shardwright.transfer.shared_checks import settle
-from shardwright.transfer.team import TEAM
+from shardwright.transfer.communicator import COMMUNICATOR, reduce_checksums
+from shardwright.transfer.executor import CopyItem, Progress, run
 
 if TYPE_CHECKING:
     from shardwright.storage.addresses import Target
@@ -43,7 +42,7 @@ def write_outputs(
     partial: bool = False,
     progress: Progress | None = None,
     last: Callable[[], Mapping[str, Source]] | None = None,
-    check: Callable[[Place], None] | None = None,
+    check: Callable[[StoragePath], None] | None = None,
 ) -> Written:
     """Nothing appears until all is written and checked, and then the first output appears last.
 
@@ -52,42 +51,44 @@ def write_outputs(
         last: Gives more files for the first output, once all others are written. Every process calls it.
         check: Is shown the first output, before that is published.
     """
-    team = TEAM.get()
+    comm = COMMUNICATOR.get()
     files: list[tuple[Target, str | None, int]] = []
     for output, content in outputs.items():
         sizes = content.sizes.items() if isinstance(content, Folder) else [(None, content.size)]
         files += [(output, name, size) for name, size in sizes]
     stagings: dict[Target, Staging] = {}
     with ExitStack() as stack:
-        with team.together():
-            for output, content in outputs.items() if team.rank == 0 else ():
+        with comm.together():
+            for output, content in outputs.items() if comm.rank == 0 else ():
                 whole = staged(output, folder=isinstance(content, Folder), size=sum(f[2] for f in files), force=force)
                 stagings[output] = stack.enter_context(whole)
-        tickets = team.share([staging.ticket for staging in stagings.values()])[0]
+        tickets = comm.share([staging.ticket for staging in stagings.values()])[0]
         # Only whoever started an upload can finish it, and rank 0 publishes.
-        held = [name is None or (isinstance(output, Place) and is_marker(name)) for output, name, _ in files]
-        ranks = team.deal([size for _, _, size in files])
-        mine = [file for file, rank, keep in zip(files, ranks, held, strict=True) if team.rank == (0 if keep else rank)]
+        held = [name is None or (isinstance(output, StoragePath) and is_marker(name)) for output, name, _ in files]
+        ranks = comm.deal([size for _, _, size in files])
+        mine = [file for file, rank, keep in zip(files, ranks, held, strict=True) if comm.rank == (0 if keep else rank)]
 
-        def move(output: Target, name: str | None) -> Move:
+        def move(output: Target, name: str | None) -> CopyItem:
             content = outputs[output]
-            return Move(
+            return CopyItem(
                 content.make(str(name)) if isinstance(content, Folder) else content, stagings[output].sink(name)
             )
 
-        with team.together():
-            if team.rank:
+        with comm.together():
+            if comm.rank:
                 stagings = {output: join(output, ticket) for output, ticket in zip(outputs, tickets, strict=True)}
                 stack.push(lambda failure, *_: _discard(stagings.values()) if failure else None)
             plan = (move(output, name) for output, name, _ in mine)
-            ledger = run(plan, total=sum(f[2] for f in mine), partial=partial, progress=progress, settle=team.size == 1)
-        with team.together():
-            unchecked = ledger.unproven_files() if team.size == 1 else settle(ledger, team, partial)
+            verifier = run(
+                plan, total=sum(f[2] for f in mine), partial=partial, progress=progress, finish_checks=comm.size == 1
+            )
+        with comm.together():
+            unchecked = verifier.unchecked_files() if comm.size == 1 else reduce_checksums(verifier, comm, partial)
         more = last() if last else {}
-        with team.together():
-            if more and team.rank == 0:
-                run(Move(source, next(iter(stagings.values())).sink(name)) for name, source in more.items())
-            if check and team.rank == 0:
+        with comm.together():
+            if more and comm.rank == 0:
+                run(CopyItem(source, next(iter(stagings.values())).sink(name)) for name, source in more.items())
+            if check and comm.rank == 0:
                 check(next(iter(stagings.values())).reopen())
             stack.close()
     return Written({str(output / name if name else output): size for output, name, size in files}, unchecked)

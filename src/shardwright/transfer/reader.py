@@ -7,18 +7,18 @@ import ctypes
 import mmap
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from operator import itemgetter
 
-from shardwright.storage.places import Place
+from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Source
-from shardwright.transfer.blocks import BLOCK, Blocks
-from shardwright.transfer.ledger import Ledger, Record
+from shardwright.transfer.verifier import ChecksumVerifier, Record
 
 _SMALL = 128 << 10  # a longer read goes straight into its target
 _GAP = 4 << 10  # reading through a gap this short beats another call
 _JOINED = 1 << 20
-_MOST_PENDING = 16_384  # bounds memory when a window has a million tiny pieces
+_MAX_PENDING = 16_384  # bounds memory when a window has a million tiny pieces
 _CROWDED = 256  # reads in one window, from where the tiny ones go through shared blocks
 _ARENA = 16 << 20
 _HUGE_PAGE = 2 << 20
@@ -48,10 +48,12 @@ def huge_buffer(size: int) -> memoryview:
 class Reader:
     """What a Source talks to while it fills a window."""
 
-    def __init__(self, ledger: Ledger, stop: threading.Event | None = None, blocks: Blocks | None = None) -> None:
-        self._ledger, self._stop, self._blocks = ledger, stop, blocks
+    def __init__(
+        self, verifier: ChecksumVerifier, stop: threading.Event | None = None, blocks: Blocks | None = None
+    ) -> None:
+        self._verifier, self._stop, self._blocks = verifier, stop, blocks
         self._crowded = False
-        self._reads: dict[Place, list[_Read]] = {}
+        self._reads: dict[StoragePath, list[_Read]] = {}
         self._pending = 0
         self._steps: list[Callable[[], None]] = []
         self._joined, self._arena, self._used = new_buffer(_JOINED), huge_buffer(_ARENA), 0
@@ -70,7 +72,7 @@ class Reader:
         if out:
             self._reads.setdefault(record.file, []).append((record.start + offset, record, out))
             self._pending += 1
-            if self._pending >= _MOST_PENDING:
+            if self._pending >= _MAX_PENDING:
                 self.flush()
 
     def then(self, step: Callable[[], None]) -> None:
@@ -100,7 +102,7 @@ class Reader:
         for step in steps:
             step()
 
-    def _read_file(self, file: Place, wanted: list[_Read]) -> None:
+    def _read_file(self, file: StoragePath, wanted: list[_Read]) -> None:
         run: list[_Read] = []
         end = 0
         for read in wanted:
@@ -108,7 +110,7 @@ class Reader:
             stop = position + len(out)
             if len(out) > _SMALL:
                 file.read_into(position, out)
-                self._ledger.add(record, position - record.start, out)
+                self._verifier.add(record, position - record.start, out)
                 continue
             if run and (position > end + _GAP or stop > run[0][0] + _JOINED):
                 self._read_run(file, run, end)
@@ -118,12 +120,12 @@ class Reader:
         if run:
             self._read_run(file, run, end)
 
-    def _read_run(self, file: Place, run: list[_Read], end: int) -> None:
+    def _read_run(self, file: StoragePath, run: list[_Read], end: int) -> None:
         """One read for many small neighbours, and one entry in the ledger for each record among them."""
         base, record, out = run[0]
         if self._crowded and self._blocks and len(run) == 1 and len(out) <= BLOCK // 2:
             self._blocks.read_into(record, base - record.start, out)
-            self._ledger.add(record, base - record.start, out)
+            self._verifier.add(record, base - record.start, out)
             return
         data = self._joined[: end - base]
         file.read_into(base, data)
@@ -136,4 +138,37 @@ class Reader:
             if stop > span[1]:
                 span[1] = stop
         for record, (start, stop) in spans.items():
-            self._ledger.add(record, base + start - record.start, data[start:stop])
+            self._verifier.add(record, base + start - record.start, data[start:stop])
+
+
+BLOCK = 8 << 10
+_MAX_BLOCKS = 4096
+
+
+class Blocks:
+    """Shared by the threads of a transfer."""
+
+    def __init__(self) -> None:
+        self._held: OrderedDict[tuple[StoragePath, int, int], memoryview] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def read_into(self, record: Record, offset: int, out: memoryview) -> None:
+        """Bytes of a record, which the caller has still to enter in the ledger."""
+        while True:
+            within = offset % BLOCK
+            begin = offset - within
+            key = record.file, record.start + begin, min(BLOCK, record.size - begin)
+            data = (self._held.get(key) or self._load(key))[within : within + len(out)]
+            out[: len(data)] = data
+            if len(data) == len(out):
+                return
+            offset, out = begin + BLOCK, out[len(data) :]
+
+    def _load(self, key: tuple[StoragePath, int, int]) -> memoryview:
+        file, position, size = key
+        data = memoryview(file.read(position, size))
+        with self._lock:
+            self._held[key] = data
+            if len(self._held) > _MAX_BLOCKS:
+                self._held.popitem(last=False)
+        return data

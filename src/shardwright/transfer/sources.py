@@ -6,11 +6,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
-from shardwright.checksums import Tally
-from shardwright.storage.places import Place
+from shardwright.checksums import PartialCrc
+from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Source
-from shardwright.transfer.ledger import Record
 from shardwright.transfer.reader import Reader
+from shardwright.transfer.verifier import Record
 
 
 class Stored(Source):
@@ -22,7 +22,7 @@ class Stored(Source):
         self.record, self.size = record, record.size
 
     @classmethod
-    def whole(cls, file: Place) -> Stored:
+    def whole(cls, file: StoragePath) -> Stored:
         """A file for which we hold no checksum."""
         return cls(Record(file, 0, file.size(), None, ""))
 
@@ -112,16 +112,16 @@ class Striped(Source):
 
 
 class Summed(Source):
-    """Another source, whose CRC-32 builds up in `tally` as it goes by."""
+    """Another source, whose CRC-32 builds up in `running` as it goes by."""
 
-    __slots__ = ("source", "tally")
+    __slots__ = ("running", "source")
 
     def __init__(self, source: Source) -> None:
-        self.source, self.size, self.tally = source, source.size, Tally(source.size)
+        self.source, self.size, self.running = source, source.size, PartialCrc(source.size)
 
     def fill(self, start: int, out: memoryview, reader: Reader) -> None:
         self.source.fill(start, out, reader)
-        reader.then(lambda: self.tally.add(start, out))
+        reader.then(lambda: self.running.add(start, out))
 
 
 class Trailer(Source):
@@ -130,15 +130,15 @@ class Trailer(Source):
     The executor hands out windows in order, so whatever is awaited here is already in another thread's hands.
     """
 
-    __slots__ = ("make", "tally")
+    __slots__ = ("make", "running")
 
-    def __init__(self, tally: Tally, make: Callable[[int], bytes]) -> None:
-        self.tally, self.make, self.size = tally, make, len(make(0))
+    def __init__(self, running: PartialCrc, make: Callable[[int], bytes]) -> None:
+        self.running, self.make, self.size = running, make, len(make(0))
 
     def fill(self, start: int, out: memoryview, reader: Reader) -> None:
         def finish() -> None:
-            while not self.tally.complete:
+            while not self.running.complete:
                 reader.wait_for_others()
-            out[:] = self.make(self.tally.crc)[start : start + len(out)]
+            out[:] = self.make(self.running.crc)[start : start + len(out)]
 
         reader.then(finish)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
     from shardwright.transfer.reader import Reader
 
-_MOST_SPAN = 2 << 20  # bytes of the source held at a time
-_MOST_WASTE = 32 << 10  # bytes worth reading for nothing, to save a read
+_MAX_SPAN = 2 << 20  # bytes of the source held at a time
+_MAX_WASTE = 32 << 10  # bytes worth reading for nothing, to save a read
 
 
 def view(source: Source, dtype: DType, offset: int, shape: Shape, strides: Shape) -> Tensor:
@@ -42,7 +42,7 @@ class Strided(Source):
 
         target = np.frombuffer(out, f"<u{self.itemsize}" if self.itemsize <= 8 else f"V{self.itemsize}")
         first = start // self.itemsize
-        span = reader.scratch(min(self.source.size, _MOST_SPAN))
+        span = reader.scratch(min(self.source.size, _MAX_SPAN))
         for offset, shape in _boxes(first, first + len(target), self.shape, self.strides):
             count = math.prod(shape)
             self._gather(offset, target[:count].reshape(shape), self.strides[-len(shape) :], span, reader)
@@ -54,7 +54,7 @@ class Strided(Source):
 
         size = _extent(box.shape, strides) * self.itemsize
         axis = max(range(box.ndim), key=lambda i: (box.shape[i] - 1) * strides[i])
-        if size > len(span) or size - box.nbytes > _MOST_WASTE * box.shape[axis]:
+        if size > len(span) or size - box.nbytes > _MAX_WASTE * box.shape[axis]:
             half = box.shape[axis] // 2
             low, high = np.split(box, [half], axis)
             self._gather(offset, low, strides, span, reader)

@@ -12,9 +12,8 @@ from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.cli.reports import table
-from shardwright.operations.comparing import Difference
-from shardwright.operations.diff import DiffResult, diff
-from shardwright.text import counted
+from shardwright.commands.diff import Difference, DiffResult, diff
+from shardwright.text import pluralize
 
 
 @click.command("diff")
@@ -50,10 +49,12 @@ def _lines(result: DiffResult) -> Iterator[str]:
         yield from table([("Tensor", "Max abs", "Max rel", "Differing"), *map(_row, result.different)])
     largest = f"; largest difference {result.max_abs:.3g}, relative {result.max_rel:.3g}" if result.max_abs else ""
     if result.same:
-        yield f"{'Within the tolerances' if largest else 'Identical'}: {counted(result.compared, 'tensor')}{largest}"
+        yield f"{'Within the tolerances' if largest else 'Identical'}: {pluralize(result.compared, 'tensor')}{largest}"
     else:
         alone = len(result.only_in_a) + len(result.only_in_b)
-        yield f"Different: {len(result.different)} of {counted(result.compared, 'tensor')}, {alone} unmatched{largest}"
+        yield (
+            f"Different: {len(result.different)} of {pluralize(result.compared, 'tensor')}, {alone} unmatched{largest}"
+        )
 
 
 def _row(each: Difference) -> tuple[object, ...]:

@@ -11,9 +11,9 @@ import click
 
 from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
+from shardwright.commands.doctor import DoctorResult, doctor
 from shardwright.errors import UsageError
-from shardwright.preflight.doctor import DoctorResult, doctor
-from shardwright.text import counted
+from shardwright.text import pluralize
 
 
 @click.command("doctor", context_settings={"allow_interspersed_args": False})
@@ -72,6 +72,6 @@ def _lines(result: DoctorResult) -> Iterator[str]:
     counts = Counter(finding.severity for finding in result.findings)
     yield ""
     if result.launches or result.files or result.findings:
-        yield f"{counted(counts['error'], 'error')}, {counted(counts['warning'], 'warning')}"
+        yield f"{pluralize(counts['error'], 'error')}, {pluralize(counts['warning'], 'warning')}"
     else:
         yield "To check a job, give --script, --config, --hostfile, or its command after --."

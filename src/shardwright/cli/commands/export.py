@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, in_a_team, with_output
+from shardwright.cli.output import Output, distributed, with_output
 from shardwright.cli.progress import showing_progress
-from shardwright.operations.export import export
-from shardwright.text import counted, format_size
+from shardwright.commands.export import export
+from shardwright.text import format_size, pluralize
 
 
 @click.command("export")
@@ -43,7 +43,7 @@ from shardwright.text import counted, format_size
 )
 @options.force
 @with_output
-@in_a_team
+@distributed
 def command(output: Output, **arguments: Any) -> None:
     """Write a checkpoint's weights as files that ordinary tools load.
 
@@ -53,8 +53,8 @@ def command(output: Output, **arguments: Any) -> None:
     start = time.monotonic()
     with showing_progress("Exporting") as progress:
         result = export(**arguments, progress=progress)
-    job = f"ZeRO stage {result.stage}, {counted(result.world_size, 'rank')}, step {result.step}"
-    weights = f"{counted(result.tensors, 'tensor')}, {counted(result.parameters, 'parameter')} in {result.dtype}"
+    job = f"ZeRO stage {result.stage}, {pluralize(result.world_size, 'rank')}, step {result.step}"
+    weights = f"{pluralize(result.tensors, 'tensor')}, {pluralize(result.parameters, 'parameter')} in {result.dtype}"
     weights = {"adapter": "a PEFT adapter, ", "merged": "LoRA merged in, "}.get(result.kind, "") + weights
     lines = [
         f"Read  {result.source} ({result.chosen}): {job}",

@@ -10,8 +10,8 @@ import click
 from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
 from shardwright.cli.progress import showing_progress
-from shardwright.operations.gather import gather
-from shardwright.text import counted, format_size
+from shardwright.commands.gather import gather
+from shardwright.text import format_size, pluralize
 
 
 @click.command("gather")
@@ -31,12 +31,12 @@ def command(output: Output, **arguments: Any) -> None:
     start = time.monotonic()
     with showing_progress("Gathering") as progress:
         result = gather(**arguments, progress=progress)
-    job = f"{counted(result.world_size, 'rank')}, step {result.step}"
+    job = f"{pluralize(result.world_size, 'rank')}, step {result.step}"
     reused = f", of which {format_size(result.reused_bytes)} had arrived before" if result.reused_bytes else ""
     size = f"{format_size(result.bytes)} in {time.monotonic() - start:.1f} s{reused}"
     lines = [
-        f"Read  {result.tag} from {counted(len(result.sources), 'folder')}: {job}",
-        f"Wrote {result.output}: {counted(result.files, 'file')}, {size}",
+        f"Read  {result.tag} from {pluralize(len(result.sources), 'folder')}: {job}",
+        f"Wrote {result.output}: {pluralize(result.files, 'file')}, {size}",
     ]
     output.result(result, lines)
     for note in result.notes:

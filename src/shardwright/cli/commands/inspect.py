@@ -12,11 +12,10 @@ import click
 from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
 from shardwright.cli.reports import VERDICTS, finding_lines, table
-from shardwright.operations.inspect import InspectResult, inspect
-from shardwright.operations.inspect.facts import DiskUse
-from shardwright.text import counted, format_ranks, format_size
+from shardwright.commands.inspect import DiskUse, InspectResult, inspect
+from shardwright.text import format_ranks, format_size, pluralize
 
-_MOST_DRAWN = 64  # ranks; more are given as ranges
+_MAX_DRAWN = 64  # ranks; more are given as ranges
 
 
 @click.command("inspect")
@@ -59,7 +58,7 @@ def _facts(result: InspectResult) -> Iterator[tuple[str, str]]:
         "Job",
         _joined(stage, result.world_size and f"world size {result.world_size}", result.precision, *result.kinds),
     )
-    samples = result.samples is not None and f"{counted(result.samples, 'sample')} seen"
+    samples = result.samples is not None and f"{pluralize(result.samples, 'sample')} seen"
     batch = result.global_batch and f"global batch {result.global_batch:,}"
     yield "Progress", _joined(result.step is not None and f"step {result.step}", samples, batch)
     rates = _joined(*dict.fromkeys(f"{rate:.6g}" for rate in result.learning_rates if rate is not None))
@@ -95,7 +94,7 @@ def _ranks(ranks: str) -> str:
     by_mark = {mark: [rank for rank, _ in run] for mark, run in groupby(sorted(enumerate(ranks), key=_mark), _mark)}
     legend = "; ".join(f"{words[mark]} {format_ranks(found)}" for mark, found in by_mark.items() if mark != "#")
     count = f"{ranks.count('#')} of {len(ranks)}" + (f" ({legend})" if legend and len(ranks) > 1 else "")
-    if len(ranks) > _MOST_DRAWN:
+    if len(ranks) > _MAX_DRAWN:
         return count
     return f"[{' '.join(ranks[start : start + 8] for start in range(0, len(ranks), 8))}] {count}"
 

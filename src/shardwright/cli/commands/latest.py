@@ -11,7 +11,7 @@ import click
 from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
 from shardwright.cli.progress import showing_progress
-from shardwright.operations.latest import latest
+from shardwright.commands.latest import latest
 
 
 @click.command("latest")

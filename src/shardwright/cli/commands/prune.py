@@ -14,9 +14,9 @@ from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.cli.reports import table
+from shardwright.commands.prune import PruneResult, prune
 from shardwright.errors import ShardwrightError
-from shardwright.operations.prune import PruneResult, prune
-from shardwright.text import counted, format_size, printable, some
+from shardwright.text import abbreviate, format_size, pluralize, printable
 from shardwright.transfer.executor import Progress
 
 
@@ -60,12 +60,14 @@ def _ask(plan: PruneResult) -> None:
 def _lines(result: PruneResult) -> Iterator[str]:
     rows = []
     for each in result.checkpoints:
-        left = f"; leaves {some([os.path.basename(path) for path in each.left])}" if each.left else ""
+        left = f"; leaves {abbreviate([os.path.basename(path) for path in each.left])}" if each.left else ""
         size = format_size(each.bytes) if each.action != "keep" else ""
         rows.append((each.action, os.path.basename(each.path), size, each.reason + left))
     yield from table(rows)
     if changes := result.changes:
         verb = {"delete": ("Would delete", "Deleted"), "thin": ("Would thin", "Thinned")}[changes[0].action]
-        yield f"{verb[result.done]} {counted(len(changes), 'checkpoint')} in {result.run}: {format_size(result.bytes)}"
+        yield (
+            f"{verb[result.done]} {pluralize(len(changes), 'checkpoint')} in {result.run}: {format_size(result.bytes)}"
+        )
     else:
         yield f"Nothing to remove in {result.run}"

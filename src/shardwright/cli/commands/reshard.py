@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, in_a_team, with_output
+from shardwright.cli.output import Output, distributed, with_output
 from shardwright.cli.progress import showing_progress
-from shardwright.operations.reshard import ReshardResult, reshard
-from shardwright.text import counted, format_size
+from shardwright.commands.reshard import ReshardResult, reshard
+from shardwright.text import format_size, pluralize
 
-_MOST_LISTED = 24
+_MAX_LISTED = 24
 
 
 @click.command("reshard")
@@ -39,7 +39,7 @@ _MOST_LISTED = 24
 @click.option("--dry-run", is_flag=True, help="Print the plan and the space that it needs, and write nothing.")
 @options.force
 @with_output
-@in_a_team
+@distributed
 def command(output: Output, **arguments: Any) -> None:
     """Cut a checkpoint for another number of GPUs or another ZeRO stage, with its optimizer state.
 
@@ -55,16 +55,16 @@ def command(output: Output, **arguments: Any) -> None:
 
 
 def _lines(result: ReshardResult, seconds: float) -> Iterator[str]:
-    old = f"ZeRO stage {result.source_stage}, {counted(result.source_world_size, 'rank')}, step {result.step}"
+    old = f"ZeRO stage {result.source_stage}, {pluralize(result.source_world_size, 'rank')}, step {result.step}"
     yield f"Read  {result.source} ({result.chosen}): {old}"
     new = "PyTorch Distributed Checkpoint"
     if result.stage and result.world_size:
-        new = f"ZeRO stage {result.stage}, {counted(result.world_size, 'rank')}, {result.dtype}"
-    size = f"{counted(len(result.files), 'file')}, {format_size(result.bytes)}"
+        new = f"ZeRO stage {result.stage}, {pluralize(result.world_size, 'rank')}, {result.dtype}"
+    size = f"{pluralize(len(result.files), 'file')}, {format_size(result.bytes)}"
     if result.dry_run:
         yield f"Would write {result.output}: {new}, {size} of disk space"
-        yield from (f"  {format_size(size):>9}  {name}" for name, size in list(result.files.items())[:_MOST_LISTED])
-        yield from [f"  and {len(result.files) - _MOST_LISTED:,} more"] * (len(result.files) > _MOST_LISTED)
+        yield from (f"  {format_size(size):>9}  {name}" for name, size in list(result.files.items())[:_MAX_LISTED])
+        yield from [f"  and {len(result.files) - _MAX_LISTED:,} more"] * (len(result.files) > _MAX_LISTED)
     else:
         yield f"Wrote {result.output}: {new}, {size} in {seconds:.1f} s"
     if result.samples is not None:

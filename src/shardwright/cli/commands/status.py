@@ -10,14 +10,14 @@ import click
 
 from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
+from shardwright.commands.status import RankStatus, StatusResult, status
 from shardwright.errors import UsageError
-from shardwright.preflight.status import RankStatus, StatusResult, status
 from shardwright.runs.heartbeats import format_duration, format_progress
-from shardwright.text import counted, format_ranks
+from shardwright.text import format_ranks, pluralize
 
 _WATCH_SECONDS = 2
 _PLAIN_SECONDS = 10  # between whole reports where the screen cannot be redrawn
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 
 
 @click.command("status")
@@ -50,7 +50,7 @@ def command(output: Output, logs: str, watch: bool) -> None:
 def _lines(result: StatusResult) -> Iterator[str]:
     rate = result.seconds_per_step if result.state in ("training", "saving") else None
     progress = format_progress(result.step, result.total_steps, rate)
-    yield f"{result.logs}: {result.state}, {counted(result.world_size, 'rank')}, {progress}"
+    yield f"{result.logs}: {result.state}, {pluralize(result.world_size, 'rank')}, {progress}"
     if result.reason:
         yield f"Why: {result.reason}"
     rows = [["RANK", "HOST", "STATE", "STEP", "PHASE", "LAST SEEN", "AT"], *map(_row, _grouped(result.ranks))]
@@ -62,7 +62,7 @@ def _lines(result: StatusResult) -> Iterator[str]:
 
 def _grouped(ranks: tuple[RankStatus, ...]) -> list[list[RankStatus]]:
     """In a large job, ranks that are doing the same share a row."""
-    if len(ranks) <= _MOST_ROWS:
+    if len(ranks) <= _MAX_ROWS:
         return [[rank] for rank in ranks]
     groups: dict[object, list[RankStatus]] = {}
     for rank in ranks:
@@ -75,7 +75,7 @@ def _row(group: list[RankStatus]) -> list[str]:
     steps = sorted({rank.step for rank in group if rank.step is not None})
     return [
         format_ranks(rank.rank for rank in group),
-        first.host if len(hosts) == 1 else counted(len(hosts), "host"),
+        first.host if len(hosts) == 1 else pluralize(len(hosts), "host"),
         first.state,
         "-" if not steps else str(steps[0]) if len(steps) == 1 else f"{steps[0]}-{steps[-1]}",
         f"{first.phase} {first.detail}".strip(),

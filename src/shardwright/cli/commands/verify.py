@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, in_a_team, with_output
+from shardwright.cli.output import Output, distributed, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.cli.reports import VERDICTS, finding_lines
-from shardwright.operations.verify import VerifyResult, verify
-from shardwright.text import counted, format_size
+from shardwright.commands.verify import VerifyResult, verify
+from shardwright.text import format_size, pluralize
 
 
 @click.command("verify")
@@ -23,7 +23,7 @@ from shardwright.text import counted, format_size
 @click.option("--quick", is_flag=True, help="Check the structure only, and read no tensor data.")
 @click.option("--expect-world-size", metavar="N", type=int, help="Fail unless N ranks saved it.")
 @with_output
-@in_a_team
+@distributed
 def command(output: Output, **arguments: Any) -> None:
     """Check every byte of a checkpoint, and say what to do about each fault.
 
@@ -45,5 +45,5 @@ def _lines(result: VerifyResult) -> Iterator[str]:
     elif result.consistency == "consistent, unproven":
         yield "The shards are consistent, unproven: with no manifest, one from a similar run could pass."
     errors, warnings = (sum(each.severity == kind for each in result.findings) for kind in ("error", "warning"))
-    counts = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}"
+    counts = f"{pluralize(errors, 'error')}, {pluralize(warnings, 'warning')}"
     yield f"{'OK' if result.ok else 'FAILED'}: {VERDICTS[result.good_for]} ({counts})"

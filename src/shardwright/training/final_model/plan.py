@@ -10,24 +10,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwright.backends.deepspeed.tensors import ShardedTensor, live_tensors
 from shardwright.checkpoint.names import under_prefix, without_compile
-from shardwright.containers.safetensors import safetensors_file
-from shardwright.containers.weights import sharded_files
 from shardwright.errors import UnsupportedError
-from shardwright.pretrained.diffusion import WEIGHTS_STEM, is_diffusers
-from shardwright.pretrained.files import companion_files
-from shardwright.pretrained.names import for_from_pretrained, retied
-from shardwright.storage.places import LocalPlace
+from shardwright.huggingface.diffusion import WEIGHTS_STEM, is_diffusers
+from shardwright.huggingface.files import companion_files
+from shardwright.huggingface.names import for_from_pretrained, retied
+from shardwright.serialization.safetensors import safetensors_file
+from shardwright.serialization.weights import sharded_files
+from shardwright.storage.paths import LocalPath
 from shardwright.tensors import DType, Source, Tensor
-from shardwright.text import counted, some
-from shardwright.training.final_model.live import Live, live_tensors
+from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.sources import Chain, Slice
 
 #: For the weights of a wrapper that lie outside the model in it.
 OUTSIDE_FILE = "wrapper.safetensors"
 
 
-class Piece(NamedTuple):
+class FileSpan(NamedTuple):
     """`size` bytes of `source`, from `start` on, which lie at `offset` in a file."""
 
     offset: int
@@ -37,10 +37,10 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Plan:
+class LiveModelPlan:
     """`lives` is the engine's whole state dict, and `model` the part of it that `from_pretrained` is to rebuild."""
 
-    lives: dict[str, Live]
+    lives: dict[str, ShardedTensor]
     model: Any
     prefix: str
     notes: list[str]
@@ -49,7 +49,7 @@ class Plan:
     dtype: DType | None = None
 
     @property
-    def adapters(self) -> dict[str, Live]:
+    def adapters(self) -> dict[str, ShardedTensor]:
         """What PEFT may want to save: it chooses among these, and names them."""
         if not _has_adapters(self.model):
             return {}
@@ -64,32 +64,32 @@ class Plan:
         return {n: live for n, live in inner.items() if id(named.get(n)) in wanted or marks & set(n.split("."))}
 
 
-def make_plan(engine: Any, dtype: DType | None, strip_prefix: str | None, most_bytes: int) -> Plan:
+def make_plan(engine: Any, dtype: DType | None, strip_prefix: str | None, max_bytes: int) -> LiveModelPlan:
     notes: list[str] = []
     lives = live_tensors(engine, dtype, notes)
     names = under_prefix({name: without_compile(name) for name in lives}, strip_prefix)
     prefix, model = _choose(engine.module, strip_prefix, notes)
     if strip_prefix is None:
         names = {name: without_compile(name.removeprefix(prefix)) for name in lives if name.startswith(prefix)}
-    plan = Plan(lives, model, prefix, notes, config=_config(model))
+    plan = LiveModelPlan(lives, model, prefix, notes, config=_config(model))
     tensors = {live: live.as_tensor() for live in lives.values()}
     inside = {lives[name] for name in names}
     outside = {name: tensors[live] for name, live in lives.items() if live not in inside}
     if outside and strip_prefix:
-        notes.append(f"Left out {counted(len(outside), 'tensor')} outside {strip_prefix}: {some(outside)}.")
+        notes.append(f"Left out {pluralize(len(outside), 'tensor')} outside {strip_prefix}: {abbreviate(outside)}.")
     elif outside:
         plan.files[OUTSIDE_FILE] = safetensors_file(outside)
-        notes.append(f"{OUTSIDE_FILE} holds what lies outside {prefix.rstrip('.')}: {some(outside)}.")
+        notes.append(f"{OUTSIDE_FILE} holds what lies outside {prefix.rstrip('.')}: {abbreviate(outside)}.")
     if not _has_adapters(model):
         ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
         weights = {new: tensors[lives[name]] for name, new in names.items() if new not in ignored}
         plan.dtype = next((tensor.dtype for tensor in weights.values() if tensor.dtype.is_float), None)
         stem = WEIGHTS_STEM if is_diffusers(plan.config) else "model"
-        plan.files |= sharded_files(_as_published(weights, plan), most_bytes, stem)
+        plan.files |= sharded_files(_as_published(weights, plan), max_bytes, stem)
     return plan
 
 
-def pieces(source: Source, offset: int = 0, start: int = 0, size: int | None = None) -> Iterator[Piece]:
+def pieces(source: Source, offset: int = 0, start: int = 0, size: int | None = None) -> Iterator[FileSpan]:
     """A file as stretches of live tensors and of headers."""
     size = source.size if size is None else size
     if isinstance(source, Slice):
@@ -100,10 +100,10 @@ def pieces(source: Source, offset: int = 0, start: int = 0, size: int | None = N
             if first < last:
                 yield from pieces(part, offset + first - start, first - begins, last - first)
     else:
-        yield Piece(offset, source, start, size)
+        yield FileSpan(offset, source, start, size)
 
 
-def write_config(plan: Plan, folder: Path) -> None:
+def write_config(plan: LiveModelPlan, folder: Path) -> None:
     """The model's own methods write it, and it is then made to name the precision of the weights."""
     model = plan.model
     if plan.config is None or _has_adapters(model):
@@ -118,7 +118,7 @@ def write_config(plan: Plan, folder: Path) -> None:
 
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    if plan.dtype and isinstance(text := companion_files([LocalPlace(folder)], plan.dtype).get("config.json"), bytes):
+    if plan.dtype and isinstance(text := companion_files([LocalPath(folder)], plan.dtype).get("config.json"), bytes):
         (folder / "config.json").write_bytes(text)
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         # Its save_pretrained refuses settings that merely go unused, which is no reason to lose a model.
@@ -136,7 +136,9 @@ def _choose(module: Any, strip_prefix: str | None, notes: list[str]) -> tuple[st
     if len(candidates := trained or models) == 1:
         return candidates.popitem()
     if candidates:
-        notes.append(f"It holds several models, so names keep their prefixes. strip_prefix picks {some(candidates)}")
+        notes.append(
+            f"It holds several models, so names keep their prefixes. strip_prefix picks {abbreviate(candidates)}"
+        )
     return "", module
 
 
@@ -173,7 +175,7 @@ def _config(model: Any) -> dict[str, Any] | None:
     return config
 
 
-def _as_published(weights: dict[str, Tensor], plan: Plan) -> dict[str, Tensor]:
+def _as_published(weights: dict[str, Tensor], plan: LiveModelPlan) -> dict[str, Tensor]:
     if plan.config is None or is_diffusers(plan.config):
         return weights
     owners: dict[Tensor, str] = {}

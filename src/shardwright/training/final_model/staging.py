@@ -14,17 +14,18 @@ from typing import Any
 
 import torch
 
+from shardwright import monitor
+from shardwright.backends.deepspeed.tensors import ShardedTensor, partitioned, why_unsupported
+from shardwright.distributed import job, phases
+from shardwright.distributed.wrapping import wrapped
 from shardwright.errors import OutputError, ShardwrightError, UnsupportedError
 from shardwright.runs.heartbeats import this_machine
 from shardwright.storage.sinks import writing
 from shardwright.tensors import DType
-from shardwright.text import format_size, some
-from shardwright.training import job, phases, watching
+from shardwright.text import abbreviate, format_size
 from shardwright.training.final_model import publishing
-from shardwright.training.final_model.live import Live, partitioned, why_unsupported
-from shardwright.training.final_model.plan import Plan, make_plan, write_config
+from shardwright.training.final_model.plan import LiveModelPlan, make_plan, write_config
 from shardwright.training.final_model.writing import Writer, mapped
-from shardwright.training.wrapping import wrapped
 
 
 class StagedModel:
@@ -34,11 +35,11 @@ class StagedModel:
         wanted: Set it to False on a disk's first rank to keep that disk's copy from being published.
     """
 
-    def __init__(self, plan: Plan, out: Path, shown: Path) -> None:
+    def __init__(self, plan: LiveModelPlan, out: Path, shown: Path) -> None:
         self.plan, self.out, self.wanted = plan, out, True
         self._shown, self._job, self._what = shown, job.current(), f"writing the model to {shown}"
         self._channel = self._job.channel()
-        self._adapters: dict[Live, Any] = {}
+        self._adapters: dict[ShardedTensor, Any] = {}
         looks = self._channel.decide(self._look, _agree, self._what)
         token, exists, self._machines = looks
         home = out if exists else out.parent
@@ -55,7 +56,7 @@ class StagedModel:
         return digest, self.out.is_dir(), f"{job.node_name()}/{this_machine().partition('/')[2][:36]}"
 
     def write(self, engine: Any, tokenizer: Any) -> None:
-        files, rank, keeper = self.plan.files, self._job.rank, self.disks.keeper
+        files, rank, is_leader = self.plan.files, self._job.rank, self.disks.is_leader
         on_my_disk = set(self.disks.mine)
         teams = [team for ranks in self._machines if (team := [each for each in ranks if each in on_my_disk])]
         writer = Writer(files, self.folder, self._shown, rank, teams)
@@ -91,14 +92,16 @@ class StagedModel:
 
         def finish() -> None:
             writer.sync()
-            if keeper and self.plan.adapters:
+            if is_leader and self.plan.adapters:
                 self._save_adapters()
 
         with phases.phase(self._what) as phase:
-            self._channel.together(lambda: describe() if keeper else None, self._what)
+            self._channel.together(lambda: describe() if is_leader else None, self._what)
             self._channel.together(writer.create, self._what)
             if overflowed := self._channel.decide(write, check, self._what):
-                self.plan.notes.append(f"Values too large for fp16 became infinite in {some(sorted(overflowed))}.")
+                self.plan.notes.append(
+                    f"Values too large for fp16 became infinite in {abbreviate(sorted(overflowed))}."
+                )
             self._channel.together(finish, self._what)
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,7 +111,7 @@ class StagedModel:
 
     def publish(self, started: float) -> None:
         def publish() -> int:
-            if not (self.disks.keeper and self.wanted):
+            if not (self.disks.is_leader and self.wanted):
                 return 0
             with writing(self._shown):
                 size = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
@@ -135,24 +138,22 @@ class StagedModel:
 
 @contextlib.contextmanager
 def staged_model(
-    engine: Any, out: Path, dtype: DType | None, strip_prefix: str | None, most_bytes: int, tokenizer: Any
+    engine: Any, out: Path, dtype: DType | None, strip_prefix: str | None, max_bytes: int, tokenizer: Any
 ) -> Iterator[StagedModel]:
     """Write the model, and publish it when the block ends."""
     if reason := why_unsupported(engine):
         advice = "Save a checkpoint, and use `shardwright export`."
         raise UnsupportedError(f"save_model cannot write a model that uses {reason}", advice=advice)
-    with watching.collective("save_model", "saving"):
+    with monitor.collective("save_model", "saving"):
         started, channel = time.monotonic(), job.current().channel()
-        plan = channel.together(
-            lambda: make_plan(engine, dtype, strip_prefix, most_bytes), "naming the model's weights"
-        )
+        plan = channel.together(lambda: make_plan(engine, dtype, strip_prefix, max_bytes), "naming the model's weights")
         staged = StagedModel(plan, Path(os.path.realpath(out)), out)
         try:
             staged.write(engine, tokenizer)
             yield staged
             staged.publish(started)
         finally:
-            if staged.disks.keeper:
+            if staged.disks.is_leader:
                 publishing.discard(staged.folder)
 
 

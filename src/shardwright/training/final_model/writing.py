@@ -17,12 +17,12 @@ from typing import Any
 
 import torch
 
+from shardwright.backends.deepspeed.tensors import LocalShard, ShardedTensor
 from shardwright.storage import disk
 from shardwright.storage.sinks import Sink, writing
 from shardwright.tensors import FP16, DType, Source
-from shardwright.training.final_model.live import Held, Live
-from shardwright.training.final_model.plan import Piece, pieces
-from shardwright.transfer.executor import Move, run
+from shardwright.training.final_model.plan import FileSpan, pieces
+from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.reader import Reader
 from shardwright.transfer.sources import Slice
 
@@ -99,12 +99,12 @@ class Writer:
         rest = where.keys() - set(direct)
         moves = [move for live in direct if live.held for move in self._moves(live, live.held, where[live])]
         for name in self._mine[self._place :: len(self._team)]:
-            headers = (piece for piece in pieces(self._files[name]) if not isinstance(piece.source, Live))
-            moves += [Move(Slice(p.source, p.start, p.size), self._range(name, p.offset)) for p in headers]
+            headers = (piece for piece in pieces(self._files[name]) if not isinstance(piece.source, ShardedTensor))
+            moves += [CopyItem(Slice(p.source, p.start, p.size), self._range(name, p.offset)) for p in headers]
         errors: list[Exception] = []
         self._run(moves, errors, None if rest else progress)
         # A tensor from each file in turn, so that all the machines write at the same time.
-        queues: dict[str, list[Live]] = defaultdict(list)
+        queues: dict[str, list[ShardedTensor]] = defaultdict(list)
         for live in filter(rest.__contains__, where):
             queues[where[live][0][0]].append(live)
         done, total = 0, sum(live.size for live in rest)
@@ -114,7 +114,9 @@ class Writer:
                 with live.whole() as values:
                     if any(name in self._mine for name, _ in where[live]):
                         start, stop = (values.numel() * (self._place + i) // len(self._team) for i in (0, 1))
-                        moves += self._moves(live, Held(start, values[start:stop].to("cpu", copy=True)), where[live])
+                        moves += self._moves(
+                            live, LocalShard(start, values[start:stop].to("cpu", copy=True)), where[live]
+                        )
                 done += live.size
             self._run(moves, errors, None)
             progress(done, total)
@@ -126,20 +128,20 @@ class Writer:
             with writing(self._shown / name):
                 disk.sync_file(self._folder / name)
 
-    def _moves(self, live: Live, held: Held, spots: Iterable[tuple[str, Piece]]) -> list[Move]:
+    def _moves(self, live: ShardedTensor, held: LocalShard, spots: Iterable[tuple[str, FileSpan]]) -> list[CopyItem]:
         source = Elements(held.values, live.dtype, lambda: self.overflowed.add(live.name))
         begins, moves = held.start * live.dtype.itemsize, []
         for name, piece in spots:
             first, last = max(begins, piece.start), min(begins + source.size, piece.start + piece.size)
             if first < last and name in self._mine:
                 sink = self._range(name, piece.offset + first - piece.start)
-                moves.append(Move(Slice(source, first - begins, last - first), sink))
+                moves.append(CopyItem(Slice(source, first - begins, last - first), sink))
         return moves
 
     def _range(self, name: str, offset: int) -> Range:
         return Range(self._folder / name, offset, self._shown / name)
 
-    def _run(self, moves: list[Move], errors: list[Exception], progress: Callable[[int, int], None] | None) -> None:
+    def _run(self, moves: list[CopyItem], errors: list[Exception], progress: Callable[[int, int], None] | None) -> None:
         try:
             if moves and not errors:
                 run(moves, progress=progress)
@@ -148,17 +150,17 @@ class Writer:
             errors.append(error)
 
 
-def places(files: Mapping[str, Source]) -> dict[Live, list[tuple[str, Piece]]]:
+def places(files: Mapping[str, Source]) -> dict[ShardedTensor, list[tuple[str, FileSpan]]]:
     """Where each tensor goes: to several places if it is tied, or split into experts."""
-    where: dict[Live, list[tuple[str, Piece]]] = defaultdict(list)
+    where: dict[ShardedTensor, list[tuple[str, FileSpan]]] = defaultdict(list)
     for name, source in files.items():
         for piece in pieces(source):
-            if isinstance(piece.source, Live):
+            if isinstance(piece.source, ShardedTensor):
                 where[piece.source].append((name, piece))
     return dict(where)
 
 
-def mapped(files: Mapping[str, Source], folder: Path) -> dict[Live, Any]:
+def mapped(files: Mapping[str, Source], folder: Path) -> dict[ShardedTensor, Any]:
     """The written tensors, read from their files only as they are used. Changes to them stay in memory."""
     maps = {}
     for name in files:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from shardwright.training.attachment import Attachment
-from shardwright.training.cluster.copies import Copies
-from shardwright.training.resuming import live
+from shardwright.backends.deepspeed import engine as live
+from shardwright.cluster.replication import Copies
+from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.wrapping import wrap
 from shardwright.training.resuming.loading import load_checkpoint
-from shardwright.training.wrapping import wrap
 
 
 def install(engine: Any, attachment: Attachment) -> None:

@@ -10,20 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from shardwright.cluster.assembly import assemble
+from shardwright.cluster.discovery import list_candidates
+from shardwright.cluster.union import DistributedSave, verify_checksums
+from shardwright.distributed import job as jobs
+from shardwright.distributed.attachment import Attachment
 from shardwright.errors import DamagedError, NotFoundError, UsageError
-from shardwright.text import some
-from shardwright.training import job as jobs
-from shardwright.training.attachment import Attachment
-from shardwright.training.cluster.pieces import assemble
-from shardwright.training.cluster.pool import Pool
-from shardwright.training.cluster.proof import prove
-from shardwright.training.cluster.request import Request
-from shardwright.training.cluster.survey import survey
+from shardwright.runs.candidates import ResumeRequest
+from shardwright.text import abbreviate
 
 T = TypeVar("T")
 
 
-def agree(attachment: Attachment, request: Request | None, default: Path | None = None) -> Request | None:
+def agree(attachment: Attachment, request: ResumeRequest | None, default: Path | None = None) -> ResumeRequest | None:
     """Collective. Scripts often pick the newest folder that they can see, so ranks may ask for different saves.
 
     A rank that asks for none follows the others, and looks in `default` or else where they do.
@@ -31,7 +30,7 @@ def agree(attachment: Attachment, request: Request | None, default: Path | None 
     job = jobs.current()
     channel = job.channel("main", attachment.options.timeout)
 
-    def distinct(requests: list[Request | None]) -> list[Request]:
+    def distinct(requests: list[ResumeRequest | None]) -> list[ResumeRequest]:
         return list({(each.root, each.tag): each for each in reversed(requests) if each}.values())
 
     asked = channel.decide(lambda: request, distinct, "agreeing on a save")
@@ -43,44 +42,48 @@ def agree(attachment: Attachment, request: Request | None, default: Path | None 
     names = sorted(each.path.name for each in asked)
     families = {r"\d+".join(map(re.escape, re.split(r"\d+", name))) for name in names}
     if len(families) > 1 or not all(each.named for each in asked):
-        raise UsageError(f"the ranks ask for different saves: {some(names)}", advice="Give all ranks the same one.")
+        raise UsageError(
+            f"the ranks ask for different saves: {abbreviate(names)}", advice="Give all ranks the same one."
+        )
     job.say(
-        f"The ranks ask for different saves ({some(names)}), so the newest whole one is taken. "
+        f"The ranks ask for different saves ({abbreviate(names)}), so the newest whole one is taken. "
         "The script must take its step from the engine, and not from the name.",
         logging.WARNING,
     )
     return replace(request, tag=None) if request.root is None else replace(request, root=re.compile(families.pop()))
 
 
-def named(path: str | os.PathLike[str], tag: str | None = None, needs: tuple[str, ...] = ()) -> Request:
+def named(path: str | os.PathLike[str], tag: str | None = None, needs: tuple[str, ...] = ()) -> ResumeRequest:
     """For a framework's folder."""
     folder = Path(os.path.expanduser(path))
     folder = folder.resolve() if folder.name in ("", "..") else folder
-    return Request(folder.parent, folder.name, tag, needs)
+    return ResumeRequest(folder.parent, folder.name, tag, needs)
 
 
-def with_whole_save(attachment: Attachment, request: Request, use: Callable[[Pool, bool], T]) -> T | None:
+def with_whole_save(
+    attachment: Attachment, request: ResumeRequest, use: Callable[[DistributedSave, bool], T]
+) -> T | None:
     """Collective. Returns `use(pool, last)` for the first save that is whole, or None if nothing was ever saved.
 
     `use` must raise on all ranks or on none. `last` tells it that there is no other save to go on to.
     """
     job, options = jobs.current(), attachment.options
     channel = job.channel("main", options.timeout)
-    candidates, notes, expected = survey(job, channel, request, options.mirror)
+    candidates, notes, expected = list_candidates(job, channel, request, options.mirror)
     for note in notes:
         job.say(note, logging.WARNING)
     failures: list[DamagedError] = []
     for candidate in candidates:
-        last, pool = request.named or candidate is candidates[-1], None
+        last, union = request.named or candidate is candidates[-1], None
         try:
-            pool = assemble(job, channel, request, candidate, options.mirror)
-            if not any(pool.local_path(name) or not pool.pieces[at[0]].mirror for name, at in pool.copies.items()):
-                job.say(f"No node has {pool.folder}, so it is read from the mirror.")
-            return with_good_copies(pool, lambda pool: use(pool, last))  # noqa: B023 (called at once)
+            union = assemble(job, channel, request, candidate, options.mirror)
+            if not any(union.local_path(name) or not union.pieces[at[0]].mirror for name, at in union.copies.items()):
+                job.say(f"No node has {union.folder}, so it is read from the mirror.")
+            return with_good_copies(union, lambda union: use(union, last))  # noqa: B023 (called at once)
         except DamagedError as error:
             failures.append(error)
             # A name can mean an earlier save too, but only while its replacement has not reached every node.
-            if request.named and (pool or error.code != "shards-missing" or candidate is candidates[-1]):
+            if request.named and (union or error.code != "shards-missing" or candidate is candidates[-1]):
                 raise failures[0] from None
             step = f" (step {candidate.step})" if request.named else ""
             job.say(f"Skipped {request.run / candidate.name}{step}: {error.summary}", logging.WARNING)
@@ -93,16 +96,16 @@ def with_whole_save(attachment: Attachment, request: Request, use: Callable[[Poo
     return None
 
 
-def with_good_copies(pool: Pool, use: Callable[[Pool], T]) -> T:
+def with_good_copies(union: DistributedSave, use: Callable[[DistributedSave], T]) -> T:
     """Collective. After damage, try again without the bad copies, if there are others."""
-    with pool.serving():
-        before = sum(map(len, pool.copies.values()))
+    with union.serving():
+        before = sum(map(len, union.copies.values()))
         try:
-            return use(pool)
+            return use(union)
         except DamagedError:
-            if before == len(pool.copies):
+            if before == len(union.copies):
                 raise
-            prove(pool)
-            if sum(map(len, pool.copies.values())) == before:
+            verify_checksums(union)
+            if sum(map(len, union.copies.values())) == before:
                 raise
-    return with_good_copies(pool, use)
+    return with_good_copies(union, use)

@@ -10,26 +10,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwright.backends.deepspeed import engine as live
+from shardwright.backends.deepspeed.direct_load import load_directly
+from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
+from shardwright.backends.deepspeed.stock_load import load_with_deepspeed
+from shardwright.checkpoint.batches import batch_advice, saved_batch
+from shardwright.cluster.union import DistributedSave
+from shardwright.distributed import job as jobs
+from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.wrapping import bind
 from shardwright.errors import DamagedError, UnsupportedError
-from shardwright.layouts.files import TagFolder
-from shardwright.runs.batches import saved_batch
-from shardwright.training import job as jobs
-from shardwright.training.attachment import Attachment
-from shardwright.training.cluster.pool import Pool
-from shardwright.training.cluster.request import Request, is_plain_tag
-from shardwright.training.resuming import live
-from shardwright.training.resuming.batch_advice import batch_advice
+from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.runs.candidates import ResumeRequest, is_plain_tag
 from shardwright.training.resuming.choosing import agree, with_good_copies, with_whole_save
-from shardwright.training.resuming.direct import load_directly
-from shardwright.training.resuming.loaded import Loaded, Wanted
-from shardwright.training.resuming.stock import load_with_deepspeed
-from shardwright.training.wrapping import bind
 
 
 @dataclass(frozen=True)
 class _Pin:
     path: str
-    pool: Pool
+    union: DistributedSave
     after: Callable[[Loaded], None]
 
 
@@ -37,9 +36,9 @@ _pins: list[_Pin] = []
 
 
 @contextlib.contextmanager
-def pinned(path: str, pool: Pool, after: Callable[[Loaded], None]) -> Iterator[None]:
+def pinned(path: str, union: DistributedSave, after: Callable[[Loaded], None]) -> Iterator[None]:
     """In the block, an engine that is told to load `path` loads the save that has been agreed on."""
-    _pins.append(_Pin(os.path.abspath(path), pool, after))
+    _pins.append(_Pin(os.path.abspath(path), union, after))
     try:
         yield
     finally:
@@ -55,45 +54,47 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
     pin = next((pin for pin in reversed(_pins) if pin.path == os.path.abspath(folder)), None)
     if engine.load_universal_checkpoint():
         jobs.current().say("The config has load_universal, so DeepSpeed loads this itself, with no checks.")
-        return inner(str(pin.pool.root) if pin else folder, tag, **arguments)
-    if unknown := arguments.keys() - vars(Wanted()).keys():
+        return inner(str(pin.union.root) if pin else folder, tag, **arguments)
+    if unknown := arguments.keys() - vars(LoadOptions()).keys():
         cause = f"this release of DeepSpeed has options for load_checkpoint that Shardwright lacks: {sorted(unknown)}"
         raise UnsupportedError(cause, advice="Upgrade Shardwright.", code="unsupported-release")
-    wanted = Wanted(**arguments)
+    wanted = LoadOptions(**arguments)
 
-    def load(pool: Pool, _last: bool = True) -> Loaded:
-        if pin and pool.manifest and pin.pool.manifest and pool.manifest.id != pin.pool.manifest.id:
-            cause, advice = f"is from another save than {pin.pool.tag}", "Use an earlier checkpoint."
-            raise DamagedError(cause, file=pool.folder, advice=advice, code="shards-mixed")
-        return _load(engine, attachment, pool, wanted, inner)
+    def load(union: DistributedSave, _last: bool = True) -> Loaded:
+        if pin and union.manifest and pin.union.manifest and union.manifest.id != pin.union.manifest.id:
+            cause, advice = f"is from another save than {pin.union.tag}", "Use an earlier checkpoint."
+            raise DamagedError(cause, file=union.folder, advice=advice, code="shards-mixed")
+        return _load(engine, attachment, union, wanted, inner)
 
-    if pin and tag in (None, pin.pool.tag):
-        loaded = with_good_copies(pin.pool, load)
+    if pin and tag in (None, pin.union.tag):
+        loaded = with_good_copies(pin.union, load)
         pin.after(loaded)
         return loaded.result
     if pin:  # another of an Accelerator's models
-        request = Request(pin.pool.root.parent, pin.pool.root.name, tag, weights_only=not wanted.optimizer)
+        request = ResumeRequest(pin.union.root.parent, pin.union.root.name, tag, weights_only=not wanted.optimizer)
     else:
-        request = Request(Path(folder), None, tag, weights_only=not wanted.optimizer)
+        request = ResumeRequest(Path(folder), None, tag, weights_only=not wanted.optimizer)
     if found := with_whole_save(attachment, agree(attachment, request) or request, load):
         return found.result
     jobs.current().say(f"No node has a save in {folder}, so nothing was loaded.", logging.WARNING)
     return None, None
 
 
-def _load(engine: Any, attachment: Attachment, pool: Pool, wanted: Wanted, inner: Callable[..., Any]) -> Loaded:
-    if reason := _needs_deepspeed(engine, TagFolder.scan(pool.folder), wanted):
-        loaded = load_with_deepspeed(engine, pool, wanted, inner, reason)
+def _load(
+    engine: Any, attachment: Attachment, union: DistributedSave, wanted: LoadOptions, inner: Callable[..., Any]
+) -> Loaded:
+    if reason := _needs_deepspeed(engine, TagFolder.scan(union.folder), wanted):
+        loaded = load_with_deepspeed(engine, union, wanted, inner, reason)
     else:
-        loaded = load_directly(engine, pool, wanted, attachment.options.fresh_state)
-    pool.job.say(f"Loaded {pool.folder}, saved at step {loaded.model.step:,}.")
+        loaded = load_directly(engine, union, wanted, attachment.options.fresh_state)
+    union.job.say(f"Loaded {union.folder}, saved at step {loaded.model.step:,}.")
     if wanted.optimizer and (old := saved_batch(loaded.model)):
         for advice in batch_advice(old, live.batch_of(engine), attachment.framework):
-            pool.job.say(advice, logging.WARNING)
+            union.job.say(advice, logging.WARNING)
     return loaded
 
 
-def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: Wanted) -> str | None:
+def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: LoadOptions) -> str | None:
     """Why DeepSpeed's own loader must do it, as in "a job with ..."."""
     if reason := live.own_layout_only(engine) or (wanted.custom_load_fn and "a custom_load_fn"):
         return str(reason)

@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from shardwright.backends.deepspeed.saving import probe
+from shardwright.distributed import job
+from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.wrapping import bind, wrap
 from shardwright.errors import UsageError
-from shardwright.training import job
-from shardwright.training.attachment import Attachment
-from shardwright.training.saving import publishing
-from shardwright.training.saving.stock import probe
+from shardwright.runs import commit as publishing
 from shardwright.training.saving.transaction import open_save, saving, saving_now
-from shardwright.training.wrapping import bind, wrap
 
-__all__ = ["install", "probe", "saving", "saving_now", "settle", "settle_loads"]
+__all__ = ["install", "probe", "recover_before_loads", "recover_pending", "saving", "saving_now"]
 
 
 def install(engine: Any, attachment: Attachment) -> None:
@@ -42,19 +42,19 @@ def install(engine: Any, attachment: Attachment) -> None:
     wrap(engine, "save_checkpoint", save_checkpoint)
 
 
-def settle(attachment: Attachment, roots: Iterable[str | os.PathLike[str]]) -> None:
+def recover_pending(attachment: Attachment, roots: Iterable[str | os.PathLike[str]]) -> None:
     """Before a load, on every rank: finish this job's pending save, and commits into `roots` that a crash cut short."""
     channel = job.current().channel("main", attachment.options.timeout)
     channel.together(attachment.wait, "waiting for the last save")
     publishing.recover([Path(os.path.expanduser(root)) for root in roots], channel)
 
 
-def settle_loads(engine: Any, attachment: Attachment) -> None:
-    """Have the engine's `load_checkpoint` call `settle` first."""
+def recover_before_loads(engine: Any, attachment: Attachment) -> None:
+    """Have the engine's `load_checkpoint` call `recover_pending` first."""
 
     def load_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> Any:
         call = bind(inner, args, kwargs).arguments
-        settle(attachment, [call["load_dir"]])
+        recover_pending(attachment, [call["load_dir"]])
         loaded = inner(*args, **kwargs)
         # A folder that only gave the starting weights is another run's, and no place for a signal's save.
         if engine is attachment.engine and call["load_optimizer_states"] and not call["load_module_only"]:

@@ -14,7 +14,7 @@ import torch
 from shardwright.storage.sinks import MemorySink
 from shardwright.tensors import Source
 from shardwright.training.saving.snapshot import TensorBytes
-from shardwright.transfer.executor import Move, run
+from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.sources import Chain, Slice
 
 #: A power of two, because torch rounds each pinned allocation up to one.
@@ -49,7 +49,7 @@ class Buffers:
         if needed > self._limit or not self._grow(needed, pinned=torch.cuda.is_initialized()):
             return None
         self._held = max(self._held, needed)
-        plan: list[Move] = []
+        plan: list[CopyItem] = []
         with self._side_stream(cuda):
             copies = [self._copy(tensor, plan, queue=tensor.device == cuda) for tensor in tensors]
             run(plan, threads=_THREADS, window=2 * _PIECE)
@@ -80,7 +80,7 @@ class Buffers:
         finally:
             stream.synchronize()
 
-    def _copy(self, tensor: Any, plan: list[Move], *, queue: bool) -> Source:
+    def _copy(self, tensor: Any, plan: list[CopyItem], *, queue: bool) -> Source:
         """What torch would copy on one core is left to `plan`.
 
         Only a tensor on the side stream's own device may `queue`: nothing waits for another device's streams.
@@ -95,7 +95,7 @@ class Buffers:
                 target = target[:_PIECE]
             count = target.numel()
             if planned:
-                plan.append(Move(Slice(TensorBytes(tensor), done, count), MemorySink(memoryview(target.numpy()))))
+                plan.append(CopyItem(Slice(TensorBytes(tensor), done, count), MemorySink(memoryview(target.numpy()))))
             else:
                 target.copy_(tensor[done : done + count], non_blocking=queue)
             pieces.append(TensorBytes(target))

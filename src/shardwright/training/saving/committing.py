@@ -8,33 +8,35 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwright.checkpoint import manifest
+from shardwright.checkpoint.manifest import FileEntry, Manifest
+from shardwright.distributed import phases
+from shardwright.distributed.channel import Channel
+from shardwright.distributed.job import Disks
 from shardwright.errors import ShardwrightError
-from shardwright.runs import manifest
-from shardwright.runs.manifest import Entry, Manifest
+from shardwright.runs import commit as publishing
+from shardwright.runs import rotation
 from shardwright.storage import disk
 from shardwright.storage.commit import write_file
 from shardwright.storage.sinks import writing
 from shardwright.tensors import Source
-from shardwright.training import phases
-from shardwright.training.channel import Channel
-from shardwright.training.job import Disks
-from shardwright.training.saving import files, publishing, rotation
+from shardwright.training.saving import files
 
 _OF_ONE_RANK = re.compile(r"(?:rng_state_|random_states_|.*/offloaded_tensors/rank)(\d+)(?:\.pth|\.pkl|/.*)")
 _SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # every save in a run folder replaces them
 _SMALL = 4 << 20
 
 
-class _Report(NamedTuple):
+class _RankFiles(NamedTuple):
     """What one rank made durable, by path from the root."""
 
-    written: dict[str, Entry]
-    adopted: dict[str, Entry]
+    written: dict[str, FileEntry]
+    adopted: dict[str, FileEntry]
     small: dict[str, bytes]
 
 
 @dataclass
-class Staged:
+class StagedSave:
     """One rank's view of a save that is not yet committed.
 
     Attributes:
@@ -54,14 +56,14 @@ class Staged:
     latest: str | None = None
     steps: dict[str, int] = field(default_factory=dict)
     waiting: dict[str, Source] = field(default_factory=dict)
-    written: dict[str, Entry] = field(default_factory=dict)
+    written: dict[str, FileEntry] = field(default_factory=dict)
     foreign: dict[str, Path] = field(default_factory=dict)
 
     def list_foreign(self) -> None:
         """Note the files that DeepSpeed or the framework wrote by itself and that this rank answers for."""
         rank, mine = self.disks.rank, set(self.disks.mine)
         for folder in (self.root, self.staging) if self.in_place else (self.staging,):
-            if self.disks.keeper:
+            if self.disks.is_leader:
                 names = list(files.walk(folder))
             else:  # by name, so that a thousand ranks do not each list a thousand files
                 names = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]
@@ -85,26 +87,26 @@ class Staged:
         with phases.phase(f"committing {self.root}", background=background):
             manifests = self._manifests(reports)
             try:
-                channel.together(lambda: self._prepare(reports, manifests) if self.disks.keeper else None, what)
+                channel.together(lambda: self._prepare(reports, manifests) if self.disks.is_leader else None, what)
             except ShardwrightError as error:
                 if error.code not in ("ranks-lost", "ranks-late"):  # else the next job decides, from the markers
                     with contextlib.suppress(ShardwrightError):
                         channel.together(lambda: publishing.withdraw(self.staging), what)
                         self.discard()
                 raise
-            channel.together(lambda: self._publish() if self.disks.keeper else None, what)
+            channel.together(lambda: self._publish() if self.disks.is_leader else None, what)
         return manifests
 
     def discard(self) -> None:
         """Give back the space of a save that failed before any disk published it."""
         self.waiting.clear()
-        if self.disks.keeper:
+        if self.disks.is_leader:
             if self.in_place:
                 rotation.delete(self.root)
             with contextlib.suppress(OSError):
                 disk.remove(self.staging)
 
-    def _write(self, phase: phases.Phase) -> _Report:
+    def _write(self, phase: phases.Phase) -> _RankFiles:
         rank = self.disks.rank
         self.written |= files.write(self.waiting, self.staging, self.root, rank, phase.progress)
         self.waiting.clear()
@@ -115,13 +117,13 @@ class Staged:
             for name, entry in adopted.items():
                 if entry.size <= _SMALL and not _OF_ONE_RANK.fullmatch(name) and self._tag_of(name) is None:
                     small[name] = self.foreign[name].read_bytes()
-        return _Report(self.written, adopted, small)
+        return _RankFiles(self.written, adopted, small)
 
     def _tag_of(self, name: str) -> str | None:
         return next((tag for tag in self.steps if name.startswith(f"{tag}/")), None)
 
-    def _manifests(self, reports: list[_Report]) -> dict[str, Manifest]:
-        inside: dict[str | None, dict[str, Entry]] = {tag: {} for tag in (*self.steps, None)}
+    def _manifests(self, reports: list[_RankFiles]) -> dict[str, Manifest]:
+        inside: dict[str | None, dict[str, FileEntry]] = {tag: {} for tag in (*self.steps, None)}
         for report in reports:  # where two ranks wrote one name, the lower rank's stands
             for name, entry in (report.written | report.adopted).items():
                 tag = self._tag_of(name)
@@ -132,8 +134,8 @@ class Staged:
             for tag, step in self.steps.items()
         }
 
-    def _prepare(self, reports: list[_Report], manifests: dict[str, Manifest]) -> None:
-        first: dict[str, Entry] = {}
+    def _prepare(self, reports: list[_RankFiles], manifests: dict[str, Manifest]) -> None:
+        first: dict[str, FileEntry] = {}
         for report in reversed(reports):
             first |= report.written
         with writing(self.root):

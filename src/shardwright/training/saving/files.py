@@ -6,16 +6,16 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from shardwright.checksums import Tally
+from shardwright.checkpoint.manifest import CHUNK, TAIL, FileEntry
+from shardwright.checksums import PartialCrc
 from shardwright.errors import DamagedError
-from shardwright.runs.manifest import CHUNK, TAIL, Entry
 from shardwright.storage import disk
 from shardwright.storage.commit import SCRATCH_MARK
-from shardwright.storage.places import LocalPlace
+from shardwright.storage.paths import LocalPath
 from shardwright.storage.sinks import FileSink, Sink, writing
 from shardwright.tensors import Source
 from shardwright.transfer import executor
-from shardwright.transfer.executor import Move, Progress
+from shardwright.transfer.executor import CopyItem, Progress
 from shardwright.transfer.sources import Raw, Stored
 
 # One checksums while the other writes. More only spin on the file's lock, on cores that training needs.
@@ -30,8 +30,8 @@ class _Summing(Sink):
 
     def open(self, size: int) -> None:
         self._size = size
-        self._chunks = [Tally(min(CHUNK, size - start)) for start in range(0, size, CHUNK)]
-        self._tail = Tally(min(TAIL, size))
+        self._chunks = [PartialCrc(min(CHUNK, size - start)) for start in range(0, size, CHUNK)]
+        self._tail = PartialCrc(min(TAIL, size))
         self._sink.open(size)
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -47,8 +47,8 @@ class _Summing(Sink):
     def abort(self) -> None:
         self._sink.abort()
 
-    def entry(self, rank: int) -> Entry:
-        return Entry(self._size, rank, "".join(f"{chunk.crc:08x}" for chunk in self._chunks), self._tail.crc)
+    def entry(self, rank: int) -> FileEntry:
+        return FileEntry(self._size, rank, "".join(f"{chunk.crc:08x}" for chunk in self._chunks), self._tail.crc)
 
 
 def own_name(path: Path, rank: int) -> Path:
@@ -56,10 +56,12 @@ def own_name(path: Path, rank: int) -> Path:
     return path.with_name(f"{SCRATCH_MARK}{rank}-{path.name}")
 
 
-def write(sources: Mapping[str, Source], staging: Path, root: Path, rank: int, progress: Progress) -> dict[str, Entry]:
+def write(
+    sources: Mapping[str, Source], staging: Path, root: Path, rank: int, progress: Progress
+) -> dict[str, FileEntry]:
     """Write and sync files under their `own_name` in `staging`. Errors name where they were going in `root`."""
     sinks = {name: _Summing(FileSink(own_name(staging / name, rank), root / name)) for name in sources}
-    executor.run([Move(sources[name], sink) for name, sink in sinks.items()], progress=progress, threads=_THREADS)
+    executor.run([CopyItem(sources[name], sink) for name, sink in sinks.items()], progress=progress, threads=_THREADS)
     return {name: sink.entry(rank) for name, sink in sinks.items()}
 
 
@@ -67,14 +69,14 @@ def write_small(path: Path, data: bytes, shown: Path) -> None:
     """Write and sync a new file in a folder that nobody reads yet."""
     with writing(shown):
         disk.remove(path)
-    executor.run([Move(Raw(data), FileSink(path, shown))])
+    executor.run([CopyItem(Raw(data), FileSink(path, shown))])
 
 
-def adopt(path: Path, rank: int) -> Entry | None:
+def adopt(path: Path, rank: int) -> FileEntry | None:
     """Sync and checksum a file that a framework wrote. None if the script has since deleted it or is changing it."""
     sink = _Summing(Sink())
     try:
-        executor.run([Move(Stored.whole(LocalPlace(path)), sink)], threads=_THREADS)
+        executor.run([CopyItem(Stored.whole(LocalPath(path)), sink)], threads=_THREADS)
     except DamagedError:
         return None
     with writing(path):

@@ -36,14 +36,14 @@ def take_apart(value: Any) -> tuple[bytes, list[Any]]:
     Tensors that share a storage, as ZeRO's flat buffers and tied weights do, still share it in the file.
     """
     stream = io.BytesIO()
-    pickler = _Pickler(stream)
+    pickler = _StoragePickler(stream)
     pickler.dump(value)
     for device in {storage.device for storage in pickler.storages if storage.device.type not in ("cpu", "meta")}:
         getattr(torch, device.type).synchronize(device)  # ZeRO works on several streams
     return stream.getvalue(), pickler.storages
 
 
-class _Pickler(pickle.Pickler):
+class _StoragePickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, protocol=2)
         self.storages: list[Any] = []

@@ -11,17 +11,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
-from shardwright.containers.torch_writer import torch_zip
+from shardwright.backends.deepspeed import saving as stock
+from shardwright.checkpoint import manifest
+from shardwright.distributed import job, pending, phases
+from shardwright.distributed.attachment import Attachment, Committed
 from shardwright.errors import UsageError
-from shardwright.runs import manifest
+from shardwright.runs import commit as publishing
+from shardwright.runs import rotation
+from shardwright.serialization.torch_writer import torch_zip
 from shardwright.storage import disk
 from shardwright.storage.sinks import writing
 from shardwright.text import format_ranks, format_size
-from shardwright.training import guards, job, pending, phases
-from shardwright.training.attachment import Attachment, Committed
-from shardwright.training.saving import files, publishing, rotation, stock
+from shardwright.training import guards
+from shardwright.training.saving import files
 from shardwright.training.saving.buffers import Buffers
-from shardwright.training.saving.committing import Staged
+from shardwright.training.saving.committing import StagedSave
 from shardwright.training.saving.snapshot import TensorBytes, take_apart
 
 T = TypeVar("T")
@@ -31,10 +35,10 @@ T = TypeVar("T")
 Kind = Literal["run", "hidden", "visible"]
 
 _buffers = Buffers()
-_open: list[Save] = []
+_open: list[SaveTransaction] = []
 
 
-class Save:
+class SaveTransaction:
     """One save, on one rank. Every rank makes the same calls."""
 
     def __init__(self, attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> None:
@@ -63,7 +67,7 @@ class Save:
         """Run `work`, and raise on every rank if it raises on any."""
         return self._channel.together(work, self._what)
 
-    def _begin(self) -> Staged:
+    def _begin(self) -> StagedSave:
         root, channel = self.root, self._channel
         if self._background:
             nodes = self._job.nodes(channel)
@@ -99,9 +103,9 @@ class Save:
                         disk.remove(leftover)
                 files.make_folders(staging / rotation.IN_PLACE if in_place else staging)
 
-        self.together(lambda: stage() if disks.keeper else None)
+        self.together(lambda: stage() if disks.is_leader else None)
         job.look_again(root)
-        return Staged(save_id, created, self._attachment.framework, root, staging, disks, in_place)
+        return StagedSave(save_id, created, self._attachment.framework, root, staging, disks, in_place)
 
     def _make(self, folder: Path) -> None:
         with writing(self._given):
@@ -182,7 +186,7 @@ class Save:
                     callback(Committed(self.root, self.root / tag, whole, content, staged.disks))
             rotate, after_save = self.rotate, attachment.options.after_save
             if rotate:
-                channel.together(lambda: rotate() if staged.disks.keeper else None, f"rotating after {path}")
+                channel.together(lambda: rotate() if staged.disks.is_leader else None, f"rotating after {path}")
             channel.together(lambda: after_save(whole) if after_save else None, f"calling after_save for {path}")
 
         if not background:
@@ -197,7 +201,7 @@ def _same_tag(tags: list[str]) -> None:
         raise UsageError(cause, advice="Give every rank the same tag.")
 
 
-def open_save(folder: str | os.PathLike[str]) -> Save | None:
+def open_save(folder: str | os.PathLike[str]) -> SaveTransaction | None:
     """The save into `folder` that the framework is in the middle of."""
     return next((save for save in _open if save.covers(folder)), None)
 
@@ -208,9 +212,9 @@ def saving_now() -> bool:
 
 
 @contextlib.contextmanager
-def saving(attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> Iterator[Save]:
+def saving(attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> Iterator[SaveTransaction]:
     """Make all that the block saves into `root` one commit. The block must end with `Save.add` or `Save.together`."""
-    save = Save(attachment, root, kind)
+    save = SaveTransaction(attachment, root, kind)
     _open.append(save)
     try:
         yield save

@@ -1,0 +1,1 @@
+"""The training engines that `attach` can drive."""

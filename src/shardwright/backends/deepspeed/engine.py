@@ -1,0 +1,186 @@
+"""A running engine as a resume sees it. All of DeepSpeed's private names that resuming needs are in this module."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from shardwright.checkpoint.batches import Batch
+from shardwright.distributed.wrapping import require
+from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.flat import FlatGroup
+from shardwright.formats.deepspeed.optimizer_files import FLAT_MASTERS, ZERO3_MASTERS
+from shardwright.formats.deepspeed.zero3 import SubGroup, piece_numel
+from shardwright.serialization.inert import Call, as_dict
+from shardwright.tensors import Shape
+
+#: Where each optimizer keeps this rank's fp32 partitions. A subclass may keep more, so it does not count.
+_MASTERS = {
+    "DeepSpeedZeroOptimizer": "single_partition_of_fp32_groups",
+    "BF16_Optimizer": "fp32_groups_flat_partition",
+    "DeepSpeedZeroOptimizer_Stage3": "fp32_partitioned_groups_flat",
+}
+_SCALER_PROGRESS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class Segment(NamedTuple):
+    """`numel` elements of a parameter, from `start` on, lie at `offset` in a flat buffer."""
+
+    name: str
+    start: int
+    numel: int
+    offset: int
+
+
+def probe(engine: Any) -> None:
+    require(engine, "deepspeed", "_get_zero_param_shapes", "param_names", "has_moe_layers", "checkpoint_engine")
+    if masters := _MASTERS.get(type(engine.optimizer).__name__):
+        stage_3 = engine.zero_optimization_partition_weights()
+        more = ("checkpoint_event_prologue", "checkpoint_event_epilogue") if stage_3 else ("update_lp_params",)
+        require(engine.optimizer, "deepspeed", masters, *more)
+
+
+def own_layout_only(engine: Any) -> str | None:
+    """What keeps this job to the layout that it was saved with, and so to DeepSpeed's own loader."""
+    zero, config = engine.optimizer, engine._config.zero_config
+    offloads = (config.offload_optimizer, config.offload_param)
+    reasons = {
+        "expert parallelism": engine.has_moe_layers,
+        "pipeline parallelism": any(kind.__name__ == "PipelineModule" for kind in type(engine.module).__mro__),
+        "tensor or sequence parallelism": engine.mp_world_size > 1 or engine.dp_world_size != dist.get_world_size(),
+        "NVMe offload": any(offload is not None and offload.device == "nvme" for offload in offloads),
+        "quantized weights": getattr(config, "zero_quantized_nontrainable_weights", False),
+        "curriculum learning": engine.curriculum_learning_enabled() or engine.random_ltd_enabled(),
+        type(zero).__name__: type(zero).__name__ not in _MASTERS and any(hasattr(zero, n) for n in _MASTERS.values()),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def flat_shapes(engine: Any) -> list[dict[str, Shape]]:
+    """The parameters in each flat buffer, in their order there. Empty without a ZeRO optimizer."""
+    if not any(hasattr(engine.optimizer, name) for name in _MASTERS.values()):
+        return []
+    return [{name: tuple(shape) for name, shape in each.items()} for each in engine._get_zero_param_shapes()]
+
+
+def batch_of(engine: Any) -> Batch:
+    micro, accumulation = engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
+    return Batch(micro, accumulation, engine.train_batch_size() // (micro * accumulation))
+
+
+class EngineAdapter:
+    """One rank of a job that is split by data alone.
+
+    Attributes:
+        masters: This rank's part of each flat buffer.
+        groups: Each parameter group's settings, with the numbers of its flat buffers as "params".
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self.engine, self._zero = engine, engine.optimizer
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.partitioned = bool(engine.zero_optimization_partition_weights())
+        self.parameters: dict[str, Any] = {name: param for param, name in engine.param_names.items()}
+        self.shapes = flat_shapes(engine)
+        self.masters: list[Any] = []
+        self.groups: list[dict[str, Any]] = []
+        self._template: dict[str, Any] = {}
+        if self.shapes:
+            self.masters = list(getattr(self._zero, _MASTERS[type(self._zero).__name__]))
+            self._template = self._zero.state_dict()
+            inner = self._template["optimizer_state_dict"] if self.partitioned else self._zero.optimizer.state_dict()
+            self.groups = inner["param_groups"]
+        self.gaps = self._template.get("param_alignment_paddings") or [[0] * len(each) for each in self.shapes]
+        expected = [self._layout(index).partition for index in range(len(self.shapes))]
+        numbers = [index for group in self.groups for index in group["params"]]
+        if expected != [master.numel() for master in self.masters] or numbers != [*range(len(expected))]:
+            raise UnsupportedError(
+                "this release of DeepSpeed lays out its optimizer in a way that Shardwright does not know",
+                advice="Use a release that docs/saving.md lists, or upgrade Shardwright.",
+                code="unsupported-release",
+            )
+
+    def _layout(self, index: int) -> FlatGroup | SubGroup:
+        if self.partitioned:
+            return SubGroup(self.shapes[index], self.world_size)
+        return FlatGroup(self.shapes[index], self.world_size, self.gaps[index])
+
+    def segments(self, index: int) -> Iterator[Segment]:
+        """What this rank owns of each parameter in a flat buffer, which may be nothing."""
+        layout, offset = self._layout(index), 0
+        for name, shape in layout.shapes.items():
+            if isinstance(layout, SubGroup):
+                yield Segment(name, *self._piece(shape), offset)
+                offset += piece_numel(shape, self.world_size)
+            else:
+                at = layout.offsets[name] - self.rank * layout.partition
+                start = min(max(-at, 0), math.prod(shape))
+                yield Segment(name, start, max(min(math.prod(shape), layout.partition - at) - start, 0), max(at, 0))
+
+    def shape(self, name: str) -> Shape:
+        param = self.parameters[name]
+        return tuple(param.ds_shape if hasattr(param, "ds_id") else param.shape)
+
+    def storage(self, name: str) -> tuple[Any, int]:
+        """The tensor that holds this rank's part of a parameter, and the element of the whole at which it starts."""
+        param = self.parameters[name]
+        if not hasattr(param, "ds_id"):
+            return param.detach(), 0
+        start, numel = self._piece(self.shape(name))
+        return param.ds_tensor.detach()[:numel], start
+
+    def _piece(self, shape: Shape) -> tuple[int, int]:
+        size = piece_numel(shape, self.world_size)
+        start = min(self.rank * size, math.prod(shape))
+        return start, min(size, math.prod(shape) - start)
+
+    def begin(self) -> None:
+        """Drop the gathered copies of ZeRO-3 parameters, which would outlive the load, and let the device finish.
+
+        The buffers are then written by other threads, and pinned ones directly, so no stream orders those writes.
+        """
+        if self.partitioned:
+            (getattr(self._zero, "checkpoint_event_prologue", None) or self._zero.partition_all_parameters)()
+        get_accelerator().synchronize()
+
+    def adopt(self, inner: Mapping[str, Any] | None, wrapper: Mapping[str, Any]) -> None:
+        """Have DeepSpeed take up the masters, which are filled already, and the inner optimizer's state dict.
+
+        The loss scale carries over from the saved `wrapper`. Clipping and the scaler's settings stay the job's.
+        """
+        if not self.shapes:
+            if hasattr(self._zero, "refresh_fp32_params"):
+                self._zero.refresh_fp32_params()
+            return
+        own = self._template | {ZERO3_MASTERS if self.partitioned else FLAT_MASTERS: self.masters}
+        own["optimizer_state_dict" if self.partitioned else "base_optimizer_state"] = inner or {}
+        self._zero.load_state_dict(
+            [own] * self.world_size, load_optimizer_states=inner is not None, load_from_fp32_weights=True
+        )
+        saved = wrapper.get("loss_scaler")
+        dynamic = wrapper.get("dynamic_loss_scale") is True and getattr(self._zero, "dynamic_loss_scale", False)
+        if inner is not None and dynamic and isinstance(saved, Call):
+            for name in _SCALER_PROGRESS:
+                if isinstance(value := as_dict(saved.state).get(name), int | float):
+                    setattr(self._zero.loss_scaler, name, value)
+            self._zero.overflow = wrapper.get("overflow") is True
+
+    def end(self) -> None:
+        """Collective: make the weights that the forward pass uses from the masters."""
+        if not self.partitioned and self.shapes:
+            with torch.no_grad():  # in DeepSpeed 0.18 the flat buffers can be part of a graph
+                self._zero.update_lp_params()
+        for name in ("invalidate_secondary_tensor", "checkpoint_event_epilogue") if self.partitioned else ():
+            getattr(self._zero, name, lambda: None)()
+
+    def set_counters(self, saved: Mapping[str, Any]) -> None:
+        engine = self.engine
+        engine.global_steps, engine.skipped_steps = saved["global_steps"], saved["skipped_steps"]
+        engine.global_samples = saved.get("global_samples", engine.global_steps * engine.train_batch_size())
+        engine.loaded_checkpoint_dp_world_size = saved["dp_world_size"]
+        engine.loaded_checkpoint_mp_world_size = saved["mp_world_size"]

@@ -1,0 +1,96 @@
+"""The usual resume: the layout is unchanged, so a rank opens only the files that it wrote."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwright.backends.deepspeed.engine import EngineAdapter
+from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
+from shardwright.backends.load_plan import LoadPlan
+from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.formats.deepspeed.group import optimizer_files
+from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
+from shardwright.formats.deepspeed.optimizer_files import ZERO3_MASTERS, OptimizerFile
+from shardwright.formats.deepspeed.zero3 import piece_numel
+from shardwright.serialization.inert import as_dict
+from shardwright.serialization.pickled_tensors import as_view
+from shardwright.serialization.torch_reader import interpreting
+
+
+def own_file(adapter: EngineAdapter, tag: TagFolder) -> OwnFilePlanner | None:
+    """None unless every parameter lies in the file exactly where it does in the job."""
+    shards = tag.groups.get(0)
+    if not adapter.shapes or not tag.plain or shards is None or (shards.model and shards.rank_models):
+        return None
+    path = shards.rank_models.get(adapter.rank) if adapter.partitioned else shards.model
+    if path is None:
+        return None
+    model = ModelFile(path)
+    with interpreting(path):
+        shapes, paths = model.state.get("param_shapes"), optimizer_files(shards, model)
+        if model.world_size != adapter.world_size or not isinstance(shapes, list) or adapter.rank not in paths:
+            return None
+        if [[*shapes_of(each).items()] for each in shapes] != [[*each.items()] for each in adapter.shapes]:
+            return None
+    file = OptimizerFile(paths[adapter.rank])
+    with interpreting(file.path):
+        wrapper = file.wrapper
+        gaps = wrapper.get("param_alignment_paddings") or [[0] * len(each) for each in adapter.shapes]
+        same = (
+            (ZERO3_MASTERS in wrapper) == adapter.partitioned
+            and not isinstance(wrapper.get("base_optimizer_state"), list)
+            and set(file.partition_counts) == {adapter.world_size}
+            and [*map(list, gaps)] == [*map(list, adapter.gaps)]
+            and [[*members] for _, members in file.groups] == [group["params"] for group in adapter.groups]
+            and len(file.masters) == len(adapter.masters)
+            and all(
+                max((part.offset + part.numel for part in adapter.segments(index) if part.numel), default=0)
+                <= saved.numel
+                <= adapter.masters[index].numel()
+                for index, saved in enumerate(file.masters)
+            )
+        )
+        return OwnFilePlanner(adapter, model, file) if same else None
+
+
+class OwnFilePlanner(LoadPlanner):
+    """`facts` are what all ranks' files must have in common."""
+
+    def __init__(self, adapter: EngineAdapter, model: ModelFile, file: OptimizerFile) -> None:
+        self._adapter, self._file = adapter, file
+        self.model, self.keys, self.wrapper = model, model.module, file.wrapper
+        self.origins, self.notes = [*range(len(adapter.groups))], []
+        self.path, self.facts = file.path, {"step": model.step} | file.fingerprint()
+        self._fragments = as_dict(model.state.get("frozen_param_fragments"))
+
+    def fill_masters(self, plan: LoadPlan) -> None:
+        for master, saved in zip(self._adapter.masters, self._file.masters, strict=True):
+            plan.into(master.detach()[: saved.numel], saved)
+
+    def fill_optimizer(self, plan: LoadPlan) -> Callable[[], dict[str, Any]]:
+        return plan.revive(self.wrapper.get("optimizer_state_dict", self.wrapper.get("base_optimizer_state")))
+
+    def fill_parameter(self, plan: LoadPlan, name: str, keys: list[str]) -> bool:
+        adapter, shape = self._adapter, self._adapter.shape(name)
+        if adapter.partitioned:
+            view = as_view(self._fragments.get(name))
+            saved_shape = (
+                shapes_of({name: as_dict(self.model.state["frozen_param_shapes"])[name]})[name] if view else ()
+            )
+        elif type(adapter.parameters[name]) is not torch.nn.Parameter:
+            return False  # a quantized one, say, which its own module must load
+        else:
+            views = (self.model.views[key] for key in keys if key in self.model.views)
+            view = next(views, None) or as_view(self._fragments.get(name))
+            saved_shape = view.shape if view else ()
+        if view is None:
+            return False
+        numel = piece_numel(shape, adapter.world_size) if adapter.partitioned else math.prod(shape)
+        if saved_shape != shape or math.prod(view.shape) != numel:
+            raise other_shape(self.model.path.parent, name, saved_shape, shape)
+        plan.into(adapter.storage(name)[0], view.tensor())
+        return True

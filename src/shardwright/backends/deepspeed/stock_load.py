@@ -1,0 +1,113 @@
+"""DeepSpeed's own loader, given checked files from any node, for jobs that cannot change their layout."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwright.backends.deepspeed.engine import flat_shapes
+from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
+from shardwright.cluster.scratch_folder import ScratchFolder, scratch_view
+from shardwright.cluster.union import DistributedSave, verify_checksums
+from shardwright.distributed import phases
+from shardwright.errors import DamagedError, UnsupportedError
+from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
+from shardwright.text import pluralize
+
+
+def load_with_deepspeed(
+    engine: Any, union: DistributedSave, wanted: LoadOptions, inner: Callable[..., Any], reason: str
+) -> Loaded:
+    """`reason` says why the layout cannot change."""
+    channel, what = union.channel, f"loading {union.folder}"
+    model = channel.together(lambda: _check_layout(engine, union, wanted, reason), what)
+    verify_checksums(
+        union, lambda name: not (wanted.load_module_only and model.path.name.startswith("mp_") and "optim" in name)
+    )
+    shards = [name for name in union.copies if name.startswith(f"{union.tag}/")]
+    with contextlib.ExitStack() as stack, phases.phase(what):
+
+        def arrange() -> Path:
+            if all(union.local_path(name) == union.root / name for name in shards):
+                return union.root
+            view = stack.enter_context(scratch_view(union))
+            stack.enter_context(_reading_through(engine, view, union, shards))
+            return view.path
+
+        root = channel.together(arrange, what)
+        path, client_state = channel.together(lambda: inner(str(root), union.tag, **vars(wanted)), what)
+    return Loaded((str(union.root / union.tag / os.path.basename(path)), client_state), model)
+
+
+def _check_layout(engine: Any, union: DistributedSave, wanted: LoadOptions, reason: str) -> ModelFile:
+    """DeepSpeed finds a changed world size only after it has changed the model, and a changed order never."""
+    groups = TagFolder.scan(union.folder).groups
+    mp_rank = getattr(engine, "checkpoint_mp_rank", engine.mpu.get_model_parallel_rank() if engine.mpu else 0)
+    mine = [groups[number] for number in (mp_rank, 0) if number in groups]
+    path = next((file for shards in mine for file in (shards.model, *shards.rank_models.values()) if file), None)
+    if path is None:
+        raise DamagedError("has no model file", file=union.folder, code="shards-missing")
+    model, live = ModelFile(path), flat_shapes(engine)
+    saved = model.state.get("param_shapes")
+    ranks = model.world_size * model.state.get("mp_world_size", 1)
+    if len(groups) > 1 and mp_rank not in groups:
+        difference = f"it has {pluralize(len(groups), 'model-parallel rank')}"
+    elif wanted.load_module_only or not (live or saved):
+        return model
+    elif model.world_size != engine.seq_dp_world_size or model.state.get("mp_world_size", 1) != engine.mp_world_size:
+        difference = f"it was saved by {pluralize(ranks, 'rank')}, {model.world_size} of them data-parallel"
+    elif path.name.startswith("zero_pp") != bool(engine.zero_optimization_partition_weights()):
+        difference = "it was saved at another ZeRO stage"
+    elif isinstance(saved, list) and [[*shapes_of(each)] for each in saved] != [[*each] for each in live]:
+        difference = "its optimizer has other parameters, or has them in another order"
+    else:
+        return model
+    raise UnsupportedError(
+        f"does not have this job's layout: {difference}",
+        file=union.folder,
+        advice=f"A job with {reason} resumes only at the layout that saved it. Start it as it was started then.",
+        code="layout-changed",
+    )
+
+
+@contextlib.contextmanager
+def _reading_through(engine: Any, view: ScratchFolder, union: DistributedSave, shards: list[str]) -> Iterator[None]:
+    """DeepSpeed wants every rank's files to exist, but opens few. Those on other disks are empty until it does."""
+    remote = {}
+    for name in shards:
+        if union.local_path(name):
+            view.add(name)
+        elif name.endswith(".pt"):
+            view.write(name, b"")
+            remote[str(view.path / name)] = name
+        elif _is_own_swap_file(engine, name):
+            view.add(name)
+    loader = engine.checkpoint_engine
+    before = vars(loader).get("load")
+    inner = loader.load
+
+    def load(path: Any, map_location: Any = None) -> Any:
+        if str(path) not in remote:
+            return inner(path, map_location=map_location)
+        with union.place(remote[str(path)]).open() as stream:
+            return torch.load(stream, map_location=map_location, weights_only=False)
+
+    loader.load = load
+    try:
+        yield
+    finally:
+        del loader.load
+        if before:
+            loader.load = before
+
+
+def _is_own_swap_file(engine: Any, name: str) -> bool:
+    folder = name.partition("/offloaded_tensors/")[2].partition("/")[0]
+    number = folder.removeprefix("rank")
+    return bool(folder) and (not number.isdigit() or int(number) == engine.global_rank)

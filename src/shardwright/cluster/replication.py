@@ -1,0 +1,169 @@
+"""Sends each save on to other nodes and to the mirror, while training goes on."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from shardwright.checkpoint import manifest
+from shardwright.cluster.assembly import UNUSED
+from shardwright.cluster.link import Link, linked, pull
+from shardwright.cluster.stores import ORIGIN, encode_origin, kept_folder, second_name
+from shardwright.cluster.union import as_saved
+from shardwright.distributed import job as jobs
+from shardwright.distributed import phases
+from shardwright.distributed.attachment import Attachment, Committed
+from shardwright.distributed.channel import Channel
+from shardwright.distributed.job import Job
+from shardwright.errors import OutputError, ShardwrightError
+from shardwright.storage.addresses import Target, locate, target
+from shardwright.storage.commit import staged, staged_locally
+from shardwright.storage.paths import LocalPath
+from shardwright.storage.sinks import writing
+from shardwright.tensors import Source
+from shardwright.text import pluralize
+from shardwright.transfer.executor import CopyItem, run
+from shardwright.transfer.sources import Raw, Stored
+
+
+class Copies:
+    """One save at a time: the next waits for `wait`, so no file is replaced or deleted while it is being sent."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._done = threading.Event()
+        self._done.set()
+        self._error: BaseException | None = None
+
+    @classmethod
+    def install(cls, attachment: Attachment) -> None:
+        if not any(isinstance(callback, cls) for callback in attachment.on_commit):
+            copies = cls(attachment)
+            attachment.on_commit.append(copies)
+            attachment.on_wait.append(copies.wait)
+
+    def __call__(self, save: Committed) -> None:
+        job, options = jobs.current(), self._attachment.options
+        if options.replicas == 1 and not options.mirror:
+            return
+        self._done.wait()
+        channel = job.channel("copies", options.timeout)
+        tasks: list[Callable[[], None]] = []
+        if options.replicas > 1:
+            tasks.append(lambda: replicate(job, channel, save, options.replicas))
+        if mirror := options.mirror:
+            tasks.append(lambda: upload(job, channel, save, mirror))
+
+        def work() -> None:
+            try:
+                for task in tasks:
+                    try:
+                        task()
+                    except Exception as error:
+                        if isinstance(error, ShardwrightError):
+                            error.advice = f"{save.path} itself is whole, but not its copy. {error.advice}"
+                        self._error = self._error or error
+                        jobs.log.error("Copying %s failed: %s", save.path, error)
+            finally:
+                self._done.set()
+
+        self._done.clear()
+        threading.Thread(target=work, name="shardwright-copies").start()
+
+    def wait(self) -> None:
+        self._done.wait()
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+
+def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> None:
+    """Collective."""
+    disks, started = save.disks.groups, time.monotonic()
+    if len(disks) == 1:
+        job.say(f"All ranks see one {save.root}, so there is no other disk for a replica.", logging.WARNING)
+        return
+    tag = save.folder.relative_to(save.root).as_posix()
+    files = {f"{tag}/{name}": entry for name, entry in save.manifest.files.items()}
+    files |= {name: entry for name, entry in save.manifest.beside.items() if not UNUSED.fullmatch(name)}
+    disk_of = {rank: number for number, ranks in enumerate(disks) for rank in ranks}
+    here = disk_of[job.rank]
+    wanted = [name for name, entry in files.items() if 0 < (here - disk_of[entry.rank]) % len(disks) < replicas]
+    wanted.sort(key=lambda name: (-files[name].size, name))
+    mine = wanted[disks[here].index(job.rank) :: len(disks[here])]
+    what = f"copying {save.path} to other nodes"
+
+    def fetch(link: Link) -> None:
+        for name, entry in ((name, files[name]) for name in mine):
+            if not manifest.mismatch(entry, LocalPath(save.root / name)):  # small files are on every disk already
+                continue
+            source = as_saved(link.place(entry.rank, name, entry.size, checksummed=True), entry, save.manifest.chunk)
+            whole = staged(save.root / name, folder=False, size=entry.size, force=True)
+            with whole as staging, phases.phase(what, background=True) as phase:
+                pull([CopyItem(source, staging.sink())], phase.progress)
+
+    offered = {name: LocalPath(save.root / name) for name, entry in files.items() if entry.rank == job.rank}
+    with linked(job, channel, offered) as link:
+        channel.together(lambda: fetch(link), what)
+    names = [*files, f"{tag}/{manifest.NAME}"]
+    if problem := next(filter(None, channel.run(lambda: _keep(save, names) if save.disks.is_leader else "", what)), ""):
+        risk = "A save that is replaced or rotated away is gone before the next one has its replicas."
+        job.say(f"{problem}. {risk}", logging.WARNING)
+    copies = pluralize(min(replicas, len(disks)), "disk")
+    job.say(f"Each file of {save.path} is on {copies}, {time.monotonic() - started:.2f} s after the save.")
+
+
+def _keep(save: Committed, names: list[str]) -> str:
+    """Hard links take no space until the save is deleted, and then cover the time until the next has its replicas."""
+    nested = save.path != save.folder
+    try:
+        kept = kept_folder(save.root.parent if nested else save.root, nested)
+        with staged_locally(kept, folder=True, force=True) as staging, writing(kept):
+            for name in names:
+                if (save.root / name).is_file():
+                    link = Path(staging.path, save.root.name if nested else "", name)
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    os.link(save.root / name, link)
+    except OutputError as error:
+        return error.summary
+    return ""
+
+
+def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
+    """Collective. Nothing in the mirror is ever replaced or deleted, but for `latest`."""
+    what, started, content = f"uploading {save.path}", time.monotonic(), save.manifest
+    nested, tag = save.path != save.folder, save.folder.relative_to(save.root).as_posix()
+
+    def choose_name() -> str:
+        name = save.root.name if nested else tag
+        return second_name(name, content) if (locate(mirror) / name).is_dir() else name
+
+    name = channel.decide(lambda: choose_name() if job.rank == 0 else "", lambda names: names[0], what)
+    root = target(mirror) / name if nested else target(mirror)
+    folder = root / (tag if nested else name)
+
+    def send(output: Target, source: Source) -> None:
+        whole = staged(output, folder=False, size=source.size, force=True)
+        with whole as staging, phases.phase(what, background=True) as phase:
+            run([CopyItem(source, staging.sink())], progress=phase.progress)
+
+    def send_mine() -> None:
+        for file, entry in content.files.items():
+            if entry.rank == job.rank:
+                send(folder / file, as_saved(LocalPath(save.folder / file), entry, content.chunk))
+        for file, entry in content.beside.items() if nested else ():
+            if entry.rank == job.rank and (save.root / file).is_file():  # scripts edit and delete these
+                send(root / file, Stored.whole(LocalPath(save.root / file)))
+
+    def finish() -> None:
+        send(folder / ORIGIN, Raw(encode_origin(save.root.parent if nested else save.root)))
+        send(folder / manifest.NAME, Raw(content.encode()))
+        send(root / "latest", Raw((tag if nested else name).encode()))
+
+    channel.together(send_mine, what)
+    channel.together(lambda: finish() if job.rank == 0 else None, what)
+    job.say(f"Uploaded {save.path} to {locate(mirror) / name} in {time.monotonic() - started:.2f} s.")

@@ -1,0 +1,251 @@
+"""`diff`: how two sets of weights differ, tensor by tensor."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.checkpoint.conventions import OPTIMIZER_FILE
+from shardwright.checkpoint.names import own_names
+from shardwright.errors import MissingWeightsError, UsageError
+from shardwright.formats.deepspeed.files import is_shard_name
+from shardwright.runs.opening import open_save
+from shardwright.runs.saves import find_saves, holds_shards
+from shardwright.runs.thinned import read_thinned
+from shardwright.serialization.safetensors import read_safetensors
+from shardwright.serialization.weights import read_weights, weight_files
+from shardwright.storage.addresses import locate
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import BF16, DType, Shape, Tensor
+from shardwright.text import abbreviate, pluralize
+from shardwright.transfer.executor import Progress, run
+from shardwright.transfer.scanning import Watched, watching
+
+
+@dataclass(frozen=True)
+class DiffResult:
+    """How A and B differ.
+
+    Attributes:
+        a: What was read for A, which may be a folder inside the path given; `b` likewise.
+        same: Both have the same names and shapes, and every value is within the tolerances.
+        compared: The number of names on both sides.
+        tied: Names on one side only that are tied there to a name on both. They are no difference.
+        different: The tensors that are not within the tolerances.
+        max_abs: The largest |a - b| among all finite values, within the tolerances or not.
+        max_rel: The largest |a - b| / max(|a|, |b|), likewise.
+    """
+
+    a: str
+    b: str
+    same: bool
+    compared: int
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    tied: tuple[str, ...]
+    different: tuple[Difference, ...]
+    max_abs: float
+    max_rel: float
+    notes: tuple[str, ...]
+
+
+def diff(
+    a: str | os.PathLike[str],
+    b: str | os.PathLike[str],
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    optimizer: bool = False,
+    progress: Progress | None = None,
+) -> DiffResult:
+    """Compare any two of: a DeepSpeed checkpoint, a safetensors file, a model folder and a torch file.
+
+    Values are compared as numbers, whatever their types. Two agree if |a - b| <= atol + rtol * max(|a|, |b|), and NaN
+    agrees with NaN. `optimizer` adds the optimizer's state, under names such as exp_avg/NAME.
+    """
+    for name, tolerance in (("atol", atol), ("rtol", rtol)):
+        if not (math.isfinite(tolerance) and tolerance >= 0):
+            raise UsageError(f"{tolerance} is not a value for {name}", advice="Give zero or a positive number.")
+    notes: list[str] = []
+    (where_a, left), (where_b, right) = (_open(locate(path), optimizer, notes) for path in (a, b))
+    pairs = {name: (tensor, right[name]) for name, tensor in left.items() if name in right}
+    differences, unchecked = compare(pairs, atol, rtol, progress)
+    (only_a, tied_a), (only_b, tied_b) = _unmatched(left, right), _unmatched(right, left)
+    different = tuple(each for each in differences if each.differing)
+    if retyped := [name for name, (x, y) in pairs.items() if x.dtype != y.dtype]:
+        x, y = pairs[retyped[0]]
+        notes.append(f"The types differ in {pluralize(len(retyped), 'tensor')}, as {x.dtype.name} and {y.dtype.name}.")
+    if shards := [file for file in unchecked if is_shard_name(file.rpartition("/")[2])]:
+        notes.append(f"Data from {pluralize(len(shards), 'shard')} is unchecked: {abbreviate(shards, 1)}.")
+    return DiffResult(
+        a=str(where_a),
+        b=str(where_b),
+        same=not (only_a or only_b or different),
+        compared=len(pairs),
+        only_in_a=only_a,
+        only_in_b=only_b,
+        tied=tied_a + tied_b,
+        different=different,
+        max_abs=max((each.max_abs or 0.0 for each in differences), default=0.0),
+        max_rel=max((each.max_rel or 0.0 for each in differences), default=0.0),
+        notes=tuple(notes),
+    )
+
+
+def _unmatched(here: Mapping[str, Tensor], there: Mapping[str, Tensor]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names that `there` lacks: those whose values it lacks too, and those that it has under a tied name."""
+    shared = {id(tensor) for name, tensor in here.items() if name in there}
+    absent = [name for name in here if name not in there]
+    return tuple(n for n in absent if id(here[n]) not in shared), tuple(n for n in absent if id(here[n]) in shared)
+
+
+def _open(path: StoragePath, optimizer: bool, notes: list[str]) -> tuple[StoragePath, dict[str, Tensor]]:
+    if not path.is_dir() and not path.is_file():
+        raise path.not_found()
+    path = _thinned_weights(path) or path
+    if _is_checkpoint(path):
+        return _open_checkpoint(path, optimizer, notes)
+    tensors = read_weights(path)
+    if not tensors:
+        advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
+        raise MissingWeightsError("holds no tensors", file=path, advice=advice)
+    if optimizer and path.name != OPTIMIZER_FILE:
+        file = (path if path.is_dir() else path.parent) / OPTIMIZER_FILE
+        if not file.is_file():
+            advice = "Export with --optimizer, or compare without it."
+            raise MissingWeightsError(f"has no {OPTIMIZER_FILE} beside its weights", file=path, advice=advice)
+        tensors |= read_safetensors(file)
+    return path, tensors
+
+
+def _thinned_weights(path: StoragePath) -> StoragePath | None:
+    for save in find_saves(path) if path.is_dir() else ():
+        if str(path) in (str(save.path), str(save.folder)) and (thinned := read_thinned(save)):
+            resaved = any("optim_states" in entry.name for entry in save.folder.iterdir())
+            return None if resaved else thinned.file(save)
+    return None
+
+
+def _is_checkpoint(path: StoragePath) -> bool:
+    """Shards come before a model file beside them, but a run's final model comes before its checkpoints."""
+    if not path.is_dir():
+        return is_shard_name(path.name) or path.name in ("latest", "latest_universal")
+    return not weight_files(path) or holds_shards(path) or any(map(holds_shards, path.iterdir()))
+
+
+def _open_checkpoint(path: StoragePath, optimizer: bool, notes: list[str]) -> tuple[StoragePath, dict[str, Tensor]]:
+    opened = open_save(path)
+    contents, folder = opened.contents, opened.save.folder
+    names = own_names(contents)
+    tensors = {names[name]: tensor for name, tensor in contents.weights.tensors.items()}
+    if contents.weights.missing or contents.weights.frozen_saved is False:
+        notes.append(f"Frozen weights were never saved in {folder}.")
+    if optimizer:
+        if problem := contents.optimizer.state_problem:
+            cause = f"its optimizer state cannot be compared: {problem}"
+            raise MissingWeightsError(cause, file=folder, advice="Compare without --optimizer.")
+        tensors |= {f"{key}/{names[n]}": t for n, state in contents.optimizer.state.items() for key, t in state.items()}
+    return folder, tensors
+
+
+_BLOCK = 32 << 10  # elements at a time, as several arrays of float64 must fit the processor's cache
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One name's two tensors.
+
+    Attributes:
+        differing: Elements outside the tolerances. All of them, if the shapes differ.
+        non_finite: Those among them that are NaN or infinite on a side.
+        max_abs: None if the values cannot be compared as numbers; `max_rel` likewise.
+    """
+
+    name: str
+    shapes: tuple[Shape, Shape]
+    dtypes: tuple[str, str]
+    elements: int
+    differing: int
+    non_finite: int
+    max_abs: float | None
+    max_rel: float | None
+
+
+def compare(
+    pairs: Mapping[str, tuple[Tensor, Tensor]], atol: float, rtol: float, progress: Progress | None
+) -> tuple[list[Difference], list[str]]:
+    """A Difference for every pair, and the files that gave bytes which no checksum covers."""
+    meters = {name: _Meter(a, b, atol, rtol) for name, (a, b) in pairs.items()}
+    plan = watching(Watched(pairs[name], meter.look) for name, meter in meters.items() if meter.comparable)
+    verifier = run(plan, progress=progress)
+    return [meter.result(name) for name, meter in meters.items()], verifier.unchecked_files()
+
+
+class _Meter:
+    def __init__(self, a: Tensor, b: Tensor, atol: float, rtol: float) -> None:
+        self._a, self._b, self._atol, self._rtol = a, b, atol, rtol
+        self._numeric = all(tensor.dtype.numpy or tensor.dtype == BF16 for tensor in (a, b))  # numpy has no fp8
+        self.comparable = a.shape == b.shape and (self._numeric or a.dtype == b.dtype)
+        self._differing = 0 if self.comparable else max(a.numel, b.numel, 1)
+        self._non_finite, self._max_abs, self._max_rel = 0, 0.0, 0.0
+        self._lock = threading.Lock()
+
+    def result(self, name: str) -> Difference:
+        a, b, measured = self._a, self._b, self.comparable and self._numeric
+        return Difference(
+            name=name,
+            shapes=(a.shape, b.shape),
+            dtypes=(a.dtype.name, b.dtype.name),
+            elements=max(a.numel, b.numel),
+            differing=self._differing,
+            non_finite=self._non_finite,
+            max_abs=min(self._max_abs, sys.float_info.max) if measured else None,
+            max_rel=min(self._max_rel, 2.0) if measured else None,
+        )
+
+    def look(self, left: memoryview, right: memoryview) -> None:
+        a, b = self._a.dtype, self._b.dtype
+        if a == b:
+            x, y = (np.frombuffer(data, f"<u{min(a.itemsize, 8)}") for data in (left, right))
+            if np.array_equal(x, y):
+                return
+            if not self._numeric:
+                self._add(int(np.count_nonzero(x != y)), 0, 0.0, 0.0)
+                return
+        for start in range(0, len(left) // a.itemsize, _BLOCK):
+            with np.errstate(all="ignore"):
+                self._measure(_numbers(left, a, start), _numbers(right, b, start))
+
+    def _measure(self, x: NDArray[Any], y: NDArray[Any]) -> None:
+        unequal = (x != y) & ~((x != x) & (y != y))
+        x, y = x[unequal], y[unequal]
+        finite = np.isfinite(x) & np.isfinite(y)
+        non_finite = len(x) - int(np.count_nonzero(finite))
+        if non_finite:
+            x, y = x[finite], y[finite]
+        wide = np.result_type(x, y, np.float64)
+        distance = np.abs(x.astype(wide) - y.astype(wide))
+        if x.dtype.kind in "iu" and y.dtype.kind in "iu":  # float64 cannot tell large neighbours apart
+            distance = np.maximum(distance, 1)
+        size = np.maximum(np.abs(x.astype(wide)), np.abs(y.astype(wide)))
+        outside = int(np.count_nonzero(distance > self._atol + self._rtol * size))
+        self._add(outside + non_finite, non_finite, distance.max(initial=0), (distance / size).max(initial=0))
+
+    def _add(self, differing: int, non_finite: int, max_abs: float, max_rel: float) -> None:
+        with self._lock:
+            self._differing += differing
+            self._non_finite += non_finite
+            self._max_abs, self._max_rel = max(self._max_abs, float(max_abs)), max(self._max_rel, float(max_rel))
+
+
+def _numbers(data: memoryview, dtype: DType, start: int) -> NDArray[Any]:
+    block = np.frombuffer(data, dtype.numpy or "<u2")[start : start + _BLOCK]
+    return (block.astype(np.uint32) << 16).view(np.float32) if dtype == BF16 else block

@@ -1,0 +1,160 @@
+"""`export` from start to end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from shardwright.checkpoint.conventions import OPTIMIZER_FILE
+from shardwright.commands.export import files as formats
+from shardwright.commands.export.plan import ExportOptions, ExportPlan
+from shardwright.commands.export.selection import Patterns
+from shardwright.commands.protect import protect_checkpoints, protect_sources, protect_strangers
+from shardwright.errors import UsageError
+from shardwright.runs.opening import naming_a_whole_save, open_save
+from shardwright.storage.addresses import Target, target
+from shardwright.storage.commit import check_output
+from shardwright.tensors import PRECISIONS, DType, Source
+from shardwright.text import abbreviate, parse_size, pluralize
+from shardwright.transfer.communicator import COMMUNICATOR
+from shardwright.transfer.executor import Progress
+from shardwright.transfer.outputs import Folder, write_outputs
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """What was written.
+
+    Attributes:
+        source: The tag folder that was read, and `chosen` says why that one.
+        kind: "model", "adapter", or "merged" for a model with its LoRA merged in.
+        files: Every file written.
+        parameters: Elements in the exported weights, with tied ones counted once.
+        missing: Names that were left out under `allow_missing`.
+        unchecked: Source files that gave bytes which no checksum could vouch for.
+        notes: What the user should know: things left out, taken from elsewhere, or worth another flag.
+    """
+
+    source: str
+    chosen: str
+    stage: int
+    world_size: int
+    step: int
+    output: str
+    kind: str
+    files: tuple[str, ...]
+    dtype: str
+    tensors: int
+    parameters: int
+    bytes: int
+    missing: tuple[str, ...]
+    unchecked: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def export(
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    tag: str | None = None,
+    also: Sequence[str | os.PathLike[str]] = (),
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
+    max_shard_size: int | str = "5GB",
+    strip_prefix: str | None = None,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    tied: Literal["copy", "drop"] | None = None,
+    optimizer: bool = False,
+    allow_missing: bool = False,
+    adapter: bool = False,
+    merge_lora: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> ExportResult:
+    """Write the weights of the checkpoint at `path` to `out`, whole or not at all.
+
+    `out` is one file if it ends in .safetensors, .bin, .pt, .pth or .ckpt, and otherwise a folder for
+    `from_pretrained`: for a PEFT run, the adapter's. The options are those of `shardwright export`. `progress` is
+    called with the bytes written and the bytes in all.
+    """
+    output = target(out)
+    if foreign := next(filter(output.name.lower().endswith, formats.OTHER_SUFFIXES), None):
+        advice = f"Give a name that ends in {', '.join(formats.FILE_SUFFIXES)}, or a plain one for a folder."
+        raise UsageError(f"an export cannot be a {foreign} file", file=output, advice=advice)
+    request = ExportOptions(
+        suffix=next(filter(output.name.lower().endswith, formats.FILE_SUFFIXES), None),
+        precision=_precision(dtype),
+        max_bytes=parse_size(max_shard_size),
+        patterns=Patterns(_patterns(include), _patterns(exclude), strip_prefix),
+        tied=tied,
+        optimizer=optimizer,
+        allow_missing=allow_missing,
+        adapter=adapter,
+        merge_lora=merge_lora,
+        base=None if base is None else os.fspath(base),
+    )
+    state_file = output.parent / OPTIMIZER_FILE if optimizer and request.suffix else None
+    if state_file and state_file.name == output.name:
+        raise UsageError(f"the optimizer state goes to {state_file}", advice="Give the weights another name.")
+
+    opened = open_save(path, tag, also=also, tolerate_defects=allow_missing)
+    save, contents = opened.save, opened.contents
+    plan = ExportPlan(request, save, contents)
+    for each_output in filter(None, (output, state_file)):
+        protect_sources(each_output, save, plan.base_places())
+        protect_checkpoints(each_output)
+        check_output(each_output, folder=not request.suffix, force=force)
+
+    with naming_a_whole_save(opened.given, save):
+        weights, state = plan.make()
+        outputs: dict[Target, Folder | Source] = {}
+        if isinstance(weights, Source):
+            outputs[output] = weights
+            if state and state_file:
+                outputs[state_file] = state
+        else:
+            protect_strangers(output, weights, checkpoint=False)
+            outputs[output] = Folder.of(weights | ({OPTIMIZER_FILE: state} if state else {}))
+        selection = plan.selection
+        written, unchecked = write_outputs(outputs, force=force, partial=selection.partial, progress=progress)
+
+    if overflowed := sorted(set().union(*COMMUNICATOR.get().share(plan.overflowed()))):
+        selection.notes.append(
+            f"Values too large for fp16 became infinite in {abbreviate(overflowed)}. bf16 holds them."
+        )
+    if unchecked:
+        selection.notes.append(
+            f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}."
+        )
+    return ExportResult(
+        source=str(save.folder),
+        chosen=opened.reason,
+        stage=contents.stage,
+        world_size=contents.world_size,
+        step=contents.model.step,
+        output=str(output),
+        kind=plan.kind,
+        files=tuple(written),
+        dtype=next(name for name, each in PRECISIONS.items() if each == request.precision),
+        tensors=len(selection.tensors),
+        parameters=plan.parameters,
+        bytes=sum(written.values()),
+        missing=tuple(selection.missing),
+        unchecked=tuple(unchecked),
+        notes=tuple(selection.notes),
+    )
+
+
+def _precision(dtype: object) -> DType:
+    """Also takes torch's names, and its dtypes themselves."""
+    for name, precision in PRECISIONS.items():
+        if str(dtype).lower().removeprefix("torch.") in (name, precision.name):
+            return precision
+    raise UsageError(f"{dtype!r} is not a type to export in", advice="Choose fp32, bf16 or fp16.")
+
+
+def _patterns(patterns: str | Sequence[str]) -> Sequence[str]:
+    return [patterns] if isinstance(patterns, str) else patterns

@@ -1,0 +1,134 @@
+"""Which tensors an export holds, and under which names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from shardwright.checkpoint.names import own_names, under_prefix
+from shardwright.checkpoint.state import ZeroState
+from shardwright.errors import MissingWeightsError, UsageError
+from shardwright.huggingface.base import fill_from_base, perhaps_left_out
+from shardwright.huggingface.wrappers import ADAPTER
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import Tensor
+from shardwright.text import abbreviate, pluralize
+
+
+@dataclass
+class Selection:
+    """Everything is under the names that the output will have.
+
+    Attributes:
+        missing: Names that belong in the output and have no data.
+        nameless_missing: Frozen parameters were left out, and the files do not say which.
+        partial: Only some of the checkpoint is wanted.
+    """
+
+    tensors: dict[str, Tensor]
+    tied: dict[str, str]
+    state: dict[str, dict[str, Tensor]]
+    extras: dict[str, Any]
+    missing: list[str]
+    nameless_missing: bool
+    partial: bool
+    buffers: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+    def rename(self, new: Callable[[str], str]) -> None:
+        """The optimizer's state keeps the names that it had."""
+        self.tensors = {new(name): tensor for name, tensor in self.tensors.items()}
+        self.tied = {new(alias): new(owner) for alias, owner in self.tied.items()}
+        self.missing = [*map(new, self.missing)]
+
+    def keep(self, wanted: Callable[[str], bool]) -> None:
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if wanted(name)}
+        self.state = {name: state for name, state in self.state.items() if wanted(name)}
+        self.extras = {name: value for name, value in self.extras.items() if wanted(name)}
+        self.missing = list(filter(wanted, self.missing))
+        self.partial = True
+
+
+def select(contents: ZeroState, strip_prefix: str | None) -> Selection:
+    weights, every = contents.weights, own_names(contents)
+    names = under_prefix(every, strip_prefix)
+    owners: dict[str, str] = {}  # an owner outside the prefix hands over to its first alias inside
+    for name in sorted(names, key=lambda name: name in weights.tied):
+        owners.setdefault(weights.tied.get(name, name), names[name])
+    selection = Selection(
+        tensors={names[name]: tensor for name, tensor in weights.tensors.items() if name in names},
+        tied={names[a]: owners[o] for a, o in weights.tied.items() if a in names and owners[o] != names[a]},
+        state={owners[name]: state for name, state in contents.optimizer.state.items() if name in owners},
+        extras={names[name]: value for name, value in weights.extras.items() if name in names},
+        missing=[names[name] for name in weights.missing if name in names],
+        nameless_missing=weights.frozen_saved is False,
+        partial=len(names) < len(every),
+        buffers={names[name] for name in weights.buffers if name in names},
+    )
+    if outside := [every[name] for name in weights.tensors if name not in names]:
+        selection.notes.append(
+            f"Left out {pluralize(len(outside), 'tensor')} outside {strip_prefix}: {abbreviate(outside)}."
+        )
+    return selection
+
+
+def add_base(
+    selection: Selection, contents: ZeroState, base: StoragePath, needed: Callable[[str], bool] = lambda _name: True
+) -> None:
+    """Take from the base model what the checkpoint never saved. It is an error if it lacks a name that is `needed`."""
+    tensors, missing, frozen_saved = selection.tensors, selection.missing, contents.weights.frozen_saved
+    if frozen_saved is None and not missing and not any(map(ADAPTER.search, tensors)):
+        added = perhaps_left_out(tensors, selection.tied, base)
+    else:
+        optional = [name for name in missing if not needed(name)]
+        added = fill_from_base(tensors, missing, not frozen_saved, selection.tied, base, optional)
+    selection.tensors |= added
+    selection.missing = [name for name in missing if name not in added]
+    selection.nameless_missing = False
+    if added:
+        selection.notes.append(f"Took {pluralize(len(added), 'tensor')} from {base}: {abbreviate(added)}.")
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """Shell-style patterns, tried on each name with and without the stripped prefix."""
+
+    include: Sequence[str]
+    exclude: Sequence[str]
+    prefix: str | None
+
+    def wants(self, name: str) -> bool:
+        return (not self.include or self._matches(name, self.include)) and not self._matches(name, self.exclude)
+
+    def apply(self, selection: Selection) -> None:
+        names = [*selection.tensors, *selection.missing, *selection.extras]
+        for pattern in (*self.include, *self.exclude):
+            if not any(self._matches(name, [pattern]) for name in names):
+                advice = f"A pattern must match a whole name, as '*.bias' does. The names are {abbreviate(names)}."
+                if pattern in self.include:
+                    raise UsageError(f"--include {pattern!r} matches no tensor", advice=advice)
+                selection.notes.append(f"--exclude {pattern!r} matches no tensor. {advice}")
+        if self.include or self.exclude:
+            selection.keep(self.wants)
+            if not selection.tensors and not selection.missing:
+                raise UsageError("the patterns leave no tensor", advice="Loosen --include or --exclude.")
+
+    def _matches(self, name: str, patterns: Sequence[str]) -> bool:
+        whole = f"{self.prefix.rstrip('.')}.{name}" if self.prefix else name
+        return any(p in (name, whole) or fnmatchcase(name, p) or fnmatchcase(whole, p) for p in patterns)
+
+
+def account_for_missing(selection: Selection, folder: StoragePath, allow_missing: bool) -> None:
+    """Weights that were left out are an error unless the user has said otherwise."""
+    if selection.nameless_missing:
+        cause = "was saved without its frozen parameters (exclude_frozen_parameters)"
+    elif selection.missing:
+        cause = f"has no data for {pluralize(len(selection.missing), 'tensor')}: {abbreviate(selection.missing)}"
+    else:
+        return
+    if not allow_missing or not selection.tensors:
+        advice = "Give --base MODEL to take them from the model that the run started from"
+        raise MissingWeightsError(cause, file=folder, advice=f"{advice}, or --allow-missing to export the rest.")
+    selection.notes.append(f"The export is incomplete: the checkpoint {cause}.")

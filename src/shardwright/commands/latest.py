@@ -1,0 +1,92 @@
+"""`latest`: the newest checkpoint that a job can resume from."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from shardwright.checkpoint.findings import Finding, blocking_finding
+from shardwright.commands.verify import with_data
+from shardwright.errors import NotFoundError, ShardwrightError
+from shardwright.runs.saves import Save, read_latest
+from shardwright.runs.selection import Paths, run_saves
+from shardwright.runs.validation.frameworks import TRAINER_STATE
+from shardwright.runs.validation.structure import ValidationReport
+from shardwright.storage.addresses import locate
+from shardwright.storage.paths import StoragePath
+from shardwright.text import command
+from shardwright.transfer.executor import Progress
+
+
+@dataclass(frozen=True)
+class Skipped:
+    path: str
+    step: int | None
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class LatestResult:
+    """The newest whole checkpoint.
+
+    Attributes:
+        path: What to resume from: a Trainer, Accelerate or Lightning folder, or else the tag folder.
+        root: With `tag`, the arguments for DeepSpeed's `load_checkpoint`.
+        skipped: The newer checkpoints, newest first, each with the chief reason.
+    """
+
+    path: str
+    root: str
+    tag: str
+    step: int | None
+    skipped: tuple[Skipped, ...]
+    notes: tuple[str, ...]
+
+
+def latest(
+    run: str | os.PathLike[str], *, quick: bool = False, also: Paths = (), progress: Progress | None = None
+) -> LatestResult:
+    """Find the whole checkpoint with the highest step under `run`, and raise if there is none.
+
+    Every byte of it is checked, unless `quick`.
+    """
+    path = locate(run, also)
+    skipped: list[Skipped] = []
+    for saves in reversed(run_saves(path)):
+        save = saves[0]
+        if found := first_blocking_finding(saves, quick, progress):
+            skipped.append(Skipped(str(save.path), save.step, found))
+        else:
+            return LatestResult(str(_path(save)), str(save.root), save.tag, save.step, tuple(skipped), _notes(save))
+    reasons = "; ".join(each.finding.summary for each in skipped[:5])
+    advice = f"{reasons}{'; and more' if skipped[5:] else ''}. For the whole run: {command('inspect', path)}"
+    raise NotFoundError("holds no whole checkpoint", file=path, advice=advice, code="nothing-whole")
+
+
+def first_blocking_finding(saves: list[Save], quick: bool, progress: Progress | None) -> Finding | None:
+    """Why one checkpoint cannot be resumed from. Its data is read only if its structure is whole."""
+    for save in saves:
+        survey = ValidationReport(save, match_by_value=not quick)
+        if found := blocking_finding(survey.findings) or (
+            not quick and blocking_finding(with_data(survey, progress)[0])
+        ):
+            return found
+    return None
+
+
+def _path(save: Save) -> StoragePath:
+    """Trainer resumes from the folder with its state in it, also once that is no longer called checkpoint-N."""
+    return save.root if (save.root / TRAINER_STATE).is_file() and latest_tag(save) == save.tag else save.path
+
+
+def _notes(save: Save) -> tuple[str, ...]:
+    if save.path is save.folder and (named := latest_tag(save)) not in (None, save.tag):
+        return (f"{save.root / 'latest'} names {named}. Pass the tag {save.tag} to load_checkpoint.",)
+    return ()
+
+
+def latest_tag(save: Save) -> str | None:
+    try:
+        return read_latest(save.root)
+    except ShardwrightError:
+        return None

@@ -1,0 +1,90 @@
+"""Which files belong to a checkpoint. Whatever else lies in its folder is the user's."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwright.checkpoint import manifest
+from shardwright.checkpoint.conventions import is_checkpoint_file
+from shardwright.errors import ShardwrightError
+from shardwright.formats.deepspeed.files import SWAP_FOLDER, UNIVERSAL_FOLDER, is_shard_name
+from shardwright.runs import thinned
+from shardwright.runs.saves import Save
+
+_IN_TAG_FOLDER = (manifest.NAME, thinned.NAME, SWAP_FOLDER, UNIVERSAL_FOLDER)
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """`ours` ends with the tag folders, so that a checkpoint which is half removed is still seen to be one."""
+
+    ours: list[Path]
+    foreign: list[Path]
+
+
+def holdings(saves: list[Save], listed: Iterable[str] = ()) -> Holdings:
+    """`listed` are the files beside the shards that a manifest names."""
+    top, folders = Path(str(saves[0].path)), [Path(str(save.folder)) for save in saves]
+    ours: list[Path] = []
+    foreign: list[Path] = []
+    known = {*listed, "README.md"}  # PEFT writes a model card
+    for entry in entries(top) if top not in folders else ():
+        if entry not in folders:
+            recognised = not os.path.isdir(entry) and (entry.name in known or is_checkpoint_file(entry.name))
+            (ours if recognised else foreign).append(entry)
+    for folder in folders:
+        inside = entries(folder)
+        strangers = [entry for entry in inside if not (is_shard_name(entry.name) or entry.name in _IN_TAG_FOLDER)]
+        ours += [entry for entry in inside if entry not in strangers] if strangers else [folder]
+        foreign += strangers
+    return Holdings(ours, foreign)
+
+
+def optimizer_shards(saves: list[Save]) -> list[Path]:
+    inside = [entry for save in saves for entry in entries(Path(str(save.folder)))]
+    return [e for e in inside if e.name == SWAP_FOLDER or (is_shard_name(e.name) and "optim_states" in e.name)]
+
+
+def entries(folder: Path, *, if_allowed: bool = False) -> list[Path]:
+    """None if the folder is gone: another node may be pruning too. One that cannot be listed may hold anything."""
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        gone = error.errno in (errno.ENOENT, errno.ENOTDIR) or (error.errno == errno.ESTALE and _is_gone(folder))
+        if gone or (if_allowed and isinstance(error, PermissionError)):
+            return []
+        advice = "Check its permissions and the disk that holds it, then prune again."
+        cause = f"cannot be read: {error.strerror}"
+        raise ShardwrightError(cause, file=folder, advice=advice, code="unreadable") from error
+
+
+def _is_gone(folder: Path) -> bool:
+    return folder not in entries(folder.parent)
+
+
+def walk(paths: Iterable[Path]) -> Iterator[Path]:
+    """The paths and all below them. Links are not followed."""
+    for path in paths:
+        yield path
+        if os.path.isdir(path) and not os.path.islink(path):
+            yield from walk(entries(path, if_allowed=True))
+
+
+def size_of(paths: Iterable[Path]) -> int:
+    return sum(status.st_size for status in _file_statuses(paths))
+
+
+def last_written(paths: Iterable[Path]) -> float:
+    return max((status.st_mtime for status in _file_statuses(paths)), default=0.0)
+
+
+def _file_statuses(paths: Iterable[Path]) -> Iterator[os.stat_result]:
+    for path in walk(paths):
+        with contextlib.suppress(OSError):
+            if not path.is_dir():
+                yield path.lstat()

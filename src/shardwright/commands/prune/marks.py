@@ -1,0 +1,55 @@
+"""The checkpoints that a run has marked: as its best, as the one to resume from, or with a link."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from shardwright.commands.prune.contents import entries, walk
+from shardwright.errors import DamagedError
+from shardwright.runs.saves import find_saves, read_latest
+from shardwright.runs.validation.frameworks import TRAINER_STATE, read_trainer_state
+from shardwright.runs.validation.structure import ValidationReport
+from shardwright.serialization.inert import Call, as_dict, dig, is_dict
+from shardwright.storage.paths import LocalPath, StoragePath
+
+
+def named_by_the_run(run: StoragePath, newest: Iterable[ValidationReport]) -> dict[str, str]:
+    """Why each name must stay. `newest` are the saves whose word counts.
+
+    Only a path's last part is used, because the run may have been moved since.
+    """
+    reasons: dict[str, str] = {}
+    files = [run / TRAINER_STATE]
+    for survey in newest:
+        files.append(survey.save.root / TRAINER_STATE)
+        reasons |= dict.fromkeys(_lightning_best(survey), "among the best, by Lightning's ModelCheckpoint")
+    for file in files:
+        with contextlib.suppress(DamagedError):  # one that is whole and cannot be read just now may name the best
+            state = read_trainer_state(file)
+            if best := state.get("best_model_checkpoint"):
+                reasons[PurePosixPath(str(best)).name] = f"the best, by {TRAINER_STATE}"
+            if step := state.get("best_global_step"):
+                reasons[f"checkpoint-{step}"] = f"the best, by {TRAINER_STATE}"
+    if tag := read_latest(run):
+        reasons |= dict.fromkeys(PurePosixPath(tag).parts, "named by latest")
+    return reasons
+
+
+def _lightning_best(survey: ValidationReport) -> Iterator[str]:
+    callbacks = survey.model.state.get("callbacks") if survey.model else None
+    for state in as_dict(callbacks).values() if is_dict(callbacks) else ():
+        top = dig(state, "best_k_models")
+        for path in (dig(state, "best_model_path"), *(as_dict(top) if is_dict(top) else ())):
+            last = path.args[-1] if isinstance(path, Call) and path.args else path  # a pathlib.Path
+            if isinstance(last, str) and last:
+                yield PurePosixPath(last).name
+
+
+def link_targets(run: Path, kept: Iterable[Path]) -> dict[Path, Path]:
+    """Where each link leads: in the run folder, in a checkpoint that stays, or in one that is not the run's own."""
+    guests = [Path(str(save.root)) for save in find_saves(LocalPath(run)) if str(save.run) != str(run)]
+    links = [path for path in (*entries(run), *walk([*kept, *guests])) if os.path.islink(path)]
+    return {Path(os.path.realpath(link)): link for link in links}

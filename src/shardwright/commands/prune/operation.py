@@ -1,0 +1,113 @@
+"""`prune` from start to end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardwright.commands.prune import contents, removal
+from shardwright.commands.prune.plan import Action, Assessment, decide
+from shardwright.errors import DamagedError, UsageError
+from shardwright.runs.selection import run_saves
+from shardwright.storage.addresses import locate
+from shardwright.storage.paths import LocalPath
+from shardwright.text import abbreviate
+from shardwright.transfer.executor import Progress
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`bytes` is the size of what goes, and `left` has the files in the folder that are not the checkpoint's."""
+
+    path: str
+    step: int | None
+    action: Action
+    reason: str
+    bytes: int
+    left: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class PruneResult:
+    """What became of each checkpoint, oldest first.
+
+    Attributes:
+        done: False if this is only the plan.
+        bytes: The size of all that goes. Thinning writes weights, which are not subtracted.
+    """
+
+    run: str
+    done: bool
+    checkpoints: tuple[Decision, ...]
+    bytes: int
+
+    @property
+    def changes(self) -> tuple[Decision, ...]:
+        return tuple(each for each in self.checkpoints if each.action != "keep")
+
+
+def prune(
+    run: str | os.PathLike[str],
+    *,
+    keep: int,
+    thin: bool = False,
+    dry_run: bool = False,
+    confirm: Callable[[PruneResult], bool] | None = None,
+    progress: Progress | None = None,
+) -> PruneResult:
+    """Delete the checkpoints under `run` that are older than the newest `keep` whole ones.
+
+    With `thin` they are reduced to their weights instead. `confirm` is shown the plan if that changes anything, and
+    stops it by returning False.
+    """
+    if keep < 1:
+        raise UsageError(f"cannot keep {keep} checkpoints", advice="The newest whole one always stays: give 1 or more.")
+    path = locate(run)
+    if not isinstance(path, LocalPath):
+        raise UsageError("is not on this machine", file=path, advice="Run prune where the disk is mounted.")
+    checkpoints = run_saves(path)
+    folder = Path(str(checkpoints[0][0].run))
+    if not Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(path.path)):
+        raise UsageError("is one checkpoint, not a run", file=path, advice=f"Name the folder that holds it: {folder}")
+    items = decide(checkpoints, keep, thin, progress)
+    decisions = {item: _describe(item) for item in items}
+    plan = _result(folder, decisions, done=False)
+    if dry_run or (plan.changes and confirm and not confirm(plan)):
+        return plan
+
+    _check_unchanged([item for item in items if item.newest and plan.changes])
+    for trash in removal.trash_in(folder):
+        removal.remove(trash)
+    for item in items:
+        if item.action == "delete" and contents.last_written([item.path]) > item.written:
+            decisions[item] = replace(decisions[item], action="keep", reason="written to since the plan", bytes=0)
+        elif item.action == "delete":
+            removal.delete(item)
+        elif item.action == "thin":
+            try:
+                removal.thin(item, progress)
+            except DamagedError as error:
+                decisions[item] = replace(decisions[item], action="keep", reason=error.summary, bytes=0)
+    return _result(folder, decisions, done=True)
+
+
+def _describe(item: Assessment) -> Decision:
+    held = item.holdings()
+    going = {"keep": [], "delete": held.ours, "thin": contents.optimizer_shards(item.saves)}[item.action]
+    left = tuple(map(str, held.foreign)) if item.action == "delete" else ()
+    return Decision(str(item.path), item.surveys[0].step, item.action, item.reason, contents.size_of(going), left)
+
+
+def _result(folder: Path, decisions: dict[Assessment, Decision], done: bool) -> PruneResult:
+    return PruneResult(str(folder), done, tuple(decisions.values()), sum(each.bytes for each in decisions.values()))
+
+
+def _check_unchanged(newest: list[Assessment]) -> None:
+    """A question can wait for hours. What was to stay must still be there."""
+    if gone := [str(file) for item in newest for s in item.surveys for file in s.records if not file.is_file()]:
+        advice = "Nothing was removed. Prune again."
+        raise DamagedError(
+            f"{abbreviate(gone, 1)} went away after the plan was made", advice=advice, code="file-changed"
+        )

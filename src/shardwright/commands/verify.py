@@ -1,0 +1,96 @@
+"""`verify` from start to end."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from shardwright.checkpoint.findings import Finding, GoodFor, good_for, worst_first
+from shardwright.errors import UsageError
+from shardwright.runs.selection import Paths, choose
+from shardwright.runs.validation.hints import model_file_findings, world_size_findings
+from shardwright.runs.validation.structure import ValidationReport
+from shardwright.transfer.executor import Progress
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """What was found.
+
+    Attributes:
+        path: The tag folder that was checked, and `chosen` says why that one.
+        ok: No finding is an error.
+        consistency: Whether the shards are of one save. Only a manifest can prove it.
+        bytes: How much was read in the pass over the data. 0 with `quick`.
+        unchecked: Files that no checksum covers.
+    """
+
+    path: str
+    chosen: str
+    ok: bool
+    good_for: GoodFor
+    consistency: Literal["proven", "consistent, unproven", "mixed", "unknown"]
+    quick: bool
+    step: int | None
+    world_size: int | None
+    bytes: int
+    unchecked: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+def verify(
+    path: str | os.PathLike[str],
+    *,
+    tag: str | None = None,
+    quick: bool = False,
+    expect_world_size: int | None = None,
+    also: Paths = (),
+    progress: Progress | None = None,
+) -> VerifyResult:
+    """Check the checkpoint at `path`, and report all that is wrong. Damage is in the result, and is not raised.
+
+    `quick` reads no tensor data. `also` names further folders that hold more of the shards.
+    """
+    if expect_world_size is not None and expect_world_size < 1:
+        raise UsageError(f"{expect_world_size} is not a world size", advice="Give the number of ranks, 1 or more.")
+    chosen = choose(path, tag, also)
+    survey = ValidationReport(chosen.save, match_by_value=not quick)
+    findings, size, unchecked = (list(survey.findings), 0, []) if quick else with_data(survey, progress)
+    findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
+    findings += [*world_size_findings(survey, expect_world_size), *model_file_findings(survey, chosen.given)]
+    return VerifyResult(
+        path=str(chosen.save.folder),
+        chosen=chosen.reason,
+        ok=not any(each.severity == "error" for each in findings),
+        good_for=good_for(findings),
+        consistency=_consistency(survey, findings),
+        quick=quick,
+        step=survey.step,
+        world_size=survey.world_size or None,
+        bytes=size,
+        unchecked=tuple(unchecked),
+        findings=worst_first(findings),
+    )
+
+
+def with_data(survey: ValidationReport, progress: Progress | None) -> tuple[list[Finding], int, list[str]]:
+    """The survey's findings with those of a pass over every byte, the bytes read, and the unchecked files."""
+    from shardwright.runs.validation.data import check_data
+
+    check = check_data(survey, progress)
+    # The manifest's quick test cannot tell an altered file from another save's. The file's own checksums can.
+    altered = {each.file for each in check.findings if each.code == "checksum-mismatch"}
+    kept = [each for each in survey.findings if each.file not in altered or each.severity != "error"]
+    return kept + check.findings, check.bytes, check.unchecked
+
+
+def _consistency(
+    survey: ValidationReport, findings: list[Finding]
+) -> Literal["proven", "consistent, unproven", "mixed", "unknown"]:
+    if any(each.code == "shards-mixed" for each in findings):
+        return "mixed"
+    doubts = [each for each in findings if each.severity == "error" or each.code == "step-mismatch"]
+    if not survey.contents or any(each.code not in ("non-finite", "world-size-mismatch") for each in doubts):
+        return "unknown"
+    return "proven" if survey.manifest else "consistent, unproven"

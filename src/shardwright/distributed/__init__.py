@@ -1,0 +1,1 @@
+"""What all code inside a job shares: the ranks, how they agree, the attachment and its pending save."""

@@ -1,0 +1,95 @@
+"""What `attach` was asked for, and the handle that it returns."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwright.checkpoint.manifest import Manifest
+from shardwright.distributed import pending
+from shardwright.distributed.job import Disks
+from shardwright.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `attach`, which describes them."""
+
+    background: bool = False
+    after_save: Callable[[Path], object] | None = None
+    save_on_signal: bool | str | os.PathLike[str] = False
+    fresh_state: bool = False
+    replicas: int = 1
+    mirror: str | None = None
+    log_dir: str | os.PathLike[str] | None = None
+    log_each_rank: bool = False
+    hang_report: float = 20.0
+    timeout: float = 1800.0
+    total_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.after_save is not None and not callable(self.after_save):
+            raise UsageError(f"after_save is {self.after_save!r}", advice="Give a function that takes a path.")
+        if not isinstance(self.replicas, int) or self.replicas < 1:
+            raise UsageError(f"replicas is {self.replicas!r}", advice="Give the number of copies: 1 or more.")
+        if self.total_steps is not None and (not isinstance(self.total_steps, int) or self.total_steps < 1):
+            raise UsageError(f"total_steps is {self.total_steps!r}", advice="Give a number of steps: 1 or more.")
+        for name in ("hang_report", "timeout"):
+            seconds = getattr(self, name)
+            if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+                raise UsageError(f"{name} is {seconds!r}", advice="Give a number of seconds above 0.")
+
+    def updated(self, other: Options) -> Options:
+        """These options, with those that `other` changes from their defaults."""
+        given = {field.name: getattr(other, field.name) for field in fields(other)}
+        return replace(self, **{name: value for name, value in given.items() if value != getattr(Options, name)})
+
+
+class Committed(NamedTuple):
+    """A save that is whole and durable on every disk.
+
+    Attributes:
+        root: The folder that `save_checkpoint` was given, with `latest` and the framework's files.
+        folder: The tag folder, with the shards and the manifest.
+        path: Whichever of the two the framework calls a checkpoint.
+        disks: Which ranks see the same `root`.
+    """
+
+    root: Path
+    folder: Path
+    path: Path
+    manifest: Manifest
+    disks: Disks
+
+
+class Attachment:
+    """Shardwright's hold on one engine, Trainer or Accelerator. Only `wait` is public."""
+
+    def __init__(self, options: Options, framework: str) -> None:
+        self.options = options
+        #: "engine", "trainer", "accelerate" or "lightning".
+        self.framework = framework
+        self.target: Any = None
+        #: The newest engine that trains, or else the newest.
+        self.engine: Any = None
+        #: Run on every rank by the thread that wrote the save, before older saves are rotated away.
+        self.on_commit: list[Callable[[Committed], None]] = []
+        #: Run with each engine once it is hooked.
+        self.on_engine: list[Callable[[Any], None]] = []
+        #: The checkpoint that was last saved or loaded, and the engine's step then.
+        self.last_used: tuple[Path, int] | None = None
+        #: The step that was last saved or loaded, and which ranks share its disk.
+        self.saved_step: int | None = None
+        self.disks: Disks | None = None
+        #: Run by `wait`, for work that outlasts a save.
+        self.on_wait: list[Callable[[], None]] = []
+
+    def wait(self) -> None:
+        """Return once every save so far is durable, or raise the error that stopped one. Any rank may call it."""
+        pending.wait()
+        for finish in self.on_wait:
+            finish()

@@ -1,0 +1,237 @@
+"""How ranks agree: small values through the job's c10d store, with no collective call and in bounded time.
+
+Each rank posts a value, rank 0 reads them all and posts one answer. That is a constant number of store calls for each
+rank. Nobody blocks inside the store, so Ctrl-C works and a shared connection is never held.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import pickle
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+from shardwright.errors import ShardwrightError
+from shardwright.text import format_ranks
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PIECE = 4 << 20  # the store refuses values over 8 MiB
+_BATCH = 256  # keys in one request
+_OWN_UP_AFTER = 10.0
+
+
+def nap(waited: float, askers: int) -> float:
+    """Seconds until a waiting rank asks the store again. One thread serves all, so a large job must ask less often."""
+    return 0.0001 + askers / 20_000 + min(0.1, waited / 16)
+
+
+def get_all(store: Any, keys: Sequence[str]) -> list[bytes]:
+    """The values of keys that exist."""
+    return [value for start in range(0, len(keys), _BATCH) for value in store.multi_get(keys[start : start + _BATCH])]
+
+
+class Channel:
+    """Every rank must make the same calls on a channel, in the same order, from one thread at a time.
+
+    Another thread adds to `gone` a rank whose process has ended, and then nobody waits for the timeout.
+    """
+
+    def __init__(self, store: Any, rank: int, world_size: int, timeout: float, gone: Collection[int] = ()) -> None:
+        self._gone = gone
+        self._store, self._rank, self._world_size = store, rank, world_size
+        self.timeout = timeout
+        self._round = 0
+
+    def gather(self, value: T, what: str) -> list[T]:
+        """Each rank's value, by rank. `what` names the step in errors, as in "writing run/checkpoint-4"."""
+        return self.decide(lambda: value, list, what)
+
+    def run(self, work: Callable[[], T], what: str) -> list[T]:
+        """Each rank's result of `work`. If it raises on any rank, the same error is raised on all."""
+        return self.decide(work, list, what)
+
+    def together(self, work: Callable[[], T], what: str) -> T:
+        """As `run`, but the result stays on its rank, so it may be large."""
+        mine: list[T] = []
+        self.decide(lambda: mine.append(work()), len, what)
+        return mine[0]
+
+    def decide(self, work: Callable[[], T], choose: Callable[[list[T]], R], what: str) -> R:
+        """Run `work` on every rank and `choose` on rank 0, with all the results. Every rank gets the choice."""
+        own: Exception | None = None
+        try:
+            posted = pickle.dumps((what, work(), None))
+        except Exception as error:
+            if getattr(error, "_round", None) == (id(self), self._round):
+                raise  # from a call inside `work`, so every rank has it already
+            own, posted = error, pickle.dumps((what, None, _describe(error)))
+        self._round += 1
+        try:
+            choice, failure = pickle.loads(self._exchange(f"{self._round}/", posted, choose, what, own))
+        except RuntimeError as error:  # torch's store errors
+            advice = "The rank or launcher that hosts the store has ended. Look for the first error in its log."
+            cause = f"lost contact with the other ranks while {what}: {str(error).splitlines()[0]}"
+            raise self._shared(ShardwrightError(cause, advice=advice, code="ranks-lost")) from own or error
+        if failure:
+            kind, cause, details = failure
+            raise self._shared(kind(cause, **details)) from own
+        return choice  # type: ignore[no-any-return]
+
+    def _shared(self, error: ShardwrightError) -> ShardwrightError:
+        vars(error)["_round"] = id(self), self._round
+        return error
+
+    def _exchange(
+        self, base: str, posted: bytes, choose: Callable[[list[Any]], Any], what: str, own: Exception | None
+    ) -> bytes:
+        store, awaited = self._store, base + ("go" if self._rank == 0 else "verdict")
+        self._post(f"{base}{self._rank}", posted)
+        if store.add(f"{base}posted", 1) == self._world_size:
+            store.set(f"{base}go", "1")
+        if own and self.timeout > _OWN_UP_AFTER and not self._await(awaited, _OWN_UP_AFTER):
+            # The others may be in a collective that this rank has left, and NCCL's timeout would end them unexplained.
+            text = "Rank %d failed while %s, and waits to tell the others: %s"
+            logging.getLogger("shardwright").error(text, self._rank, what, own, exc_info=own)
+        if not self._await(awaited, self.timeout):
+            self._give_up(base, what)
+        elif self._rank == 0 and not store.check([f"{base}verdict"]):
+            values = self._fetch([f"{base}{rank}" for rank in range(self._world_size)])
+            self._post(f"{base}answer", _answer(values, choose))
+            store.compare_set(f"{base}verdict", "", "answer")
+        verdict = store.get(f"{base}verdict").decode()
+        (answer,) = self._fetch([base + verdict])
+        if verdict == "answer":  # after a timeout the keys stay, for the ranks that are late
+            self._delete(f"{base}{self._rank}", posted)
+        if store.add(f"{base}read", 1) == self._world_size:
+            store.set(f"{base}over", "1")
+        # Rank 0 may host the store, so it leaves last.
+        if self._rank == 0 and self._await(f"{base}over", self.timeout if verdict == "answer" else 1):
+            self._delete(base + verdict, answer)
+            for name in ("posted", "go", "verdict", "read", "over"):
+                store.delete_key(base + name)
+        return answer
+
+    def _give_up(self, base: str, what: str) -> None:
+        """Propose a timeout as the answer. The first proposal stands, so all ranks fail alike or none does."""
+        if not self._store.check([f"{base}verdict"]):
+            if self._gone:  # others may be missing too, but nobody has waited for them
+                cause = f"{named_ranks(sorted(self._gone))} ended while {what}"
+                error = ShardwrightError(cause, advice="See the end of that rank's log.", code="ranks-lost")
+            else:
+                late = [rank for rank in range(self._world_size) if not self._store.check([f"{base}{rank}"])] or [0]
+                error = ShardwrightError(
+                    f"{named_ranks(late)} did not answer within {self.timeout:g} s while {what}",
+                    advice="Every rank must make this call. If it is only slow, raise attach's timeout.",
+                    code="ranks-late",
+                )
+            self._post(f"{base}late{self._rank}", pickle.dumps((None, _describe(error))))
+            self._store.compare_set(f"{base}verdict", "", f"late{self._rank}")
+            self._store.set(f"{base}go", "1")
+
+    def _await(self, key: str, timeout: float) -> bool:
+        start = time.monotonic()
+        while True:
+            hopeless = bool(self._gone)  # first, since a rank that has its answer may well end
+            if self._store.check([key]):
+                return True
+            waited = time.monotonic() - start
+            if hopeless or waited > timeout:
+                return False
+            time.sleep(nap(waited, self._world_size if self._rank else 1))
+
+    def _post(self, key: str, data: bytes) -> None:
+        starts = range(_PIECE, len(data), _PIECE)
+        for index, start in enumerate(starts):
+            self._store.set(f"{key}+{index}", data[start : start + _PIECE])
+        self._store.set(key, len(starts).to_bytes(4, "big") + data[:_PIECE])
+
+    def _fetch(self, keys: list[str]) -> list[bytes]:
+        values = []
+        for key, first in zip(keys, get_all(self._store, keys), strict=True):
+            more = range(int.from_bytes(first[:4], "big"))
+            values.append(b"".join([first[4:], *(self._store.get(f"{key}+{index}") for index in more)]))
+        return values
+
+    def _delete(self, key: str, data: bytes) -> None:
+        self._store.delete_key(key)
+        for index in range((len(data) - 1) // _PIECE):
+            self._store.delete_key(f"{key}+{index}")
+
+
+_Failure = tuple[type[ShardwrightError], str, dict[str, Any]]
+
+
+def _describe(error: Exception) -> _Failure:
+    if isinstance(error, ShardwrightError):
+        kind = type(error) if type(error).__module__ == ShardwrightError.__module__ else ShardwrightError
+        return kind, error.cause, {"file": error.file, "advice": error.advice, "code": error.code}
+    return ShardwrightError, f"{type(error).__name__}: {error}", {"advice": "That rank's log has the traceback."}
+
+
+def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> bytes:
+    try:
+        whats, values, failures = zip(*map(pickle.loads, posted), strict=True)
+        if failed := [rank for rank, failure in enumerate(failures) if failure]:
+            kind, cause, details = failures[failed[0]]
+            if len(failed) < len(posted) or any(failure != failures[0] for failure in failures):
+                also = f"; {named_ranks(failed[1:])} failed too" if failed[1:] else ""
+                cause = f"{cause} (on rank {failed[0]}, while {whats[failed[0]]}{also})"
+            return pickle.dumps((None, (kind, cause, details)))
+        return pickle.dumps((choose(list(values)), None))
+    except Exception as error:
+        return pickle.dumps((None, _describe(error)))
+
+
+def named_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
+
+
+_SPEAK_AFTER = 20.0
+_JOIN_ADVICE = "Call shardwright.attach and save_model on every rank."
+
+
+def attempt(store: Any, rank: int, world_size: int, timeout: float | None) -> str:
+    """A name that all ranks of this start get, and no other start had.
+
+    Each rank takes its seat in the first attempt that is open, and closes one in which its seat is taken. An earlier
+    start may have died with only some seats taken, so ranks wait until all have confirmed. With no `timeout` they do
+    not, which is right for a store that ends with its ranks.
+    """
+    for number in itertools.count():
+        name = f"{world_size}.{number}"
+        if store.check([f"{name}/closed"]):
+            continue
+        if store.add(f"{name}/seat{rank}", 1) > 1:
+            store.set(f"{name}/closed", "1")
+        elif timeout is None or all(_fills(store, name, step, world_size, timeout) for step in ("seated", "confirmed")):
+            break
+    return name
+
+
+def _fills(store: Any, name: str, step: str, world_size: int, timeout: float) -> bool:
+    """Whether all ranks take this step before the attempt is closed."""
+
+    def missing() -> str:
+        ranks = [rank for rank in range(world_size) if not store.check([f"{name}/seat{rank}"])]
+        return named_ranks(ranks) if ranks else "some ranks"
+
+    start, speaks = time.monotonic(), store.add(f"{name}/{step}", 1) == 1
+    while True:
+        closed = store.check([f"{name}/closed"])
+        if store.add(f"{name}/{step}", 0) == world_size:
+            return True
+        if closed:
+            return False
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise ShardwrightError(
+                f"{missing()} did not join within {timeout:g} s", advice=_JOIN_ADVICE, code="ranks-late"
+            )
+        if speaks and waited > _SPEAK_AFTER:
+            speaks = False
+            logging.getLogger("shardwright").warning("Still waiting for %s to join. %s", missing(), _JOIN_ADVICE)
+        time.sleep(nap(waited, world_size))

@@ -1,0 +1,243 @@
+"""The optimizer's state by parameter, with nothing left in it of the layout that held it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardwright.checkpoint.state import OptimizerGroup, ZeroState
+from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.formats.deepspeed.flat import undo_round_robin
+from shardwright.formats.deepspeed.group import optimizer_files
+from shardwright.formats.deepspeed.optimizer_files import OptimizerFile
+from shardwright.formats.deepspeed.writing.target import offloads_optimizer
+from shardwright.launch.ds_config import DeepSpeedConfig
+from shardwright.runs.validation.frameworks import Framework
+from shardwright.serialization.inert import as_dict, is_dict
+from shardwright.serialization.pickled_tensors import as_number, as_view, pickled_tensor
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import FP16, FP32, PRECISIONS, DType, Shape, Tensor
+from shardwright.transfer.casts import cast
+
+#: Among a group's tensors, the master weights. No optimizer names a state so.
+MASTER = ""
+
+#: Scalars of torch's optimizers that depend on the step count alone.
+_COUNTERS = frozenset(("step", "mu_product", "eta", "mu"))
+#: State that gives away an optimizer which works on more than one element at a time.
+_SIGNS = {"absmax": "8-bit (bitsandbytes)", "bnb": "8-bit (bitsandbytes)", "RMS": "Adafactor", "worker_error": "1-bit"}
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """One of the optimizer's groups.
+
+    Attributes:
+        shapes: Its parameters, in the order that the script gave them.
+        tensors: By MASTER or the state's name, then by parameter. Each of those has one type throughout.
+    """
+
+    shapes: dict[str, Shape]
+    tensors: dict[str, dict[str, Tensor]]
+    settings: dict[str, Any]
+    scalars: dict[str, Any]
+
+    def own_scalars(self) -> dict[str, Any]:
+        """A copy for one flat buffer. The optimizer adds to `step` in place, so no two buffers may share one."""
+        views = {key: as_view(value) for key, value in self.scalars.items()}
+        return self.scalars | {key: pickled_tensor(view.tensor()) for key, view in views.items() if view}
+
+
+def parameter_groups(contents: ZeroState, round_robin: bool) -> list[ParameterGroup]:
+    """`round_robin` is whether the save was made with it."""
+    trained, groups = contents.optimizer, []
+    for group in trained.groups:
+        names = undo_round_robin(list(group.shapes), contents.world_size) if round_robin else list(group.shapes)
+        tensors = {MASTER: {name: trained.masters[name] for name in names}}
+        for key in dict.fromkeys(key for name in names for key in trained.state.get(name, ())):
+            tensors[key] = {name: trained.state[name][key] for name in names if key in trained.state.get(name, ())}
+        for key, by_name in tensors.items():
+            if len({tensor.dtype for tensor in by_name.values()}) > 1:
+                tensors[key] = {name: cast(tensor, FP32) for name, tensor in by_name.items()}
+        groups.append(ParameterGroup({n: group.shapes[n] for n in names}, tensors, group.settings, group.scalars))
+    return groups
+
+
+def parameter_types(contents: ZeroState) -> dict[str, DType]:
+    """Each trained parameter's type in the model."""
+    views = contents.model.views
+    return {name: views[name].dtype for name in contents.optimizer.masters if name in views}
+
+
+def precision_of(contents: ZeroState) -> DType:
+    """The job's precision. Frozen parameters may be narrower, and under `zero.Init` trained ones may be wider."""
+    model, types = contents.model, set(parameter_types(contents).values())
+    if any(model.config(key, "enabled") is True for key in ("bf16", "bfloat16", "fp16")):
+        return model.precision
+    if types == {FP32} and contents.optimizer.wrapper.get("dynamic_loss_scale") is True:
+        return FP16
+    return types.pop() if len(types) == 1 and types <= set(PRECISIONS.values()) else model.precision
+
+
+def rank_files(contents: ZeroState, folder: StoragePath) -> Iterator[OptimizerFile]:
+    """The optimizer files of the first data-parallel group, opened one at a time."""
+    shards = TagFolder.scan(folder).groups.get(0)
+    paths = optimizer_files(shards, contents.model) if shards else {}
+    return (OptimizerFile(paths[rank]) for rank in range(contents.world_size) if rank in paths)
+
+
+def refuse_split_models(contents: ZeroState, folder: StoragePath) -> None:
+    """Their ranks hold different parameters, so the files do not tell the groups of a job with the whole model."""
+    names = {"experts": "a mixture of experts (MoE) with expert parallelism", "pipeline": "a pipeline-parallel model"}
+    if kind := next((kind for kind in contents.kinds if kind in names), None):
+        advice = "Resume it on the ranks that wrote it, or take its weights with `shardwright export`."
+        raise UnsupportedError(f"holds {names[kind]}, which cannot be resharded", file=folder, advice=advice)
+
+
+def refuse_other_optimizers(contents: ZeroState, folder: StoragePath) -> None:
+    """Only state with one value for each element, or one for all ranks, means the same after another cut."""
+    trained = contents.optimizer
+    problem, name = trained.state_problem, contents.model.config("optimizer", "type")
+    if any(group.settings.get("use_muon") for group in trained.groups):
+        problem, name = "it works on whole matrices", "Muon"
+    elif contents.model.config("zero_optimization", "zenflow") is not None:
+        problem, name = "it holds matrices transposed, and part of its state apart", "ZenFlow"
+    elif not problem and (key := _partition_scalar(trained.groups, rank_files(contents, folder))):
+        problem = f"its state {key!r} describes one rank's partition"
+    elif not problem and sum(len(group.shapes) for group in trained.groups) != len(trained.masters):
+        problem = "its parameter groups were not saved"
+    if problem:
+        name = name or next((name for sign, name in _SIGNS.items() if sign in problem), None)
+        raise UnsupportedError(
+            f"the state of its {f'{name} ' if name else ''}optimizer cannot be cut by element: {problem}",
+            file=folder,
+            advice="Take the weights with `shardwright export`, and start a new optimizer from them.",
+            code="optimizer-unsupported",
+        )
+
+
+def _partition_scalar(groups: list[OptimizerGroup], ranks: Iterator[OptimizerFile]) -> str | None:
+    """A scalar that is not the same for every flat buffer of its group."""
+    keys = {key for group in groups for key, value in group.scalars.items() if value is not None} - _COUNTERS
+    for file in ranks if keys else ():
+        for group, (_, buffers) in zip(groups, file.groups, strict=False):
+            for key in sorted(keys & group.scalars.keys()):
+                if any(_value(file.states[index].get(key)) != _value(group.scalars[key]) for index in buffers):
+                    return key
+    return None
+
+
+def _value(scalar: Any) -> Any:
+    return as_number(scalar) if as_view(scalar) else scalar
+
+
+def plain_dict(value: Any) -> Any:
+    """Nested dicts of any class as plain ones."""
+    return {key: plain_dict(each) for key, each in as_dict(value).items()} if is_dict(value) else value
+
+
+Order = list[list[str]]  # each group's names
+
+
+def used_round_robin(contents: ZeroState, ranks: Iterable[OptimizerFile], configured: bool | None) -> bool:
+    """`configured` is what the saved config says, if there is one. `ranks` are read only as far as is needed.
+
+    The evidence, strongest first: the slice maps, the config, and the order of the model's own parameters.
+    """
+    if contents.stage == 3 or contents.layout == "bf16":
+        return False
+    if configured and may_ignore_round_robin(contents, contents.stage):
+        configured = None
+    flat = [list(group.shapes) for group in contents.optimizer.groups]
+    orders = {False: flat, True: [undo_round_robin(names, contents.world_size) for names in flat]}
+    if orders[False] == orders[True]:
+        return bool(configured)
+    if len(possible := _by_slice_maps(contents, ranks, orders)) == 1:
+        return possible[0]
+    if possible and configured is not None and contents.model.release >= (0, 4, 4):  # earlier ones had no setting
+        return configured
+    model = list(contents.weights.tensors)
+    if len(possible := [used for used in possible if all(_within(names, model) for names in orders[used])]) == 1:
+        return possible[0]
+    raise UnsupportedError(
+        "does not show whether round_robin_gradients reordered its parameters, and a wrong guess would scramble them",
+        file=contents.model.path,
+        advice="Resume it with the config passed to DeepSpeed as a dict, not a path, and reshard that job's next save.",
+    )
+
+
+def may_ignore_round_robin(contents: ZeroState, stage: int) -> bool:
+    """At stage 1 the engine used to switch the setting off. The bound is a late one, to be safe."""
+    return stage == 1 and contents.model.release < (0, 12)
+
+
+def _by_slice_maps(contents: ZeroState, ranks: Iterable[OptimizerFile], orders: dict[bool, Order]) -> list[bool]:
+    """The maps ignore round robin, so rank after rank they name the parameters in the optimizer's own order.
+
+    With gaps between the parameters the maps do follow it, and then only the order within one rank tells.
+    """
+    possible, groups = [False, True], contents.optimizer.groups
+    seen: list[dict[str, None]] = [{} for _ in groups]
+    for file in ranks:
+        maps = file.wrapper.get("param_slice_mappings")
+        if not isinstance(maps, list) or len(maps) != len(groups):
+            break
+        gaps = file.wrapper.get("param_alignment_paddings") or [()] * len(groups)
+        for index, group in enumerate(groups):
+            names = dict.fromkeys(name for name in as_dict(maps[index]) if math.prod(group.shapes.get(name, (0,))))
+            seen[index] = names if any(gaps[index]) else seen[index] | names
+            possible = [used for used in possible if _within(seen[index], orders[used][index])]
+        if len(possible) < 2:
+            break
+    return possible
+
+
+def _within(names: Iterable[str], order: Sequence[str]) -> bool:
+    """Whether the names come in this order."""
+    left = iter(order)
+    return all(name in left for name in names)
+
+
+def fitted(groups: list[ParameterGroup], config: DeepSpeedConfig | None) -> list[ParameterGroup]:
+    """The groups as a job with this config can step them. torch's Adam takes either form."""
+    return [_for_deepspeeds_adam(group) for group in groups] if config and _brings_own_adam(config) else groups
+
+
+def _brings_own_adam(config: DeepSpeedConfig) -> bool:
+    """With offload, Accelerate and Trainer swap the script's Adam for DeepSpeedCPUAdam unasked."""
+    if (kind := config.get("optimizer.type")) is not None:
+        return str(kind).lower() in ("adam", "adamw") and config.flag("optimizer.params.torch_adam") is not True
+    return offloads_optimizer(config) and config.flag("zero_force_ds_cpu_optimizer") is not False
+
+
+def _for_deepspeeds_adam(group: ParameterGroup) -> ParameterGroup:
+    """FusedAdam and DeepSpeedCPUAdam need `bias_correction`, and a whole `step` beside the moments."""
+    if "betas" not in group.settings:
+        return group
+    step = as_number(group.scalars.get("step", group.settings.get("step")))
+    counted = {"step": int(step)} if step is not None and "exp_avg" in group.tensors else {}
+    return replace(group, settings={"bias_correction": True} | group.settings, scalars=group.scalars | counted)
+
+
+def handovers(groups: int, saved: DeepSpeedConfig, config: DeepSpeedConfig, framework: Framework) -> list[str]:
+    """Notes on an optimizer or scheduler that passes between the script and the config."""
+    old, new = ({name for name in ("optimizer", "scheduler") if each.get(name) is not None} for each in (saved, config))
+    if framework == "Trainer" and groups > 1 and "optimizer" in new - old:
+        raise UnsupportedError(
+            f"names an optimizer, so Trainer would make one parameter group, and the checkpoint has {groups}",
+            file=config.path,
+            advice="Take the optimizer section out. Offload works without it.",
+            code="config",
+        )
+    needs = {
+        "optimizer": "the same kind of optimizer with the same groups",
+        "scheduler": "a scheduler of the same class",
+    }
+    return [
+        f"Only the {'new' if name in new else 'old'} job's config names the {name}. Its saved state fits only {need}."
+        for name, need in needs.items()
+        if name in old ^ new
+    ]

@@ -1,0 +1,179 @@
+"""ZeRO-3: each parameter is cut into one equal piece for each rank, and a rank's pieces lie end to end."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from shardwright.checkpoint.state import OptimizerState
+from shardwright.formats.deepspeed.files import mixed
+from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
+from shardwright.formats.deepspeed.optimizer_files import OptimizerFiles
+from shardwright.serialization.inert import as_dict
+from shardwright.serialization.pickled_tensors import as_tensor
+from shardwright.serialization.torch_reader import interpreting
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import Shape, Source, Tensor
+from shardwright.transfer.reader import Reader
+from shardwright.transfer.sources import Chain, Slice, Stored, Striped, Zeros
+from shardwright.transfer.verifier import Record
+
+
+def piece_numel(shape: Shape, world_size: int) -> int:
+    return -(-math.prod(shape) // world_size)
+
+
+def piece(source: Source, itemsize: int, world_size: int, rank: int) -> Source:
+    """A rank's piece of one parameter, padded with zeros."""
+    size = piece_numel((source.size // itemsize,), world_size) * itemsize
+    start = min(rank * size, source.size)
+    real = Slice(source, start, min(size, source.size - start))
+    return real if real.size == size else Chain([real, Zeros(size - real.size)])
+
+
+@dataclass(frozen=True)
+class SubGroup:
+    """The arithmetic of one flat buffer, in elements."""
+
+    shapes: Mapping[str, Shape]
+    world_size: int
+
+    @property
+    def partition(self) -> int:
+        """The same on every rank."""
+        return self._starts[-1]
+
+    def split(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Tensors by name, from each rank's buffer. Padding is uninitialised memory, and is left out."""
+        dtype, parts = partitions[0].dtype, [part.source for part in partitions]
+        tensors, offset = {}, 0
+        for name, shape in self.shapes.items():
+            stripe = piece_numel(shape, self.world_size) * dtype.itemsize
+            tensors[name] = Tensor(dtype, shape, Striped(parts, offset, stripe, math.prod(shape) * dtype.itemsize))
+            offset += stripe
+        return tensors
+
+    def join(self, sources: Mapping[str, Source], itemsize: int, rank: int) -> Source:
+        """One rank's buffer, from each parameter's bytes: `split` backwards."""
+        return _Partition(sources, self._names, self._starts, itemsize, rank)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.shapes)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate((piece_numel(shape, self.world_size) for shape in self.shapes.values()), initial=0))
+
+
+class _Partition(Source):
+    """A rank's piece of each parameter in turn, padded with zeros. All ranks share the lists, so making one is free."""
+
+    __slots__ = ("_itemsize", "_names", "_rank", "_sources", "_starts")
+
+    def __init__(
+        self, sources: Mapping[str, Source], names: list[str], starts: list[int], itemsize: int, rank: int
+    ) -> None:
+        self._sources, self._names, self._starts, self._itemsize, self._rank = sources, names, starts, itemsize, rank
+        self.size = starts[-1] * itemsize
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        starts, itemsize = self._starts, self._itemsize
+        index = bisect_right(starts, start // itemsize) - 1
+        start -= starts[index] * itemsize
+        while out:
+            source, size = self._sources[self._names[index]], (starts[index + 1] - starts[index]) * itemsize
+            begin, count = self._rank * size + start, min(size - start, len(out))
+            real = max(min(count, source.size - begin), 0)
+            if real:
+                source.fill(begin, out[:real], reader)
+            if real < count:
+                out[real:count] = bytes(count - real)
+            out, start, index = out[count:], 0, index + 1
+
+
+def sub_groups(shapes: Mapping[str, Shape], world_size: int, sub_group_size: float) -> list[SubGroup]:
+    """How DeepSpeed divides one group of one dtype: a sub-group closes once its pieces reach `sub_group_size`."""
+    if sub_group_size >= SubGroup(shapes, world_size).partition:
+        return [SubGroup(shapes, world_size)]
+    members: list[dict[str, Shape]] = []
+    filled = sub_group_size
+    for name, shape in shapes.items():
+        if filled >= sub_group_size:
+            members.append({})
+            filled = 0
+        members[-1][name] = shape
+        filled += piece_numel(shape, world_size)
+    return [SubGroup(each, world_size) for each in members]
+
+
+def read_zero3(files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]]) -> OptimizerState:
+    groups = [SubGroup(each, len(files.places)) for each in shapes]
+    return files.cut(
+        shapes,
+        lambda index, _rank, numel: numel == groups[index].partition,
+        lambda index, parts: groups[index].split(parts),
+    )
+
+
+def read_frozen(first: ModelFile, paths: Sequence[StoragePath]) -> dict[str, Tensor]:
+    """Frozen parameters, of which each rank's model file has a piece. `places` are those files, by rank."""
+    shapes = shapes_of(first.state.get("frozen_param_shapes"))
+    dtypes = {name: as_tensor(value).dtype for name, value in _fragments(first).items()}
+    pieces = {name: _Pieces(paths, name) for name in shapes if name in dtypes}
+    for rank, path in enumerate(paths if pieces else ()):
+        model = ModelFile(path) if rank else first
+        if model.step != first.step:
+            raise mixed(path, "step", model.step, first.step, first.path)
+        with interpreting(path):
+            fragments = _fragments(model)
+            for name, found in pieces.items():
+                fragment = as_tensor(fragments[name])
+                here = (fragment.dtype.name, fragment.numel)
+                wanted = (dtypes[name].name, piece_numel(shapes[name], len(paths)))
+                if here != wanted:
+                    raise mixed(path, f"piece of {name}", here, wanted, first.path)
+                found.append(fragment.source)
+    tensors = {}
+    for name, found in pieces.items():
+        shape, width = shapes[name], dtypes[name].itemsize
+        stripe = piece_numel(shape, len(paths)) * width
+        tensors[name] = Tensor(dtypes[name], shape, Striped(found, 0, stripe, math.prod(shape) * width))
+    return tensors
+
+
+def _fragments(model: ModelFile) -> dict[str, object]:
+    return as_dict(model.state.get("frozen_param_fragments"))
+
+
+class _Pieces(Sequence[Source]):
+    """Where one frozen parameter's pieces are, as rows of numbers: there can be a million in a checkpoint."""
+
+    _UNCHECKED = -1
+
+    def __init__(self, paths: Sequence[StoragePath], name: str) -> None:
+        self._places, self._name = paths, f"of {name}"
+        self._rows = array("q")
+        self._unusual: dict[int, Source] = {}
+
+    def append(self, source: Source) -> None:
+        if isinstance(source, Slice) and isinstance(source.source, Stored) and source.size == source.source.size:
+            record = source.source.record
+            self._rows.extend((record.start, record.size, self._UNCHECKED if record.crc is None else record.crc))
+        else:
+            self._unusual[len(self)] = source
+            self._rows.extend((0, 0, 0))
+
+    def __len__(self) -> int:
+        return len(self._rows) // 3
+
+    def __getitem__(self, rank: int) -> Source:  # type: ignore[override]
+        if rank in self._unusual:
+            return self._unusual[rank]
+        path, (start, size, crc) = self._places[rank], self._rows[3 * rank : 3 * rank + 3]
+        return Stored(Record(path, start, size, None if crc == self._UNCHECKED else crc, self._name))

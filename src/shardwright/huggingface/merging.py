@@ -1,0 +1,180 @@
+"""A LoRA model's tensors as `merge_and_unload` leaves them. Nothing is computed until the result is read."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardwright.errors import MissingWeightsError, UnsupportedError
+from shardwright.huggingface.adapters import PART, Adapter
+from shardwright.huggingface.ties import declared_ties
+from shardwright.tensors import FP32, PRECISIONS, Tensor
+from shardwright.text import abbreviate
+from shardwright.transfer.low_rank import add_product
+from shardwright.transfer.samples import rounds_to
+from shardwright.transfer.sources import Raw
+from shardwright.transfer.views import view
+
+_LAYERS = re.compile(r"(?<![^.])(base_layer|original_module)\.")
+_FACTORS = {"lora_A.weight", "lora_B.weight", "lora_B.bias", "lora_embedding_A", "lora_embedding_B"}
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "target_parameters": "LoRA on bare parameters, such as fused experts",
+    "layer_replication": "replicated layers",
+    "trainable_token_indices": "trainable tokens",
+    "target_modules_to_tie": "tied adapters",
+}
+_HARMLESS = ("use_rslora", "eva_config", "runtime_config", "loftq_config", "corda_config", "lora_ga_config")
+# These starts leave the base model as it was. PiSSA, OLoRA, LoftQ and the like take the adapter out of it.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
+_INSTEAD = "Export it with --adapter, and call merge_and_unload in PEFT."
+
+
+@dataclass
+class Merged:
+    """`untied` says that the config must no longer tie the head to the embedding."""
+
+    tensors: dict[str, Tensor]
+    untied: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def refuse_variants(adapter: Adapter, has_base_weights: bool) -> None:
+    """A switch that we do not know may change the arithmetic, so it is refused too."""
+    config = adapter.config
+    switches = [key for key in config if key in _VARIANTS or key.startswith("use_") or key.endswith("_config")]
+    found = [
+        f"{_VARIANTS.get(key, 'a LoRA variant')} ({key})" for key in switches if config[key] and key not in _HARMLESS
+    ]
+    start = config.get("init_lora_weights")
+    if start not in _PLAIN_STARTS and not has_base_weights:
+        found.append(f"a start that changed the base weights (init_lora_weights={start})")
+    if adapter.method != "LORA":
+        found = [adapter.method]
+    if found:
+        raise UnsupportedError(f"is for {found[0]}, which Shardwright cannot merge", file=adapter.file, advice=_INSTEAD)
+
+
+def without_layers(name: str) -> str:
+    """A tensor's name once PEFT's layers are gone."""
+    part = PART.fullmatch(name)
+    if part and part["holder"] == "modules_to_save":
+        name = part["module"] + part["rest"][1:]
+    return _LAYERS.sub("", name)
+
+
+def merge(tensors: Mapping[str, Tensor], adapter: Adapter, config: Mapping[str, Any] | None, wrapper: str) -> Merged:
+    """`tensors` are all of the live model's, without PEFT's prefix. Tied names have the same Tensor."""
+    weights: dict[str, Tensor] = {}
+    saved: dict[str, Tensor] = {}  # modules_to_save
+    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        part = PART.fullmatch(name)
+        if part is None:
+            weights[without_layers(name)] = tensor
+        elif part["holder"] == "modules_to_save" and not PART.fullmatch(without_layers(name)):
+            saved[without_layers(name)] = tensor
+        elif (key := part["holder"] + (part["rest"] or "")) in _FACTORS:
+            factors[part["module"][:-1]][key] = tensor
+        else:
+            raise UnsupportedError(f"{name} is part of a LoRA variant that Shardwright cannot merge", advice=_INSTEAD)
+
+    ties = {wrapper + alias: wrapper + source for alias, source in declared_ties(config or {}).items()}
+    for alias, source in ties.items():  # a frozen alias survives exclude_frozen_parameters, in the training precision
+        if source in weights and (alias not in weights or rounds_to(weights[source], weights[alias])):
+            weights[alias] = weights[source]
+        elif alias in weights:
+            weights.setdefault(source, weights[alias])
+    if absent := [f"{module}.weight" for module in factors if f"{module}.weight" not in weights]:
+        advice = "Give --base the model that the run started from."
+        raise MissingWeightsError(f"there is no base weight to merge into for {abbreviate(absent)}", advice=advice)
+
+    merged: dict[Tensor, Tensor] = {}  # PEFT adds in place, so a tied weight changes under all of its names
+    transposed = _transposed_layers(weights, factors, adapter, config or {})
+    for module, found in factors.items():
+        weight = weights[f"{module}.weight"]
+        left, right = _matrices(module, weight, found, module in transposed)
+        scale = adapter.scale(module.removeprefix(wrapper), left.shape[1])
+        merged[weight] = add_product(merged.get(weight, weight), left, right, scale)
+        if extra := found.get("lora_B.bias"):
+            bias = weights.get(f"{module}.bias")
+            if bias is None or bias.shape != extra.shape:
+                raise UnsupportedError(f"{module} has no bias to merge its lora_bias into", advice=_INSTEAD)
+            one = Tensor(FP32, (1, 1), Raw(struct.pack("<f", 1)))
+            merged[bias] = add_product(bias, replace(extra, shape=(extra.numel, 1)), one, scale)
+
+    result = Merged({name: merged.get(tensor, tensor) for name, tensor in weights.items()} | saved)
+    result.untied = any(
+        result.tensors.get(alias) != result.tensors.get(source) and saved.keys() & {alias, source}
+        for alias, source in ties.items()
+    )
+    changed = [name for name, tensor in weights.items() if tensor in merged and name not in saved]
+    if len(changed) > len(merged):
+        shared = [name for name in changed if sum(weights[name] == weights[other] for other in changed) > 1]
+        result.notes.append(
+            f"{abbreviate(shared)} are tied, so each gets the LoRA of all, as with merge_and_unload. "
+            "The merged model then differs from the one that was trained."
+        )
+    return result
+
+
+def _transposed_layers(
+    weights: Mapping[str, Tensor],
+    factors: Mapping[str, Mapping[str, Tensor]],
+    adapter: Adapter,
+    config: Mapping[str, Any],
+) -> set[str]:
+    """Those stored as [in, out]. PEFT sets `fan_in_fan_out` for each layer, and saves only the last one's."""
+    shown: dict[str, bool | None] = {}
+    for module, found in factors.items():
+        shape = weights[f"{module}.weight"].shape
+        if "lora_A.weight" in found and len(shape) == 2:
+            shown[module] = None if shape[0] == shape[1] else shape[0] == found["lora_A.weight"].shape[-1]
+    stated = bool(adapter.config.get("fan_in_fan_out"))
+    mixed = (not stated) in shown.values()
+    for module in [module for module, known in shown.items() if known is None]:
+        if config.get("model_type") in _CONV1D_MODELS:
+            shown[module] = module.endswith(_CONV1D)
+        elif mixed:
+            cause = f"does not show whether the square weight of {module} is transposed: some layers are, and some not"
+            raise UnsupportedError(cause, file=adapter.file, advice=_INSTEAD)
+        else:
+            shown[module] = stated
+    return {module for module, known in shown.items() if known}
+
+
+def _matrices(module: str, weight: Tensor, found: Mapping[str, Tensor], transposed: bool) -> tuple[Tensor, Tensor]:
+    """The two factors whose product has the weight's elements. A convolution's kernel counts as part of its input."""
+    embedding = "lora_embedding_A" in found
+    a = found.get("lora_embedding_A" if embedding else "lora_A.weight")
+    b = found.get("lora_embedding_B" if embedding else "lora_B.weight")
+    if a is None or b is None:
+        raise MissingWeightsError(f"the checkpoint has only one of the two LoRA factors of {module}")
+    if any(each.dtype not in PRECISIONS.values() for each in (weight, a, b)):
+        advice = "Merge it in PEFT, into the model loaded in 16 bits."
+        raise UnsupportedError(f"{module} is quantized or of an unusual type ({weight.dtype.name})", advice=advice)
+    product, rank = (*b.shape[:1], *a.shape[1:]), a.shape[0] if a.shape else 0
+    if (
+        not rank
+        or b.numel != product[0] * rank
+        or weight.shape != (product[::-1] if embedding or transposed else product)
+    ):
+        cause = (
+            f"the LoRA factors of {module} make {list(product)}, which does not fit its weight, {list(weight.shape)}"
+        )
+        advice = "Give --base the model that the run started from. Grouped convolutions cannot be merged."
+        raise UnsupportedError(cause, advice=advice, code="base-mismatch")
+    a, b = replace(a, shape=(rank, a.numel // rank)), replace(b, shape=(product[0], rank))
+    return (_transpose(a), _transpose(b)) if embedding or transposed else (b, a)
+
+
+def _transpose(matrix: Tensor) -> Tensor:
+    return view(matrix.source, matrix.dtype, 0, matrix.shape[::-1], (1, matrix.shape[1]))

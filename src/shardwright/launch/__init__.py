@@ -1,0 +1,1 @@
+"""The files that people write to start a job: DeepSpeed and Accelerate configs, and hostfiles."""

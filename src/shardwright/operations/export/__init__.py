@@ -1,5 +1,0 @@
-"""A checkpoint's weights as files that ordinary tools load."""
-
-from shardwright.operations.export.operation import ExportResult, export
-
-__all__ = ["ExportResult", "export"]

@@ -1,0 +1,181 @@
+"""What a resume asks for."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwright.cluster.stores import Store
+
+
+@dataclass(frozen=True)
+class ResumeRequest:
+    """A save by name, or the newest in a folder.
+
+    Attributes:
+        run: Where to look. Each rank has its own path, and perhaps its own disk.
+        root: For frameworks, whose saves each have a folder in `run`: its name, or a pattern. None for an engine.
+        tag: None means any.
+        needs: The framework's files without which the save is not whole.
+        weights_only: The optimizer's files need not be there.
+        last: Roots that stand in for `latest`: the one saved most recently comes first, whatever its step.
+    """
+
+    run: Path
+    root: str | re.Pattern[str] | None = None
+    tag: str | None = None
+    needs: tuple[str, ...] = ()
+    weights_only: bool = False
+    last: re.Pattern[str] | None = None
+
+    @property
+    def named(self) -> bool:
+        return isinstance(self.root, str) or (self.root is None and self.tag is not None)
+
+    def for_weights(self) -> ResumeRequest:
+        return replace(self, needs=(), weights_only=True)
+
+    @property
+    def path(self) -> Path:
+        name = self.tag if self.root is None else self.root
+        return self.run / name if isinstance(name, str) else self.run
+
+
+def is_plain_tag(tag: str) -> bool:
+    """Whether it is the tidy path of a folder below the root."""
+    return not {"", ".", ".."} & set(tag.split("/"))
+
+
+class Location(NamedTuple):
+    """A tag folder, or a framework's folder that has none yet.
+
+    Attributes:
+        ranks: Those that can read it.
+        stored: Its root and tag under the names that they have in that store.
+    """
+
+    root: str
+    tag: str
+    id: str | None
+    step: int | None
+    created: float
+    empty: bool
+    store: Store
+    ranks: tuple[int, ...]
+    stored: tuple[str, str]
+
+
+@dataclass(eq=False)
+class Candidate:
+    """The sightings of one save: by its id, or by its name if it has no manifest."""
+
+    root: str
+    tag: str
+    id: str | None
+    locations: list[Location] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.root or self.tag
+
+    @property
+    def empty(self) -> bool:
+        return all(seen.empty for seen in self.locations)
+
+    @property
+    def created(self) -> float:
+        """Zero without a manifest."""
+        return self.locations[0].created
+
+    @property
+    def step(self) -> float:
+        """A save whose step cannot be read counts as the furthest, so that it is reported."""
+        return max((seen.step for seen in self.locations if seen.step is not None), default=math.inf)
+
+    @property
+    def number(self) -> int:
+        return int(["0", *re.findall(r"\d{1,18}", self.name)][-1])
+
+    @property
+    def progress(self) -> tuple[float, float, int]:
+        return self.step, self.created, self.number
+
+    def is_in(self, store: Store) -> bool:
+        return any(seen.store == store for seen in self.locations)
+
+    @property
+    def visible(self) -> bool:
+        return self.is_in("disk") and not self.empty
+
+
+def rank_candidates(
+    locations: Iterable[Location], latest: Collection[str], request: ResumeRequest
+) -> tuple[list[Candidate], list[str]]:
+    """The saves to try, and notes for the log. `latest` is what the nodes' files of that name say.
+
+    Saves that were deleted or rolled back live on in the other stores. So those count by their time, not their step.
+    """
+    found: dict[tuple[str, str, str | None], Candidate] = {}
+    for seen in locations:
+        found.setdefault(seen[:3], Candidate(*seen[:3])).locations.append(seen)
+    real = {each.name for each in found.values() if not each.empty}
+    saves = [each for each in found.values() if not (each.empty and each.name in real)]
+    saves.sort(key=lambda each: each.progress, reverse=True)
+    visible = [each for each in saves if each.visible]
+    mirrored = _recent_first([each for each in saves if each.is_in("mirror")])
+    torn = [each for each in saves if each.empty and each.is_in("disk")]
+
+    absent = sorted(set(latest) - {each.tag for each in saves})
+    notes = [f"Skipped {request.run / tag}, which latest names: it does not exist." for tag in absent]
+    if len(latest) > 1:
+        notes.append(f"The nodes' latest files differ: they name {', '.join(sorted(latest))}.")
+    if request.named:
+        return _of_one_name(saves, visible) if visible else _one_tag([*mirrored, *torn]), notes
+    if not visible:
+        return [*torn, *mirrored], notes
+
+    pointed = [each for each in saves if each.tag in latest]
+    pointed = _recent_first([each for each in pointed if each.is_in("disk")] or pointed)
+    last = [each for each in visible if request.last and request.last.fullmatch(each.root)]
+    top = (pointed or _recent_first(last, lambda each: each.number) or visible)[0]
+    rolled_back = any(each.step > top.step and each.created >= top.created for each in visible)
+    newest = max(each.created for each in visible)
+    ahead = [each for each in mirrored if each.created > newest and not rolled_back]
+    if not ahead:
+        notes += _passed_over(top, visible, request)
+    ahead += [each for each in torn if not pointed and each.progress > top.progress]
+    return list(dict.fromkeys([*ahead, top, *(each for each in saves if each.step <= top.step)])), notes
+
+
+def _recent_first(
+    saves: list[Candidate], untimed: Callable[[Candidate], Any] = lambda each: each.progress
+) -> list[Candidate]:
+    """Only a manifest has the time of a save: a file's own is lost in a copy."""
+    timed = all(each.id for each in saves)
+    return sorted(saves, key=(lambda each: each.created) if timed else untimed, reverse=True)
+
+
+def _of_one_name(saves: list[Candidate], visible: list[Candidate]) -> list[Candidate]:
+    """A name may have been saved to again, on these nodes or on others."""
+    if not any(each.id for each in visible):
+        return _one_tag(visible)
+    newest = max(each.created for each in visible)
+    saves = [each for each in saves if each.created <= newest or each.is_in("mirror")]
+    return _one_tag(sorted(saves, key=lambda each: each.created, reverse=True))
+
+
+def _one_tag(saves: list[Candidate]) -> list[Candidate]:
+    return [each for each in saves if each.tag == saves[0].tag]
+
+
+def _passed_over(top: Candidate, visible: list[Candidate], request: ResumeRequest) -> Iterator[str]:
+    """A run that went back has two branches, and only its owner knows which is meant."""
+    further = [each for each in visible if top.step < each.step < math.inf]
+    later = [each for each in visible if each.step < top.step and top.id and each.created > top.created]
+    for others, how in ((further, "is at a later step"), (later, "was saved more recently")):
+        if others:
+            yield f"{request.run / others[0].name} {how} than {top.name}. To resume from that one, name it."

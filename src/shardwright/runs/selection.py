@@ -1,0 +1,180 @@
+"""Which save a user's path means."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from shardwright.checkpoint.findings import Finding, from_error
+from shardwright.errors import DamagedError, NotFoundError
+from shardwright.formats.deepspeed.files import is_shard_name
+from shardwright.runs.saves import Save, find_saves, holds_shards, list_saves, read_latest
+from shardwright.runs.validation.frameworks import point_latest
+from shardwright.serialization.weights import WEIGHT_FILES
+from shardwright.storage.addresses import locate
+from shardwright.storage.paths import LocalPath, StoragePath
+from shardwright.text import abbreviate, command
+
+_FRAMEWORK_TAGS = ("pytorch_model", "checkpoint")  # Accelerate and Lightning use one tag for every save
+
+
+class Choice(NamedTuple):
+    save: Save
+    reason: str
+
+
+def choose_save(path: StoragePath, tag: str | None = None) -> Choice:
+    """The save named by `tag`, else by `latest`, else the one with the highest step. It may be damaged."""
+    if not path.is_dir():
+        path = _folder_of(path)
+    if tag is not None:
+        return Choice(_tagged(path, tag), "named by its tag")
+    if holds_shards(path):
+        return Choice(Save.at(_behind_link(path)), "named by its path")
+    if choice := _by_latest(path):
+        return choice
+    saves = list_saves(path)
+    if not saves:
+        advice = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
+        raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=advice)
+    saves = one_run(path, saves)
+    return _by_latest(saves[-1].root) or Choice(saves[-1], "the highest step" if saves[1:] else "the only save")
+
+
+def _folder_of(file: StoragePath) -> StoragePath:
+    if not file.is_file():
+        raise file.not_found()
+    if not is_shard_name(file.name) and file.name not in ("latest", "latest_universal"):
+        advice = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
+        raise NotFoundError("is not a DeepSpeed checkpoint", file=file, advice=advice)
+    return file.parent
+
+
+def _behind_link(folder: StoragePath) -> StoragePath:
+    """A link to a tag folder leads away from the framework's files, unless it is the link that lies among them."""
+    if isinstance(folder, LocalPath) and os.path.islink(folder.path):
+        real = LocalPath(os.path.realpath(folder.path))
+        if (real.parent / "latest").is_file() and not (folder.parent / "latest").is_file():
+            return real
+    return folder
+
+
+def _inside(root: StoragePath, tag: str) -> StoragePath | None:
+    """The folder that a tag stands for. None if there is none, or if the tag leads out of `root`."""
+    path = PurePosixPath(tag.removeprefix(f"{root}/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts:
+        return None
+    folder = root / str(path)
+    return folder if folder.is_dir() else None
+
+
+def _tagged(path: StoragePath, tag: str) -> Save:
+    saves = list(find_saves(path))
+    folder = _inside(path, tag)
+    if folder and holds_shards(folder):
+        return Save(path, folder)
+    matches = [save for save in saves if tag.rstrip("/") in (save.tag, save.root.name)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        advice = f"Name one by its path: {abbreviate([save.folder for save in matches])}."
+        raise NotFoundError(f"holds several saves with the tag {tag!r}", file=path, advice=advice)
+    raise NotFoundError(f"holds no save with the tag {tag!r}", file=path, advice=_offer(saves))
+
+
+def _by_latest(root: StoragePath) -> Choice | None:
+    tag = read_latest(root)
+    if tag is None:
+        return None
+    if folder := _inside(root, tag):
+        inner = [] if holds_shards(folder) else list(find_saves(folder))
+        return Choice(inner[0] if len(inner) == 1 else Save(root, folder), "named by latest")
+    # A renamed folder is still the save that `latest` means, if the step proves it or it could be no other.
+    saves = [save for save in find_saves(root) if str(save.root) == str(root)]
+    number = re.fullmatch(r"global_step(\d{1,18})", tag)
+    renamed = [save for save in saves if save.step == int(number[1])] if number else []
+    if len(renamed) == 1 or (tag in _FRAMEWORK_TAGS and len(saves) == 1):
+        return Choice((renamed or saves)[0], f"latest names {tag}, which has been renamed")
+    cause = f"names {tag[:200]!r}, which is not a folder beside it"
+    raise DamagedError(cause, file=root / "latest", advice=_offer(saves), code="latest-dangling")
+
+
+def _offer(saves: list[Save]) -> str:
+    if not saves:
+        return "No save is there. Check the path."
+    return f"Choose one of the saves that are there with --tag: {abbreviate([save.tag for save in saves], 5)}."
+
+
+def one_run(path: StoragePath, saves: list[Save]) -> list[Save]:
+    """Steps of different runs cannot be compared.
+
+    A run's folder often holds a copy, a link or a resharded form of one of its saves too. Those are passed over, as
+    long as each is a single step that is not ahead of the run's own.
+    """
+    runs = {str(save.run) for save in saves}
+    if len(runs) < 2:
+        return saves
+    own = [save for save in saves if str(save.run) == str(path)]
+    newest = max((save.step or 0 for save in own), default=-1)
+    guests = [save for save in saves if save not in own]
+    steps = {str(save.run): save.step for save in guests}
+    rivals = [save for save in guests if save.step is None or save.step > newest or save.step != steps[str(save.run)]]
+    if not rivals:
+        return own
+    advice = (
+        f"Name one checkpoint, or move {rivals[0].run} out of it." if own else f"Name one: {abbreviate(sorted(runs))}."
+    )
+    raise NotFoundError("holds the saves of several runs", file=path, advice=advice)
+
+
+Paths = Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """`findings` are those of the choice itself: a `latest` that leads nowhere."""
+
+    given: StoragePath
+    save: Save
+    reason: str
+    findings: tuple[Finding, ...] = ()
+
+
+def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen:
+    """As every command chooses, except that a dangling `latest` is reported and the newest save taken."""
+    given = locate(path, also)
+    try:
+        return Chosen(given, *choose_save(given, tag))
+    except NotFoundError:
+        if tag is None and given.is_dir() and not list_saves(given):
+            names = [entry.name for entry in given.iterdir()]
+            if "trainer_state.json" in names and any(name.startswith(WEIGHT_FILES) for name in names):
+                return Chosen(given, Save(given, given), "named by its path")
+        raise
+    except DamagedError as error:
+        if error.code != "latest-dangling":
+            raise
+        folder = given if given.is_dir() else given.parent
+        saves = one_run(folder, list_saves(folder))
+        save = saves[-1] if saves else Save(folder, folder)
+        has_shards = str(save.root) != str(save.folder)
+        fix = point_latest(save.root, save.tag) if has_shards else command("latest", save.run)
+        return Chosen(given, save, "the highest step", (from_error(error, folder, fix, "resuming"),))
+
+
+def run_saves(path: StoragePath) -> list[list[Save]]:
+    """A run's checkpoints, oldest first. One has several saves if Accelerate was given several models."""
+    advice = "Name the folder that holds the run's checkpoints."
+    if not path.is_dir():
+        raise NotFoundError("is not a folder", file=path, advice=advice) if path.is_file() else path.not_found()
+    saves = one_run(path, list_saves(path))
+    if not saves:
+        raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=advice)
+    by_path: dict[str, list[Save]] = {}
+    for save in saves:
+        by_path.setdefault(str(save.path), []).append(save)
+    return list(by_path.values())

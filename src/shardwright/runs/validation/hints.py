@@ -1,0 +1,148 @@
+"""Findings that take more than the shards: the run's other files, and the model files beside them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from shardwright.checkpoint.findings import Finding, finding
+from shardwright.errors import ShardwrightError
+from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.runs.saves import Save, find_saves
+from shardwright.runs.validation.structure import ValidationReport
+from shardwright.serialization.inert import Call, dig
+from shardwright.serialization.torch_reader import open_torch_file
+from shardwright.serialization.weights import WEIGHT_FILES, read_weights, weight_files
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import Tensor
+from shardwright.text import abbreviate, command, pluralize
+
+_RNG = re.compile(r"(?:rng_state|random_states)_(\d{1,6})\.(?:pth|pkl)")
+
+
+def world_size_findings(survey: ValidationReport, expected: int | None) -> Iterator[Finding]:
+    """`expected` counts processes. With model parallelism, the number of data-parallel ranks passes too."""
+    found, folder = survey.world_size, survey.save.folder
+    processes = survey.processes
+    if not found or survey.thinned:
+        return
+    fix = command("doctor", "--", "LAUNCH", "COMMAND")
+    if expected is not None:
+        if expected not in (found, processes):
+            cause = f"was saved by {pluralize(processes, 'rank')}, and {expected} were expected"
+            yield finding("world-size-mismatch", folder, cause, _likely_mistake(survey, processes, expected), fix)
+        return
+    for implied, sign in _implied(survey):
+        if implied not in (found, processes):
+            cause = f"was saved by {pluralize(processes, 'rank')}, but {sign} {implied}"
+            advice = f"Unless it was resized on purpose: {_likely_mistake(survey, processes, implied)}"
+            yield finding("world-size-mismatch", folder, cause, advice, fix, severity="warning")
+            return
+
+
+def _implied(survey: ValidationReport) -> Iterator[tuple[int, str]]:
+    save, model = survey.save, survey.model
+    ranks = [int(match[1]) for entry in save.root.iterdir() if (match := _RNG.fullmatch(entry.name))]
+    if ranks and max(ranks) >= survey.world_size:
+        yield max(ranks) + 1, "the RNG files beside it are of"
+    with contextlib.suppress(ShardwrightError):
+        arguments = open_torch_file(save.root / "training_args.bin").value
+        state = dig(arguments.state, "distributed_state") if isinstance(arguments, Call) else None
+        recorded = dig(state.state, "num_processes") if isinstance(state, Call) else None
+        if isinstance(recorded, int) and not survey.manifest:  # reshard leaves this file as it was
+            yield recorded, "training_args.bin records"
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    batch, micro, steps = (model.config(key) if model else None for key in keys)
+    if type(batch) is int and type(micro) is int and type(steps) is int and micro > 0 and steps > 0:
+        yield batch // (micro * steps), "the batch sizes in its config imply"
+    if (previous := _previous(save)) and (count := _ranks_listed(previous)) > survey.world_size:
+        yield count, f"{previous.path.name}, of the same run, has the shards of"
+
+
+def _previous(save: Save) -> Save | None:
+    """By name, and only among folders that are named like this one."""
+    stem, number = re.sub(r"\d+", "", save.path.name), save.number
+    with contextlib.suppress(ShardwrightError):
+        alike = [entry for entry in save.run.iterdir() if re.sub(r"\d+", "", entry.name) == stem and entry.is_dir()]
+        earlier = [each for entry in alike for each in find_saves(entry) if (each.number or 0) < (number or 0)]
+        return max(earlier, key=lambda each: each.number or 0, default=None)
+    return None
+
+
+def _ranks_listed(save: Save) -> int:
+    with contextlib.suppress(ShardwrightError):
+        groups = TagFolder.scan(save.folder).groups.values()
+        return max((max(files) + 1 for shards in groups for files in shards.optimizers.values()), default=0)
+    return 0
+
+
+def _likely_mistake(survey: ValidationReport, found: int, expected: int) -> str:
+    if found == 1 and survey.framework == "Lightning":
+        return (
+            "Under SLURM, Lightning starts no processes of its own, whatever `devices` says. "
+            f"Launch with srun, and set --ntasks-per-node to the GPUs on a node, for {expected} tasks in all."
+        )
+    if found == 1:
+        return (
+            "The job ran as one process. It was started with plain python, or with one SLURM task, or saw one GPU; "
+            "or --num_gpus came after the script's name, where the launcher never sees it."
+        )
+    if expected % found == 0:
+        return (
+            f"Probably 1 node of {expected // found} took part: the launcher did not find its hostfile, "
+            "or each node started a job of its own, with no --nnodes."
+        )
+    return "Check the GPUs that were visible, the hostfile's slots, and that launcher flags precede the script's name."
+
+
+def model_file_findings(survey: ValidationReport, given: StoragePath) -> Iterator[Finding]:
+    """Beside the shards, and in the run folder if that was named: Trainer saves the final model there."""
+    save = survey.save
+    folders = {str(folder): folder for folder in (save.root, *([given] if str(given) == str(save.run) else []))}
+    for folder in folders.values():
+        for file, code, cause in _model_faults(folder):
+            if survey.records or survey.good_for != "weights":
+                advice = "The weights are in the shards. Export them; a resume does not use this file."
+                yield finding(code, file, cause, advice, _rebuild(save, file))
+            else:
+                advice = "No shards are here to rebuild it from. Export another checkpoint of the run."
+                yield finding(code, file, cause, advice, survey.earlier, "nothing", "error")
+    names = [entry.name for entry in save.root.iterdir()]
+    if survey.framework == "Trainer" and survey.contents and not any(name.startswith(WEIGHT_FILES) for name in names):
+        cause = "is absent, as is any other model file. Older Trainers refuse to resume without one"
+        advice = 'Only if a resume ends in "Can\'t find a valid checkpoint": export the weights under this name.'
+        file = save.root / "pytorch_model.bin"
+        yield finding("pytorch-model-bin-missing", file, cause, advice, command("export", save.folder, file))
+
+
+def _rebuild(save: Save, file: StoragePath) -> str:
+    adapter = ["--adapter"] if file.name.startswith("adapter_") else []
+    return command("export", save.folder, file.parent / "exported", *adapter)
+
+
+def _model_faults(folder: StoragePath) -> Iterator[tuple[StoragePath, str, str]]:
+    files = {name: folder / name for name in WEIGHT_FILES if (folder / name).is_file() or (folder / name).is_dir()}
+    try:
+        files |= {file.name: file for file in weight_files(folder)}
+    except ShardwrightError as error:
+        yield folder, "model-file-damaged", f"the index of its model files {error.cause}"
+    for file in files.values():
+        if file.is_dir():
+            cause = "is a folder where a file belongs: zero_to_fp32.py takes its second argument for a folder"
+            yield file, "model-file-is-folder", cause
+            continue
+        try:
+            tensors = read_weights(file)
+        except ShardwrightError as error:
+            yield file, "model-file-empty" if error.code == "file-empty" else "model-file-damaged", error.cause
+            continue
+        if not tensors:
+            yield file, "model-file-empty", "holds no tensors: under ZeRO-3 the weights were not gathered for it"
+        elif hollow := [name for name, tensor in tensors.items() if _is_placeholder(tensor)]:
+            cause = f"has ZeRO-3's empty placeholders for {len(hollow)} of {pluralize(len(tensors), 'tensor')}"
+            yield file, "model-file-placeholders", f"{cause} ({abbreviate(hollow, 2)})"
+
+
+def _is_placeholder(tensor: Tensor) -> bool:
+    return tensor.shape == (0,) and tensor.dtype.is_float

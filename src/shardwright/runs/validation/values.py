@@ -1,0 +1,152 @@
+"""Checks of the numbers themselves: NaN, infinity, and masters that the working weights are not the rounding of."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwright.checkpoint.state import ZeroState
+from shardwright.serialization.inert import as_dict, dig
+from shardwright.serialization.pickled_tensors import as_view
+from shardwright.serialization.torch_reader import interpreting
+from shardwright.tensors import BF16, FP16, FP32, DType, Tensor
+from shardwright.transfer.executor import CopyItem
+from shardwright.transfer.reader import huge_buffer
+from shardwright.transfer.rounding import convert
+from shardwright.transfer.scanning import Watched, watching
+
+Fault = Literal["weights", "buffer", "state", "rounding"]
+
+_BLOCK = 1 << 20  # elements at a time: with fewer, threads queue for the GIL between the passes
+_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
+
+
+class ValueScan:
+    """Padding is in no tensor, so it is never looked at.
+
+    Attributes:
+        plan: Reads each named tensor once, or this rank's part of them.
+        counts: After the plan has run, the number of bad elements by kind of fault and tensor.
+    """
+
+    def __init__(self, contents: ZeroState, rank: int, ranks: int) -> None:
+        self.counts: Counter[tuple[Fault, str]] = Counter()
+        self._lock, self._local = threading.Lock(), threading.local()
+        kinds = self._weights(contents), self._states(contents)
+        self.plan: list[CopyItem] = [move for kind in kinds for move in watching(kind, rank, ranks)]
+
+    def _weights(self, contents: ZeroState) -> Iterator[Watched]:
+        weights = contents.weights
+        # bitsandbytes packs 4-bit weights into a float type, where any pattern of bits is valid.
+        packed = any("quant_state" in name or name.endswith(".absmax") for name in contents.model.module)
+        for name, tensor in weights.tensors.items():
+            if name in weights.tied or tensor.dtype.name not in _INFINITY or (packed and name in weights.frozen):
+                continue
+            copy = weights.working.get(name)
+            if copy and copy.shape == tensor.shape and _is_copy(contents, tensor, copy):
+                yield Watched([tensor, copy], partial(self._look_at_pair, name, tensor.dtype, copy.dtype))
+            else:
+                fault: Fault = "buffer" if name in weights.buffers else "weights"
+                yield Watched([tensor], partial(self._look, fault, name, tensor.dtype))
+
+    def _states(self, contents: ZeroState) -> Iterator[Watched]:
+        by_key: dict[str, dict[str, Tensor]] = {}  # one state after another, as they lie in the files
+        for name, state in (contents.optimizer.state | _numbered_state(contents)).items():
+            for key, tensor in state.items():
+                by_key.setdefault(key, {})[name] = tensor
+        for key, tensors in by_key.items():
+            for name, tensor in tensors.items():
+                if tensor.dtype.name in _INFINITY:
+                    yield Watched([tensor], partial(self._look, "state", f"{key}/{name}", tensor.dtype))
+
+    def _look(self, fault: Fault, name: str, dtype: DType, data: memoryview) -> None:
+        # Attention masks hold infinities on purpose.
+        self._count(fault, name, _non_finite(data, dtype, nan_only=fault == "buffer"))
+
+    def _look_at_pair(self, name: str, wide: DType, narrow: DType, master: memoryview, copy: memoryview) -> None:
+        if not hasattr(self._local, "work"):
+            self._local.work = huge_buffer(4 * _BLOCK)
+        for start in range(0, len(master) // wide.itemsize, _BLOCK):
+            masters = master[start * wide.itemsize : (start + _BLOCK) * wide.itemsize]
+            copies = copy[start * narrow.itemsize : (start + _BLOCK) * narrow.itemsize]
+            if (wide, narrow) == (FP32, BF16) and _plainly_rounded(masters, copies, self._local.work):
+                continue
+            bad = _non_finite(masters, wide)
+            self._count("weights", name, bad or _non_finite(copies, narrow))
+            if not bad:
+                self._count("rounding", name, _not_rounded(masters, wide, copies, narrow, self._local.work))
+
+    def _count(self, fault: Fault, name: str, count: int) -> None:
+        if count:
+            with self._lock:
+                self.counts[fault, name] += count
+
+
+def _is_copy(contents: ZeroState, master: Tensor, copy: Tensor) -> bool:
+    """Without ZeRO and without a wider master, the weight is its own master."""
+    comparable = master.dtype in (FP32, BF16, FP16) and copy.dtype in (FP32, BF16, FP16)
+    return comparable and not (contents.layout == "plain" and master.dtype == copy.dtype)
+
+
+def _numbered_state(contents: ZeroState) -> dict[str, dict[str, Tensor]]:
+    """Stage 0 keeps state by number. Where the numbers have no names, the values can still be checked."""
+    trained = contents.optimizer
+    if contents.layout != "plain" or not trained.state_problem:
+        return {}
+    with interpreting(contents.model.path):
+        numbered = as_dict(dig(trained.wrapper.get("optimizer_state_dict", trained.wrapper), "state"))
+        found = {
+            f"number {number}": {
+                key: view.tensor() for key, value in as_dict(state).items() if (view := as_view(value))
+            }
+            for number, state in numbered.items()
+        }
+    return {name: {} for name in trained.state} | found
+
+
+def _bits(data: memoryview, dtype: DType, kind: str = "u") -> NDArray[Any]:
+    return np.frombuffer(data, f"<{kind}{dtype.itemsize}")
+
+
+def _all_small(data: memoryview, dtype: DType) -> bool:
+    """Whether all lie between -2 and 2, as most weights and moments do. Then none has its top exponent bit set."""
+    return not int(np.bitwise_or.reduce(_bits(data, dtype))) & 1 << (8 * dtype.itemsize - 2)
+
+
+def _non_finite(data: memoryview, dtype: DType, nan_only: bool = False) -> int:
+    """As integers, NaN and infinity are the largest magnitudes: the signed maximum finds the positive ones."""
+    least, sign = _INFINITY[dtype.name] + nan_only, 1 << (8 * dtype.itemsize - 1)
+    unsigned, signed = _bits(data, dtype), _bits(data, dtype, "i")
+    if _all_small(data, dtype) or (int(unsigned.max()) < sign + least and int(signed.max()) < least):
+        return 0
+    return int(np.count_nonzero((unsigned & unsigned.dtype.type(sign - 1)) >= unsigned.dtype.type(least)))
+
+
+def _plainly_rounded(masters: memoryview, copies: memoryview, work: memoryview) -> bool:
+    """The usual case in few passes: all are finite, and each bf16 copy is within half a unit of its fp32 master."""
+    if not _all_small(masters, FP32) and (_non_finite(masters, FP32) or _non_finite(copies, BF16)):
+        return False
+    # Widened to a place two bytes on, each copy lands in the high half of an fp32, and clears the low half of the next.
+    work = work[: len(masters)]
+    work[:2], work[-4:] = bytes(2), bytes(2) + copies[-2:]
+    np.copyto(_bits(work[2:-2], FP32), _bits(copies[:-2], BF16))
+    distance = _bits(work, FP32, "i")
+    distance -= _bits(masters, FP32, "i")
+    return bool(distance.max() <= 0x8000 and distance.min() >= -0x8000)
+
+
+def _not_rounded(masters: memoryview, wide: DType, copies: memoryview, narrow: DType, work: memoryview) -> int:
+    rounded = masters
+    if wide != narrow:
+        rounded = work[: len(copies)]
+        convert(masters, wide, rounded, narrow)
+    expected, found = _bits(rounded, narrow), _bits(copies, narrow)
+    if np.array_equal(expected, found):
+        return 0
+    return int(np.count_nonzero((expected != found) & ((expected | found) << 1 != 0)))  # zero has two signs

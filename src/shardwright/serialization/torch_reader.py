@@ -1,0 +1,310 @@
+"""Opens a `torch.save` file, zip or legacy, reading only its pickle."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import struct
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.serialization import unpickler
+from shardwright.serialization.inert import Global, Storage
+from shardwright.serialization.pickled_tensors import storage_dtype
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import Source
+from shardwright.transfer.executor import read
+from shardwright.transfer.sources import Stored
+from shardwright.transfer.verifier import Record, Records
+
+_ZIP_START = b"PK\x03\x04"
+_ZEROED = 512  # a sector of zeros at the end is no chance
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+class TorchFile:
+    """The pickled value of a file, with every class left inert and every tensor left on disk.
+
+    Attributes:
+        value: See `containers.inert`.
+        checksummed: False for the legacy container, and for a zip written with CRC-32 switched off.
+        saved_as: The file's stem when it was saved, where the container records it.
+    """
+
+    value: Any = None
+    checksummed = False
+    saved_as: str | None = None
+
+    def __init__(self, path: StoragePath) -> None:
+        self.path = path
+        self._storages: dict[str, Storage] = {}
+
+    def records(self) -> Iterator[Record]:
+        """Everything that the file stores, but for the container's own headers."""
+        raise NotImplementedError
+
+    def _record(self, key: str) -> Record:
+        raise NotImplementedError
+
+    def _storage(self, saved: Any) -> Any:
+        if saved[0] == "module":  # the legacy container notes the source code of each nn.Module class
+            return saved[1]
+        tag, kind, key, _device, numel, *view = saved
+        if tag != "storage" or not isinstance(kind, Global) or type(key) is not str or type(numel) is not int:
+            raise ValueError("not a storage")
+        if any(view):
+            raise ValueError("a view of a storage, which torch stopped writing in 0.4")
+        return self._storages.setdefault(key, Storage(kind, numel, partial(self._open, key)))
+
+    def _open(self, key: str) -> Source:
+        record, storage = self._record(key), self._storages[key]
+        dtype = storage_dtype(storage.kind)
+        if dtype and record.size != storage.numel * dtype.itemsize:
+            raise DamagedError(f"record {record.name} has not the size that the pickle gives it", file=self.path)
+        return Stored(record)
+
+
+def open_torch_file(path: StoragePath) -> TorchFile:
+    with interpreting(path):
+        if not is_zip(path):
+            return _LegacyFile(path)
+        file = ZipFile(path)
+        file.load(file.pickle())
+        return file
+
+
+def check_ends(path: StoragePath) -> None:
+    """Raise if a file is plainly not whole. For a zip, that takes its two ends alone."""
+    if not is_zip(path):
+        open_torch_file(path)
+    else:
+        with path.open() as stream:
+            try:
+                if not zipfile.is_zipfile(stream):
+                    raise _cut(path)
+            except zipfile.BadZipFile as error:  # a zip64 locator that has been altered
+                raise _broken(path) from error
+
+
+@contextlib.contextmanager
+def interpreting(path: StoragePath) -> Iterator[None]:
+    """Blame the file for a value of the wrong type or size, wherever in the block it turns up."""
+    try:
+        yield
+    except ShardwrightError:
+        raise
+    except unpickler.PickleLimitError as error:
+        advice = "Save large client state as tensors, or in a file of its own."
+        cause = f"its pickle is past the limit: it has {error}"
+        raise UnsupportedError(cause, file=path, advice=advice, code="over-limit") from error
+    except unpickler.PickleError as error:
+        raise DamagedError(f"its pickle is damaged: {error}", file=path, code="file-corrupt") from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
+        detail = f"it has no entry {str(error)[:100]}" if isinstance(error, KeyError) else str(error)[:200]
+        raise DamagedError(f"does not hold what it should: {detail}", file=path, code="file-corrupt") from error
+
+
+def is_zip(path: StoragePath) -> bool:
+    head = path.read(0, min(path.size(), 64))
+    if head.startswith(_ZIP_START) or (head.startswith(b"\x80") and _LEGACY_MAGIC in head):
+        return head.startswith(_ZIP_START)
+    refuse_stand_ins(path, head)
+    if len(head) < 32 and head[:1] in (b"P", b"\x80"):
+        raise _cut(path)
+    raise DamagedError("is not a torch.save file, or its start was overwritten", file=path, code="file-corrupt")
+
+
+def refuse_stand_ins(path: StoragePath, head: bytes) -> None:
+    """Raise if a file's first bytes show that its contents never arrived."""
+    if not head:
+        raise DamagedError("is empty", file=path, code="file-empty")
+    if head.startswith(b"version https://git-lfs"):
+        advice = "Fetch the real file with `git lfs pull`."
+        raise DamagedError("is a Git LFS pointer, not the file itself", file=path, advice=advice, code="lfs-pointer")
+    if not any(head):
+        raise DamagedError("starts with zeros: its data never reached the disk", file=path, code="file-zeroed")
+
+
+def _cut(path: StoragePath) -> DamagedError:
+    size = path.size()
+    if size >= _ZEROED and not any(path.read(size - _ZEROED, _ZEROED)):
+        return DamagedError("ends in zeros: its last part never reached the disk", file=path, code="file-zeroed")
+    cause = f"is cut short: its {size:,} bytes stop before the end of the archive"
+    return DamagedError(cause, file=path, code="file-cut")
+
+
+def _broken(path: StoragePath) -> DamagedError:
+    return DamagedError("its zip directory does not match its contents", file=path, code="file-corrupt")
+
+
+def _big_endian(path: StoragePath) -> UnsupportedError:
+    advice = "Load it and save it again with torch on a little-endian machine."
+    return UnsupportedError("was saved on a big-endian machine", file=path, advice=advice)
+
+
+class ZipFile(TorchFile):
+    """It has no value until it is loaded."""
+
+    def __init__(self, path: StoragePath) -> None:
+        super().__init__(path)
+        with path.open() as stream:
+            try:
+                members = zipfile.ZipFile(stream).infolist()
+            except (zipfile.BadZipFile, OSError, NotImplementedError) as error:
+                if "not a zip file" in str(error):
+                    raise _cut(path) from error
+                raise _broken(self.path) from error
+        if not members:
+            raise _broken(self.path)
+        self.saved_as = members[0].filename.partition("/")[0]
+        self.checksummed = any(member.CRC for member in members)
+        self._members = {member.filename.partition("/")[2]: member for member in members}
+        if "data.pkl" not in self._members or len(self._members) != len(members):
+            raise _broken(self.path)
+        if self._members["data.pkl"].file_size > unpickler.MAX_BYTES:
+            raise unpickler.PickleLimitError(f"more than {unpickler.MAX_BYTES >> 20} MiB")
+        if "byteorder" in self._members and self._members["byteorder"].file_size == len("big"):
+            self._read("byteorder")
+            raise _big_endian(path)
+
+    def pickle(self) -> bytes:
+        return self._read("data.pkl")
+
+    def load(self, pickle: bytes) -> None:
+        self.value = unpickler.loads(pickle, self._storage)[0]
+
+    @property
+    def keys(self) -> list[str]:
+        """Of the storages that the value refers to."""
+        return list(self._storages)
+
+    def require(self, keys: Iterable[str]) -> None:
+        if any(f"data/{key}" not in self._members for key in keys):
+            raise _broken(self.path)
+
+    def records(self) -> Iterator[Record]:
+        """Less the empty ones, of which ZeRO-3 saves one for each parameter on every rank."""
+        self.require(self._storages)
+        return (self._client(name) for name, member in self._members.items() if member.file_size or member.CRC)
+
+    def _record(self, key: str) -> Record:
+        return self._client(f"data/{key}")
+
+    def _read(self, name: str) -> bytes:
+        return bytes(read(Stored(self._client(name))))
+
+    def _client(self, name: str) -> Record:
+        member = self._members.get(name)
+        if member is None or member.header_offset < 0:
+            raise _broken(self.path)
+        if member.compress_type != zipfile.ZIP_STORED:
+            advice = "Use the file as it was saved, or load it and save it again with torch."
+            raise UnsupportedError("has been compressed since it was saved", file=self.path, advice=advice)
+        size = self.path.size()
+        if member.header_offset + _LOCAL_HEADER.size > size:
+            raise _broken(self.path)
+        # The data starts after the local header, whose padding the directory does not know.
+        signature, *lengths = _LOCAL_HEADER.unpack(self.path.read(member.header_offset, _LOCAL_HEADER.size))
+        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        if signature != _ZIP_START or start + member.file_size > size:
+            raise _broken(self.path)
+        return Record(self.path, start, member.file_size, member.CRC if self.checksummed else None, name)
+
+
+class _LegacyFile(TorchFile):
+    """Five pickles, then each storage as a count of elements and its bytes."""
+
+    def __init__(self, path: StoragePath) -> None:
+        super().__init__(path)
+        size = path.size()
+        (_magic, _version, system, self.value, keys), position = self._pickles(size)
+        if not system["little_endian"]:
+            raise _big_endian(path)
+        self._records: dict[str, Record] = {}
+        for key in keys:
+            storage = self._storages[key]
+            dtype = storage_dtype(storage.kind)
+            if dtype is None or storage.numel < 0:
+                raise ValueError(f"a storage of the unknown type {storage.kind}")
+            record = self._records[key] = Record(path, position + 8, storage.numel * dtype.itemsize, None, key)
+            if record.start + record.size > size:
+                raise _cut(path)
+            # FastPersist counts bytes here, where torch counts elements.
+            if int.from_bytes(path.read(position, 8), "little") not in (storage.numel, record.size):
+                raise ValueError(f"storage {key} has not the size that the pickle gives it")
+            position = record.start + record.size
+        if self._records.keys() != self._storages.keys():
+            raise ValueError("its list of storages is incomplete")
+
+    def _pickles(self, size: int) -> tuple[list[Any], int]:
+        """Nothing says where the pickles end, so read more until they do."""
+        length = 1 << 18
+        while True:
+            data = self.path.read(0, min(length, size))
+            values, position = [], 0
+            try:
+                for _ in range(5):
+                    value, position = unpickler.loads(data, self._storage, position)
+                    values.append(value)
+                return values, position
+            except unpickler.PickleCutError as error:
+                if length >= size:
+                    raise _cut(self.path) from error
+                if length >= unpickler.MAX_BYTES:
+                    raise unpickler.PickleLimitError(f"more than {unpickler.MAX_BYTES >> 20} MiB") from error
+                length *= 4
+
+    def records(self) -> Iterator[Record]:
+        return iter(self._records.values())
+
+    def _record(self, key: str) -> Record:
+        return self._records[key]
+
+
+Fact = TypeVar("Fact")
+
+_MAX_PICKLES = 32  # a pickle names its rank's device, so a save has one for each GPU of a node
+
+
+class Outline(NamedTuple):
+    """`saved_as` is that of a TorchFile."""
+
+    saved_as: str | None
+    records: Records
+
+
+class Outliner(Generic[Fact]):
+    """Finds the same faults as opening each file would.
+
+    `pick` takes a plain fact from a file's value. The pickle of `opened` is not interpreted a second time.
+    """
+
+    def __init__(self, pick: Callable[[Any], Fact], opened: TorchFile | None = None) -> None:
+        self._pick = pick
+        self._opened = opened if isinstance(opened, ZipFile) else None
+        self._known: dict[bytes, tuple[list[str], Fact]] = {}
+
+    def read(self, path: StoragePath) -> tuple[Outline, Fact]:
+        with interpreting(path):
+            if not is_zip(path):
+                legacy = open_torch_file(path)
+                return Outline(None, Records(path, legacy.records())), self._pick(legacy.value)
+            file = ZipFile(path)
+            pickle = file.pickle()
+            digest = hashlib.sha256(pickle).digest()
+            keys, fact = known = self._known.get(digest) or self._interpret(file, pickle)
+            if len(self._known) < _MAX_PICKLES:
+                self._known[digest] = known
+            file.require(keys)
+            return Outline(file.saved_as, Records(path, file.records())), fact
+
+    def _interpret(self, file: ZipFile, pickle: bytes) -> tuple[list[str], Fact]:
+        if self._opened and str(self._opened.path) == str(file.path) and self._opened.pickle() == pickle:
+            file = self._opened
+        else:
+            file.load(pickle)
+        return file.keys, self._pick(file.value)

@@ -1,0 +1,253 @@
+"""A file or folder to read from, wherever it is."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from shardwright.errors import DamagedError, NotFoundError, ShardwrightError, UnsupportedError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+#: The most that `read_bytes` takes into memory unless told otherwise.
+SMALL_FILE = 256 << 20
+
+# A path that leads to nothing we could use. Any other failure is the disk's, and must not pass for an absent file.
+_LEADS_NOWHERE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM}
+
+T = TypeVar("T")
+
+
+class UnreachableError(ShardwrightError):
+    """A host or a store does not answer. That says nothing about its files, so it must never be reported as damage."""
+
+
+def is_denied(error: ShardwrightError) -> bool:
+    """Whether a read failed for lack of permission, on a disk, a host or a store."""
+    return "Permission" in error.cause or "not permitted" in error.cause
+
+
+class StoragePath(ABC):
+    """The little of `pathlib.Path` that reading a checkpoint takes. Failures are ShardwrightErrors.
+
+    `str(place)` names it for people and tells places apart.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> StoragePath: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> StoragePath: ...
+
+    @abstractmethod
+    def is_dir(self) -> bool: ...
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def iterdir(self) -> list[StoragePath]:
+        """What this folder holds, sorted by name."""
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill all of `out`, or raise. Safe to call from several threads."""
+
+    @property
+    def layers(self) -> list[StoragePath]:
+        """The places that this one is made of: itself, unless it is an overlay."""
+        return [self]
+
+    def not_found(self) -> ShardwrightError:
+        """The error for a path from the user that is neither a file nor a folder."""
+        return NotFoundError("does not exist", file=self, advice="Check the path.")
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_bytes(self, limit: int = SMALL_FILE) -> bytes:
+        """The whole of a small file."""
+        size = self.size()
+        if size > limit:
+            raise UnsupportedError(
+                f"has {size:,} bytes, and the limit for a file of its kind is {limit:,}",
+                file=self,
+                advice="Check that this is the right file.",
+                code="over-limit",
+            )
+        return self.read(0, size)
+
+    def read_text(self, limit: int = SMALL_FILE) -> str:
+        """A text file as editors and shells save it: UTF-8 or UTF-16, any byte-order mark, any line ends."""
+        data = self.read_bytes(limit)
+        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            text = data.decode("utf-16", "replace")
+        else:
+            text = data.decode("utf-8-sig", "surrogateescape")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def open(self) -> io.BufferedReader:
+        """A seekable stream, for libraries that want one."""
+        return io.BufferedReader(_Stream(self))
+
+
+class LocalPath(StoragePath):
+    """A path on a mounted filesystem.
+
+    No descriptor is kept between reads, so any number of shards can be open. Instead each read checks
+    that the file is still the one that the first read saw.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._text = str(self.path)
+        self._seen: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"LocalPath({self._text!r})"
+
+    @property
+    def name(self) -> str:
+        return self._named().name
+
+    @property
+    def parent(self) -> LocalPath:
+        return LocalPath(self._named().parent)
+
+    def _named(self) -> Path:
+        return self._call(self.path.resolve) if self.path.name in ("", "..") else self.path
+
+    def __truediv__(self, name: str) -> LocalPath:
+        return LocalPath(self.path / name)
+
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self._mode())
+
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self._mode())
+
+    def _mode(self) -> int:
+        def look() -> int:
+            try:
+                return os.stat(self._text).st_mode
+            except ValueError:  # a null byte
+                return 0
+            except OSError as error:
+                if error.errno in _LEADS_NOWHERE:
+                    return 0
+                raise
+
+        return self._call(look)
+
+    def not_found(self) -> ShardwrightError:
+        try:
+            os.stat(self._text)
+        except PermissionError as error:
+            return self._failure(error)
+        except (OSError, ValueError):
+            dead = os.path.islink(self._text)
+            cause = f"is a link to {os.readlink(self._text)}, which does not exist" if dead else "does not exist"
+        else:
+            cause = "is neither a file nor a folder"
+        return NotFoundError(cause, file=self, advice="Check the path.")
+
+    def iterdir(self) -> list[StoragePath]:
+        return [self / name for name in sorted(self._call(lambda: os.listdir(self._text)))]
+
+    def size(self) -> int:
+        """NFS answers `stat` from a cache that can be a minute old, and asks the server when a file is opened."""
+        return self._call(lambda: self._read(0, memoryview(b""))[0])
+
+    def _read(self, offset: int, out: memoryview) -> tuple[int, int]:
+        """Returns the file's size, and how much of `out` was filled."""
+        try:
+            descriptor = os.open(self._text, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not hold us up
+        except PermissionError:
+            if out:
+                raise
+            return self._checked_size(os.stat(self._text)), 0
+        try:
+            done = 0
+            while done < len(out) and (count := os.preadv(descriptor, [out[done:]], offset + done)):
+                done += count
+            return self._checked_size(os.fstat(descriptor)), done
+        finally:
+            os.close(descriptor)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if self._call(lambda: self._read(offset, out)[1]) < len(out):
+            raise DamagedError(f"is cut short: it ends before byte {offset + len(out):,}", file=self, code="file-cut")
+
+    def _checked_size(self, status: os.stat_result) -> int:
+        if not stat.S_ISREG(status.st_mode):
+            raise DamagedError("is not a regular file", file=self, code="not-a-file")
+        now = (status.st_size, status.st_mtime_ns)
+        if self._seen is None:
+            self._seen = now
+        elif self._seen != now:
+            advice = "Wait until the job or the copy has finished with it, then try again."
+            raise DamagedError("changed while it was being read", file=self, advice=advice, code="file-changed")
+        return status.st_size
+
+    def _call(self, request: Callable[[], T]) -> T:
+        """A handle that NFS has declared stale is worth one more try, which looks the name up afresh."""
+        try:
+            try:
+                return request()
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                return request()
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: OSError) -> ShardwrightError:
+        if isinstance(error, FileNotFoundError):
+            cause = "is a link to a file that is gone" if os.path.islink(self._text) else "is missing"
+            return DamagedError(cause, file=self, code="file-missing")
+        advice = "Check its permissions and the disk that holds it."
+        return ShardwrightError(f"cannot be read: {error.strerror}", file=self, advice=advice, code="unreadable")
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, path: StoragePath) -> None:
+        self._place, self._size, self._position = path, path.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        out = memoryview(buffer)[: max(self._size - self._position, 0)]
+        self._place.read_into(self._position, out)
+        self._position += len(out)
+        return len(out)
