@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import shardwright
 from shardwright.errors import OutputError
 from shardwright.storage import disk, space
-from shardwright.storage.commit import staged_locally
 from shardwright.storage.paths import LocalPath
+from shardwright.storage.renames import staged_locally
 from tests import damage
 from tests.cases import assert_identical, case, snapshot
 

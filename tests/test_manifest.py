@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -42,11 +43,11 @@ def test_a_newer_version_is_not_called_damaged():
         changed(chunk=0),
         changed(created=float("nan")),
         changed(files=[]),
-        changed(files={"../x": ENTRY._asdict()}),
-        changed(beside={"/x": ENTRY._asdict()}),
-        changed(files={"x": ENTRY._replace(rank=2)._asdict()}),
-        changed(files={"x": ENTRY._replace(size=1 << 40)._asdict()}),
-        changed(files={"x": ENTRY._replace(crcs="+1234567")._asdict()}),
+        changed(files={"../x": asdict(ENTRY)}),
+        changed(beside={"/x": asdict(ENTRY)}),
+        changed(files={"x": asdict(replace(ENTRY, rank=2))}),
+        changed(files={"x": asdict(replace(ENTRY, size=1 << 40))}),
+        changed(files={"x": asdict(replace(ENTRY, crcs="+1234567"))}),
     ],
     ids=lambda data: f"{zlib.crc32(data):x}",
 )
@@ -61,5 +62,5 @@ def test_a_bad_one_is_refused_by_name(data):
 def test_the_quick_check(tmp_path, data, code):
     if data:
         (tmp_path / NAME).write_bytes(data)
-    found = manifest.mismatches(MANIFEST, LocalPath(tmp_path))
+    found = manifest.mismatches(MANIFEST, "tag", {f"tag/{NAME}": LocalPath(tmp_path / NAME)}, ())
     assert [error.code for error in found.values()] == [code] * bool(code)

@@ -7,7 +7,9 @@ import pytest
 
 from shardwright.errors import ShardwrightError
 from shardwright.huggingface.base import fill_from_base
-from shardwright.huggingface.names import for_from_pretrained, retied, wrapper_prefix
+from shardwright.huggingface.names import for_from_pretrained
+from shardwright.huggingface.ties import retied
+from shardwright.huggingface.wrappers import wrapper_prefix
 from shardwright.serialization.safetensors import safetensors_file
 from shardwright.storage.paths import LocalPath
 from shardwright.tensors import FP32, Tensor

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import shardwright
 from shardwright.checkpoint import manifest
 from shardwright.checkpoint.batches import Batch, advise
-from shardwright.checkpoint.resume_files import stretched
+from shardwright.checkpoint.schedules import stretched
 from shardwright.storage.paths import LocalPath
 from tests.cases import all_cases, assert_identical, case, each_case, snapshot
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import shardwright
 from benchmarks.support.job import make_engine, step
-from shardwright.backends.deepspeed.saving import collect
+from shardwright.backends.deepspeed.saving import collect_files
 from shardwright.distributed import pending
 from shardwright.training.saving.snapshot import take_apart
 from tests.live import cpu
@@ -51,7 +51,7 @@ def sync_files() -> None:
 def plain_copies(engine: Any, repeats: int) -> list[float]:
     """``copy_`` of every storage that a save holds, into memory that has been touched before."""
     sources: list[Any] = []
-    collect(engine, partial(engine.save_checkpoint, OUT), lambda state, _: sources.extend(take_apart(state)[1]))
+    collect_files(engine, partial(engine.save_checkpoint, OUT), lambda state, _: sources.extend(take_apart(state)[1]))
     pairs = [(torch.zeros_like(source), source) for source in sources]
     return [timed(lambda: [target.copy_(source) for target, source in pairs]) for _ in range(max(repeats, 3))]
 

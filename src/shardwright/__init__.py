@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from shardwright.commands.reshard import ReshardResult, reshard
     from shardwright.commands.status import StatusResult, status
     from shardwright.commands.verify import VerifyResult, verify
+    from shardwright.distributed.attachment import Attachment
     from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
-    from shardwright.integrations.attach import Attachment, attach, save_model, wait
+    from shardwright.integrations.attach import attach, save_model, wait
 
 __version__ = "0.1.0"
 

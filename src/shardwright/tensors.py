@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from shardwright.errors import UsageError
+
 if TYPE_CHECKING:
     from shardwright.transfer.reader import Reader
 
@@ -100,3 +102,11 @@ class Tensor:
 def row_major_strides(shape: Shape) -> Shape:
     """Strides, in elements, of a tensor with no gaps."""
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def parse_precision(dtype: object, verb: str) -> DType:
+    """The precision that a user names, to `verb` in. Also takes torch's names, and its dtypes themselves."""
+    for name, precision in PRECISIONS.items():
+        if str(dtype).lower().removeprefix("torch.") in (name, precision.name):
+            return precision
+    raise UsageError(f"{dtype!r} is not a type to {verb} in", advice="Choose fp32, bf16 or fp16.")

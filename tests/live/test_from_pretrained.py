@@ -11,8 +11,9 @@ from shardwright.errors import MissingWeightsError
 from shardwright.huggingface.base import fill_from_base, perhaps_left_out
 from shardwright.huggingface.experts import NAMED_EXPERTS, NUMBERED_EXPERTS
 from shardwright.huggingface.files import companion_files, read_config
-from shardwright.huggingface.names import for_from_pretrained, retied, wrapper_prefix
-from shardwright.huggingface.ties import FAMILIES, declared_ties
+from shardwright.huggingface.names import for_from_pretrained
+from shardwright.huggingface.ties import FAMILIES, declared_ties, retied
+from shardwright.huggingface.wrappers import wrapper_prefix
 from shardwright.serialization.weights import read_weights, sharded_files
 from shardwright.storage.paths import LocalPath
 from shardwright.tensors import FP32

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from shardwright.commands.load_into import TensorSink
 from shardwright.serialization import pickler
 from shardwright.serialization.pickled_tensors import storage_dtype
 from shardwright.storage.sinks import MemorySink
 from shardwright.tensors import UINT8, Tensor
 from shardwright.transfer.executor import CopyItem
 from shardwright.transfer.sources import Slice
+from shardwright.transfer.tensor_sink import TensorSink
 
 
 class LoadPlan:

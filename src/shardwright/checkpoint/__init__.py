@@ -1,1 +1,1 @@
-"""The lazy handle that `open_checkpoint` returns."""
+"""A checkpoint in no particular format: its state, its manifest, and what the frameworks put around it."""

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from shardwright.formats.deepspeed.model_file import ModelFile
-from shardwright.launch.ds_config import DeepSpeedConfig
-from shardwright.serialization.inert import as_dict, is_dict
+from shardwright.checkpoint.conventions import LIGHTNING, Framework
+from shardwright.checkpoint.state import Header
 from shardwright.text import pluralize
 
 
@@ -28,27 +27,24 @@ class Batch:
         return f"{pluralize(self.ranks, 'rank')} x micro-batch {self.micro} x accumulation {self.accumulation}"
 
 
-def saved_config(model: ModelFile) -> DeepSpeedConfig | None:
-    """The job's config. None if the job was given a path, since DeepSpeed then saves only the path."""
-    saved = model.state.get("ds_config")
-    return DeepSpeedConfig(as_dict(saved), str(model.path)) if is_dict(saved) else None
+def global_batch(header: Header, micro: int | None = None) -> int | None:
+    """The samples in one step: as configured, or else as the counters imply. `micro` stands in for the setting."""
+    total, configured_micro, accumulation = header.batch_settings
+    if total:
+        return total
+    if micro := configured_micro or (micro if any(header.batch_settings) else None):
+        return micro * (accumulation or 1) * (header.world_size or 1)
+    samples, step = header.samples, header.step
+    return samples // step if samples and step and samples > 0 < step and samples % step == 0 else None
 
 
-def saved_batch(model: ModelFile, micro: int | None = None) -> Batch | None:
-    """How the job made its batch, or None if the file cannot tell.
+def saved_batch(header: Header, micro: int | None = None) -> Batch | None:
+    """How the job made its batch, or None if the save cannot tell.
 
     Without a config the counters give only the total. It then counts as one micro-batch, unless `micro` is known.
     """
-    config, ranks = saved_config(model), max(model.world_size, 1)
-    total = accumulation = None
-    if config:
-        total, accumulation = _positive(config.train_batch_size), _positive(config.gradient_accumulation_steps)
-        micro = _positive(config.micro_batch_size) or micro
-        if micro and not total:
-            return Batch(micro, accumulation or 1, ranks)
-    samples = _positive(model.state.get("global_samples"))
-    if not total and samples and model.step > 0 and samples % model.step == 0:
-        total = samples // model.step
+    total, ranks = global_batch(header, micro), max(header.world_size or 1, 1)
+    micro, accumulation = header.batch_settings[1] or micro, header.batch_settings[2]
     if not total:
         return None
     if micro and accumulation and total % (micro * accumulation) == 0:  # sequence-parallel ranks share their samples
@@ -93,20 +89,9 @@ def lightning_scaling(old: Batch, new: Batch) -> str | None:
     )
 
 
-def _positive(value: object) -> int | None:
-    return value if type(value) is int and value > 0 else None
-
-
-_SETTINGS = {
-    "engine": ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
-    "trainer": ("per_device_train_batch_size", "gradient_accumulation_steps"),
-    "accelerate": ("the DataLoader's batch_size", "gradient_accumulation_steps"),
-    "lightning": ("the DataLoader's batch_size", "accumulate_grad_batches"),
-}
-
-
-def batch_advice(old: Batch, new: Batch, framework: str) -> Iterator[str]:
-    lightning, (micro, accumulation) = framework == "lightning", _SETTINGS[framework]
+def batch_advice(old: Batch, new: Batch, framework: Framework) -> Iterator[str]:
+    """What to tell a job whose batch is not the one that was saved, in its own framework's words."""
+    lightning, (micro, accumulation) = framework is LIGHTNING, framework.batch_settings
     if change := consequences(old, new):
         keep = advise(old, new.ranks, None if lightning else new.micro, lightning=lightning)
         aim = "To keep it" if keep.total == old.total else f"These ranks cannot keep it. For {keep.total:,}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.storage.paths import UnreachableError
 
 Severity = Literal["error", "warning", "note"]
@@ -83,13 +83,18 @@ class Finding:
     def summary(self) -> str:
         return f"{self.file}: {self.cause}"
 
+    def as_error(self) -> ShardwrightError:
+        """The same fault, for a caller that cannot go on."""
+        kinds = {"unsupported": UnsupportedError, "over-limit": UnsupportedError, "unreadable": ShardwrightError}
+        return kinds.get(self.code, DamagedError)(self.cause, file=self.file, advice=self.advice, code=self.code)
+
 
 def finding(
     code: str,
     file: object,
     cause: str,
     advice: str,
-    command: str,
+    command: str = "",
     leaves: GoodFor = "resuming",
     severity: Severity | None = None,
 ) -> Finding:
@@ -101,7 +106,7 @@ def from_error(error: ShardwrightError, file: object, command: str, leaves: Good
     """A reader's refusal as damage. `file` stands in if the error names none."""
     if isinstance(error, UnreachableError):
         raise error
-    code = error.code if error.code in CODES else "damaged"
+    code = error.code if error.code in CODES else "file-corrupt" if error.code == "encoding" else "damaged"
     return finding(code, error.file or file, error.cause, error.advice, command, leaves, "error")
 
 

@@ -1,32 +1,179 @@
-"""What either kind of output consists of."""
+"""The `Format` protocol: all that the commands and a job ask of one way of storing checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple, Protocol
 
 from shardwright.checkpoint.batches import Batch
-from shardwright.formats.deepspeed.writing.target import TargetJob
+from shardwright.checkpoint.conventions import Framework
+from shardwright.checkpoint.findings import Finding, GoodFor
+from shardwright.checkpoint.state import CheckpointState, Header, Partitioning
+from shardwright.errors import ShardwrightError
+from shardwright.launch.ds_config import DeepSpeedConfig
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import Source
+from shardwright.tensors import DType, Tensor
+from shardwright.transfer.outputs import LazyFiles
+from shardwright.transfer.verifier import Record
+
+
+class FileRole(NamedTuple):
+    """What a file or folder is to the save whose folder it lies in.
+
+    Attributes:
+        shard: It is one of the files by which the format is recognised, and not in a folder of its own.
+        optimizer: It holds optimizer state and masters, and no other weights.
+        rank: The rank that writes it, if each has its own.
+    """
+
+    shard: bool
+    optimizer: bool = False
+    rank: int | None = None
+
+
+class Depth(IntEnum):
+    """How far a validation looks, short of tensor data. Each level includes those before it."""
+
+    HEADER = 1
+    LISTING = 2  # every rank's files are there
+    TENSORS = 3  # every tensor can be found
+    FILES = 4  # every file opens, and every fault is listed, not only the first
+
+
+@dataclass(frozen=True)
+class RankMap:
+    """One kind of file, with a character for each rank: "#" is there, "." is missing, and "x" is damaged."""
+
+    files: str
+    ranks: str
+
+
+class MissingRanks(NamedTuple):
+    """A gap in the ranks' files. `example` is the name of one that is absent, if it is known."""
+
+    finding: Finding
+    present: set[int]
+    example: str | None
 
 
 @dataclass
-class WritePlan:
-    """Nothing has been written yet.
+class ShardReport:
+    """What a format found in a save's folder. A finding's `command` may be empty, for the caller to fill.
 
     Attributes:
-        files: By relative path. The same arguments give the same bytes.
-        prove: Raises unless the folder that it is shown holds the result.
-        watch: Sees each file on its way out, and `last` then gives the files that depend on that.
+        state: None if the tensors were not looked for, or cannot be found.
+        faults: What reading the save raised, or went on despite.
+        findings: What is wrong with single files. These are more exact than `faults`.
+        doubts: Warnings about a save that can be read.
+        records: What each file that opened stores.
+        reported: The names of the files that `findings` account for.
+        files_by_rank: For each kind of file, its name for each rank, or None where that is absent.
+        weights_apart: Whether the weights can be had without the optimizer's files.
     """
 
-    files: dict[str, Callable[[], Source]]
-    prove: Callable[[StoragePath], None]
-    notes: list[str]
-    job: TargetJob | None = None
-    keep: list[str] = field(default_factory=list)
-    batch: Batch | None = None
-    new_batch: Batch | None = None
-    watch: Callable[[str, Source], Source] = field(default=lambda _name, source: source)
-    last: Callable[[], Mapping[str, Source]] = dict
+    header: Header | None = None
+    state: CheckpointState | None = None
+    partitioning: Partitioning = field(default_factory=Partitioning)
+    processes: int = 0
+    faults: list[ShardwrightError] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    gaps: list[MissingRanks] = field(default_factory=list)
+    doubts: list[Finding] = field(default_factory=list)
+    records: dict[StoragePath, Sequence[Record]] = field(default_factory=dict)
+    reported: set[str] = field(default_factory=set)
+    files_by_rank: dict[str, list[str | None]] = field(default_factory=dict)
+    weights_apart: bool = False
+
+    def left_without(self, role: FileRole | None) -> GoodFor:
+        """What the save is still good for when a file of this role is damaged."""
+        return "weights" if self.weights_apart and role and role.optimizer else "nothing"
+
+
+@dataclass(frozen=True)
+class WriteRequest:
+    """The job that a checkpoint is to be written for. None leaves a setting as it was.
+
+    Attributes:
+        framework: The one that saved the source, and will load the result.
+        micro_batch: The old job's, where its framework recorded it.
+    """
+
+    framework: Framework
+    world_size: int | None = None
+    stage: int | None = None
+    config: DeepSpeedConfig | None = None
+    micro_batch: int | None = None
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What reading a written save must give.
+
+    Attributes:
+        tensors: By the state's name, or "" for the weight itself, and the parameter's.
+        groups: Each optimizer group's parameters and step count.
+        tied: Aliases of trained parameters.
+    """
+
+    partitioning: Partitioning
+    step: int | None
+    tensors: Mapping[tuple[str, str], Tensor]
+    groups: Sequence[tuple[set[str], float | None]]
+    tied: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    """The files of one save, of which none has been written yet.
+
+    Attributes:
+        files: By name in the save's folder. The same request gives the same bytes.
+        keep: Settings that the new job must have.
+        batch: The old job's, and `new_batch` the one that the new job should use.
+    """
+
+    files: LazyFiles
+    expected: Expected
+    precision: DType | None
+    keep: Sequence[str]
+    notes: Sequence[str]
+    batch: Batch | None
+    new_batch: Batch | None
+
+
+class Format(Protocol):
+    """One way of storing a checkpoint. Every method takes the folder that holds the shards.
+
+    Attributes:
+        tagged: Whether that is a tag folder, which has `latest` and a framework's files beside it, and a run's other
+            saves nearby. Otherwise the folder is the whole checkpoint, and is found only by its path.
+    """
+
+    name: str
+    tagged: bool
+
+    def detect(self, names: Iterable[str]) -> bool:
+        """Whether a folder with these entries is one of this format's saves, whole or not."""
+
+    def role_of(self, name: str) -> FileRole | None:
+        """What a relative path is to a save. None if the format writes no such file."""
+
+    def list_files(self, folder: StoragePath) -> list[StoragePath]:
+        """The entries of `folder` that belong to the save. No file is opened."""
+
+    def identify(self, shard: StoragePath) -> Hashable:
+        """A value that is equal for two copies of a shard only if they are of one save. Raises if it is not whole."""
+
+    def read_header(self, folder: StoragePath) -> Header | None:
+        """None if no file that has it can be read."""
+
+    def read(self, folder: StoragePath) -> CheckpointState:
+        """Find every tensor, or raise at the first fault. A layout that is not known is refused by name."""
+
+    def validate(self, folder: StoragePath, depth: Depth, *, match_by_value: bool) -> ShardReport:
+        """Report damage instead of raising it. Only `match_by_value` may read whole tensors, to find their names."""
+
+    def plan(self, source: CheckpointState, request: WriteRequest) -> WritePlan:
+        """Lay out a state from any format in this one."""

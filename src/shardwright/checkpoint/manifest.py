@@ -1,34 +1,38 @@
-"""The manifest: what one save consists of, and the checksums to prove it. docs/manifest.md has the format."""
+"""The manifest: the files of one save, with their checksums. docs/manifest.md has the format."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shardwright.checksums import crc32
+from shardwright.checksums import PartialCrc, crc32
 from shardwright.errors import DamagedError, ShardwrightError
-from shardwright.formats.deepspeed.files import is_shard_name
-from shardwright.storage.commit import SCRATCH_MARK
-from shardwright.storage.documents import require_version
+from shardwright.storage.documents import JsonFormat
 from shardwright.storage.paths import StoragePath
+from shardwright.storage.union import in_parallel
+from shardwright.tensors import Source
+from shardwright.transfer.sources import Chain, Stored
+from shardwright.transfer.verifier import Record
 
-#: The manifest's name, in the tag folder.
-NAME = "shardwright.json"
-VERSION = 1
+#: In a tag folder: the manifest, the note that `prune --thin` leaves, and a mirrored save's origin.
+NAME, THINNED_NAME, ORIGIN_NAME = OWN_FILES = (
+    "shardwright.json",
+    "shardwright-thinned.json",
+    "shardwright-origin.json",
+)
 CHUNK = 8 << 20
 #: A zip file's last bytes hold its records' CRCs, so they tell one save's shard from another's.
 TAIL = 64 << 10
 
-_UNFINISHED = re.compile(re.escape(SCRATCH_MARK) + "save-([0-9a-f]{32})")
 _HEX = re.compile("(?:[0-9a-f]{8})*")
 
 
-class FileEntry(NamedTuple):
-    """One file.
+@dataclass(frozen=True, slots=True)
+class FileEntry:
+    """One file's size and checksums.
 
     Attributes:
         rank: The rank that wrote it.
@@ -47,116 +51,156 @@ class FileEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """The same on every disk of the job, and so lists files that only other disks may hold.
+    """The record of one save. It is the same on every disk of the job, and so lists files that only others may hold.
 
     Attributes:
         id: 32 hex digits that no other save has.
         created: Seconds since 1970, by rank 0's clock.
         files: What is in the tag folder, by relative path.
-        beside: The framework's own files, by their path from the folder that has `latest`.
+        beside: The auxiliary files, by their path from the folder that has `latest`.
     """
 
     id: str
     step: int
     world_size: int
     created: float
-    files: Mapping[str, FileEntry]
-    beside: Mapping[str, FileEntry] = field(default_factory=dict)
+    files: dict[str, FileEntry]
+    beside: dict[str, FileEntry] = field(default_factory=dict)
     framework: str = "engine"
     chunk: int = CHUNK
 
+    def __post_init__(self) -> None:
+        if not re.fullmatch("[0-9a-f]{32}", self.id) or not _in_range(
+            self.step, self.created, self.world_size - 1, self.chunk - 1
+        ):
+            raise ValueError("its id, step, time, world size or chunk size is not valid")
+        for name, entry in (*self.files.items(), *self.beside.items()):
+            path = PurePosixPath(name)
+            if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
+                raise ValueError(f"the name {name!r} leads outside the save")
+            counted = len(entry.crcs) == 8 * -(-entry.size // self.chunk) and _HEX.fullmatch(entry.crcs)
+            if not counted or not _in_range(entry.size, entry.tail) or not 0 <= entry.rank < self.world_size:
+                raise ValueError(f"the checksums or the rank of {name!r} are not valid")
+
     def encode(self) -> bytes:
-        document = {"version": VERSION, **vars(self)}
-        for key in ("files", "beside"):
-            document[key] = {name: entry._asdict() for name, entry in sorted(getattr(self, key).items())}
-        return json.dumps(document, indent=1).encode() + b"\n"
-
-
-def decode(data: bytes, file: object) -> Manifest:
-    """Parse and validate a manifest. Unknown keys are ignored."""
-    try:
-        document = json.loads(data)
-        version = _typed(document, "version", int)
-        require_version(version, VERSION, file, code="manifest-version")
-        chunk, world_size = _typed(document, "chunk", int), _typed(document, "world_size", int)
-        if not chunk or not world_size or not re.fullmatch("[0-9a-f]{32}", _typed(document, "id", str)):
-            raise ValueError("its id, chunk size or world size is not valid")
-        files, beside = (
-            {name: _entry(name, entry, chunk, world_size) for name, entry in _typed(document, key, dict).items()}
-            for key in ("files", "beside")
+        return _FORMAT.encode(
+            replace(self, files=dict(sorted(self.files.items())), beside=dict(sorted(self.beside.items())))
         )
-        step, created = _typed(document, "step", int), float(_typed(document, "created", int, float))
-        framework = _typed(document, "framework", str)
-        return Manifest(document["id"], step, world_size, created, files, beside, framework, chunk)
-    except (ValueError, RecursionError) as error:
-        advice = "Copy it again from where it was written. Deleting it leaves an ordinary DeepSpeed checkpoint."
-        raise DamagedError(f"is not a manifest: {error}", file=file, advice=advice, code="manifest-damaged") from error
+
+    def entries(self, tag: str) -> dict[str, FileEntry]:
+        """Every file, by its path from the folder that has `latest`."""
+        return self.beside | {f"{tag}/{name}": entry for name, entry in self.files.items()}
+
+    def records(self, entry: FileEntry, file: StoragePath) -> list[Record]:
+        """A file's chunks, each with the checksum that it was saved with."""
+        spans = ((at, min(self.chunk, entry.size - at)) for at in range(0, entry.size, self.chunk))
+        return [Record(file, at, size, entry.crc(at // self.chunk), f"at byte {at:,}") for at, size in spans]
+
+    def source(self, entry: FileEntry, file: StoragePath) -> Source:
+        """A file's bytes, checked against the manifest as they are read."""
+        return Chain(map(Stored, self.records(entry, file)))
 
 
-def _typed(document: Any, key: str, *kinds: type) -> Any:
-    value: Any = document.get(key) if isinstance(document, dict) else None
-    if type(value) not in kinds or (isinstance(value, int | float) and not 0 <= value < 2**63):
-        raise ValueError(f"its {key!r} is missing or not valid")
-    return value
+def _in_range(*numbers: float) -> bool:
+    return all(0 <= number < 2**63 for number in numbers)
 
 
-def _entry(name: str, document: Any, chunk: int, world_size: int) -> FileEntry:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
-        raise ValueError(f"the name {name!r} leads outside the save")
-    size, rank, tail = (_typed(document, key, int) for key in ("size", "rank", "tail"))
-    crcs = _typed(document, "crcs", str)
-    if len(crcs) != 8 * -(-size // chunk) or not _HEX.fullmatch(crcs) or rank >= world_size:
-        raise ValueError(f"the checksums or the rank of {name!r} are not valid")
-    return FileEntry(size, rank, crcs, tail)
+_FORMAT = JsonFormat(
+    Manifest,
+    "a manifest",
+    "Copy it again from where it was written. Deleting it leaves an ordinary DeepSpeed checkpoint.",
+    damaged="manifest-damaged",
+    too_new="manifest-version",
+)
+decode = _FORMAT.decode
 
 
 def read(folder: StoragePath) -> Manifest | None:
-    """A tag folder's manifest, or None if it has none. It may be out of date: see `mismatches`."""
-    file = folder / NAME
-    return decode(file.read_bytes(), file) if file.is_file() else None
+    """A tag folder's manifest, or None if it has none. It may be out of date: see `is_stale`."""
+    return _FORMAT.read(folder / NAME)
+
+
+class EntryBuilder:
+    """Makes a file's entry from its bytes, which may come in any order and from several threads."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._tail_start = size, max(size - TAIL, 0)
+        self._chunks = [PartialCrc(min(CHUNK, size - start)) for start in range(0, size, CHUNK)]
+        self._tail = PartialCrc(size - self._tail_start)
+
+    def add(self, start: int, data: memoryview) -> None:
+        self._tail.add(max(start - self._tail_start, 0), data[max(self._tail_start - start, 0) :])
+        while data:
+            index, offset = divmod(start, CHUNK)
+            count = CHUNK - offset
+            self._chunks[index].add(offset, data[:count])
+            start, data = start + count, data[count:]
+
+    def entry(self, rank: int) -> FileEntry:
+        if not all(chunk.complete for chunk in self._chunks):
+            raise RuntimeError("a file was not written in full")
+        return FileEntry(self._size, rank, "".join(f"{chunk.crc:08x}" for chunk in self._chunks), self._tail.crc)
 
 
 def mismatch(entry: FileEntry, file: StoragePath) -> ShardwrightError | None:
-    """Why `file` is not the one that was saved, judged by its size and last bytes alone, or why it cannot be read."""
+    """Why `file` is not the one that was saved, judged by its size and last bytes, or why it cannot be read.
+
+    A JSON file is compared whole: people edit those, and an edit must not pass for damage when the rest is read.
+    """
     try:
         size = file.size()
         if size != entry.size:
             code = "file-cut" if size < entry.size else "file-replaced"
             return DamagedError(f"has {size:,} bytes, and the manifest says {entry.size:,}", file=file, code=code)
-        if crc32(file.read(max(size - TAIL, 0), min(size, TAIL))) != entry.tail:
+        whole = file.name.endswith(".json") and len(entry.crcs) == 8
+        start, crc = (0, entry.crc(0)) if whole else (max(size - TAIL, 0), entry.tail)
+        if crc32(file.read(start, size - start)) != crc:
             return DamagedError("is not the file that the manifest describes", file=file, code="file-replaced")
     except ShardwrightError as error:
         return error
     return None
 
 
-def differs(entry: FileEntry, file: StoragePath) -> bool:
-    """As `mismatch`, but a file that cannot be read raises: it is no evidence that the manifest is out of date."""
-    error = mismatch(entry, file)
-    if error and not isinstance(error, DamagedError):
-        raise error
-    return error is not None
+def unlisted(shard: StoragePath) -> DamagedError:
+    return DamagedError("is not in the manifest", file=shard, code="file-unlisted")
 
 
-def mismatches(manifest: Manifest, folder: StoragePath) -> dict[str, ShardwrightError]:
-    """The quick check of a tag folder: files that are missing, cut or replaced, and shards that are not listed.
+class ManifestCheck(NamedTuple):
+    """How the files that are there compare with a save's manifest.
 
-    A save made without Shardwright writes over the shards and leaves the manifest. This notices it.
+    Attributes:
+        manifest: None unless there is one that describes the shards.
+        mismatches: Those that are cut, replaced or unreadable, and shards that it does not list, by path from `latest`.
+        stale: It describes none of the shards: a save made without Shardwright has replaced them and left it.
+        damage: Why the manifest itself cannot be read.
     """
-    found = {name: mismatch(entry, folder / name) for name, entry in manifest.files.items()}
-    for file in folder.iterdir():
-        if is_shard_name(file.name) and file.name not in found:
-            found[file.name] = DamagedError("is not in the manifest", file=file, code="file-unlisted")
+
+    manifest: Manifest | None = None
+    mismatches: Mapping[str, ShardwrightError] = {}
+    stale: bool = False
+    damage: ShardwrightError | None = None
+
+    def vouches_for(self, name: str) -> FileEntry | None:
+        """The entry of an auxiliary file that has passed the quick check."""
+        return self.manifest.beside.get(name) if self.manifest and name not in self.mismatches else None
+
+
+def mismatches(
+    manifest: Manifest, tag: str, files: Mapping[str, StoragePath], shards: Collection[str]
+) -> dict[str, ShardwrightError]:
+    """The quick check of `files`, which are by path from `latest`. `shards` are those that the manifest must list."""
+    entries = manifest.entries(tag)
+    listed = [name for name in files if name in entries]
+    found = dict(zip(listed, in_parallel(lambda name: mismatch(entries[name], files[name]), listed), strict=True))
+    found |= {name: unlisted(files[name]) for name in shards if name not in entries}
     return {name: error for name, error in found.items() if error}
 
 
-def unfinished_name(save_id: str) -> str:
-    """The hidden folder, beside `latest`, in which a save is written until it is whole."""
-    return f"{SCRATCH_MARK}save-{save_id}"
-
-
-def unfinished(root: StoragePath) -> dict[str, StoragePath]:
-    """The saves into `root` that are being written or were interrupted, by id."""
-    matches = ((_UNFINISHED.fullmatch(entry.name), entry) for entry in (root.iterdir() if root.is_dir() else ()))
-    return {match[1]: entry for match, entry in matches if match}
+def is_stale(shards: Iterable[ShardwrightError | None]) -> bool:
+    """Whether a manifest is out of date, given each shard's mismatch. A file that cannot be read is no evidence."""
+    stale = False
+    for error in shards:
+        if not isinstance(error, DamagedError):
+            return False
+        stale = True
+    return stale

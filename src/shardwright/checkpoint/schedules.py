@@ -1,9 +1,12 @@
-"""Learning-rate schedulers, which keep lists with one entry for each parameter group."""
+"""A learning-rate scheduler's saved state, adapted to other parameter groups or another number of steps."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+from shardwright.serialization.inert import Call
 
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
@@ -39,3 +42,30 @@ def regroup_next_load(scheduler: Any, origins: Sequence[int | None] | None) -> N
         return scheduler.load_state_dict(regrouped(saved, scheduler.state_dict(), origins))
 
     scheduler.load_state_dict = load_state_dict
+
+
+#: What torch's schedulers count in their own steps.
+_COUNTS = ("last_epoch", "T_max", "T_0", "T_i", "T_cur", "total_iters", "total_steps", "step_size", "_milestones")
+
+
+def stretched(state: dict[str, Any], old: int, new: int) -> dict[str, Any]:
+    """A torch scheduler's state for `new` calls of `step` in place of every `old`."""
+
+    def scale(value: Any) -> Any:
+        if isinstance(value, list):
+            return [scale(each) for each in value]
+        return max(round(value * new / old), 1) if type(value) is int and value > 0 else value
+
+    result = state | {key: scale(state[key]) for key in _COUNTS if key in state}
+    if "_step_count" in state and type(result.get("last_epoch")) is int and result["last_epoch"] > 0:
+        result["_step_count"] = result["last_epoch"] + 1
+    if "gamma" in state and not state.keys() & {"step_size", "milestones", "max_lrs"}:  # ExponentialLR
+        result["gamma"] = state["gamma"] ** (old / new)
+    if isinstance(counter := state.get("milestones"), Call) and counter.args:
+        result["milestones"] = replace(counter, args=({scale(at): n for at, n in counter.args[0].items()},))
+    if "_schedule_phases" in state:  # OneCycleLR: a phase ends one step before a share of the total
+        ends = [{"end_step": (phase["end_step"] + 1) * new / old - 1} for phase in state["_schedule_phases"]]
+        result["_schedule_phases"] = [phase | end for phase, end in zip(state["_schedule_phases"], ends, strict=True)]
+    if "_schedulers" in state:
+        result["_schedulers"] = [stretched(inner, old, new) for inner in state["_schedulers"]]
+    return result

@@ -1,30 +1,15 @@
-"""What every layout is read into: named tensors, and the facts that go with them."""
+"""A checkpoint in memory, whatever its format: named tensors that are still on disk, and facts about the job."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from shardwright.errors import DamagedError
-from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.serialization.pickled_tensors import as_number
-from shardwright.tensors import Shape, Tensor
-
-#: "zero12" is stages 1 and 2, "bf16" is BF16_Optimizer, and "plain" is no ZeRO at all.
-Layout = Literal["zero12", "bf16", "zero3", "plain"]
-
-#: The ways in which a save can be more than plain ZeRO.
-Kind = Literal["tensor-parallel", "pipeline", "experts", "sequence-parallel", "nvme", "universal"]
-
-
-@dataclass(frozen=True)
-class Parallel:
-    """How many ways the job was split, besides by data. `expert` is the largest of any layer."""
-
-    tensor: int = 1
-    pipeline: int = 1
-    expert: int = 1
-    sequence: int = 1
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import DType, Shape, Tensor
 
 
 @dataclass
@@ -32,7 +17,7 @@ class OptimizerGroup:
     """One of the optimizer's parameter groups.
 
     Attributes:
-        shapes: Its parameters, in the order of the flat buffers. `round_robin_gradients` is not undone.
+        shapes: Its parameters, in the order in which the files hold them.
         settings: Learning rate and the like, as pickled. Empty in an elastic save.
         scalars: State that is not per element, such as `step`, as pickled.
     """
@@ -49,32 +34,27 @@ class OptimizerGroup:
 
 @dataclass
 class OptimizerState:
-    """What the optimizer held.
+    """The optimizer's tensors and settings, by parameter name.
 
     Attributes:
         masters: Each trained parameter's master copy.
         state: By parameter, then by the optimizer's own name for the state.
         state_problem: Why `state` is incomplete, if it is.
-        wrapper: Rank 0's `optimizer_state_dict`, as pickled: the loss scaler and so on.
+        cut_problem: Why the state would mean something else if it were cut at other places.
+        name: The optimizer's, where the files give it away.
+        numbered: Where the files only number the parameters: all of the state, by number, named or not.
+        numbered_masters: Likewise the masters that are stored apart from the weights.
     """
 
     masters: dict[str, Tensor] = field(default_factory=dict)
     state: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     groups: list[OptimizerGroup] = field(default_factory=list)
     state_problem: str | None = None
-    wrapper: dict[str, Any] = field(default_factory=dict)
+    cut_problem: str | None = None
+    name: str | None = None
+    numbered: dict[str, dict[str, Tensor]] | None = None
+    numbered_masters: list[Tensor] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    def add(self, other: OptimizerState) -> None:
-        """Take in what was trained in another part of the model. For a name that both have, ours stays."""
-        for name, master in other.masters.items():
-            self.masters.setdefault(name, master)
-        for name, state in other.state.items():
-            self.state.setdefault(name, state)
-        self.groups += other.groups
-        self.state_problem = self.state_problem or other.state_problem
-        self.wrapper = self.wrapper or other.wrapper
-        self.notes += [note for note in other.notes if note not in self.notes]
 
 
 @dataclass
@@ -100,25 +80,66 @@ class Weights:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
-class ZeroState:
-    """One save.
+@dataclass(frozen=True)
+class Header:
+    """What a save records of the job that wrote it. It can be read without finding any tensor. None is unknown.
 
     Attributes:
-        world_size: The number of data-parallel ranks.
-        model: The model file of rank 0. Under model parallelism it describes that rank's part alone.
-        kinds: Empty for plain ZeRO. Whatever they are, the tensors here are whole.
-        saved_names: For each parameter that the optimizer knew by another name, that name.
-        defects: Damage that leaves usable weights all the same. Whoever goes on despite it must say so.
+        file: Where it is recorded.
+        world_size: The number of data-parallel ranks, and `processes` that of all ranks.
+        release: The version of the library that wrote it.
+        samples: The samples consumed, as the library counts them.
+        batch_settings: The global batch, the micro-batch and the accumulation, each if it was configured.
+        client_state: What the script or the framework saved with it, as pickled.
+        scheduler: The state of a scheduler that was saved with the shards, as pickled.
     """
 
-    layout: Layout
-    stage: int
-    world_size: int
-    model: ModelFile
+    file: StoragePath
+    step: int | None = None
+    skipped_steps: int = 0
+    world_size: int | None = None
+    processes: int | None = None
+    precision: DType | None = None
+    release: str | None = None
+    samples: int | None = None
+    batch_settings: tuple[int | None, int | None, int | None] = (None, None, None)
+    client_state: Mapping[Any, Any] = field(default_factory=dict)
+    scheduler: Any = None
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    """How a save was split among ranks.
+
+    Attributes:
+        world_size: The number of data-parallel ranks. None if the files suit any.
+        stage: The ZeRO stage. None for formats that have none.
+        kinds: How it is more than split by data, such as "pipeline" or "experts".
+    """
+
+    world_size: int | None = None
+    stage: int | None = None
+    kinds: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CheckpointState:
+    """One save. However it was split, its tensors here are whole.
+
+    Attributes:
+        folder: The folder that holds its shards.
+        defects: Damage that leaves usable weights all the same. Whoever goes on despite it must say so.
+        native: The format's own view of the files, for its writer and its loader alone.
+    """
+
+    folder: StoragePath
+    header: Header
+    partitioning: Partitioning
     weights: Weights
     optimizer: OptimizerState
-    defects: list[DamagedError] = field(default_factory=list)
-    kinds: tuple[Kind, ...] = ()
-    parallel: Parallel = Parallel()
-    saved_names: dict[str, str] = field(default_factory=dict)
+    defects: tuple[DamagedError, ...] = ()
+    native: object = None
+
+    @property
+    def step(self) -> int | None:
+        return self.header.step

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import click
 
 from shardwright.errors import ShardwrightError, UsageError
-from shardwright.text import printable
+from shardwright.text import pluralize, printable
 
 #: In every JSON object. It rises only if a field goes or changes its meaning.
 JSON_VERSION = 1
@@ -95,3 +95,10 @@ def _explained(error: ShardwrightError | OSError) -> ShardwrightError:
         return error
     advice = "Check the paths, their permissions and the disks that hold them."
     return ShardwrightError(error.strerror or str(error), file=error.filename, advice=advice, code="system")
+
+
+def job_line(stage: int | None, world_size: int | None, step: int | None) -> str:
+    """As in "ZeRO stage 3, 8 ranks, step 100", less what the checkpoint does not have."""
+    parts = [] if stage is None else [f"ZeRO stage {stage}"]
+    parts.append(pluralize(world_size, "rank") if world_size else "for any number of ranks")
+    return ", ".join(parts if step is None else [*parts, f"step {step}"])

@@ -7,22 +7,23 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from shardwright.checkpoint import manifest
-from shardwright.cluster.stores import Store, base_of, plain_name, read_origin, run_name
+from shardwright.checkpoint.conventions import STEP_TAG
+from shardwright.cluster.stores import base_of, plain_name, read_origin, run_name
 from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import Job, node_name
-from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
-from shardwright.runs.candidates import Candidate, Location, ResumeRequest, is_plain_tag, rank_candidates
+from shardwright.errors import NotFoundError, ShardwrightError
+from shardwright.runs.candidates import Candidate, Location, ResumeRequest, Store, is_plain_tag, rank_candidates
 from shardwright.runs.saves import Save, holds_shards, read_latest
+from shardwright.runs.union import read_manifest
 from shardwright.storage.paths import StoragePath
 from shardwright.storage.union import in_parallel
 from shardwright.text import abbreviate
 
-_STEP_TAG = re.compile(r"global_step(\d{1,18})")
-
 
 class Listing(NamedTuple):
-    """`notes` are for the log. `expected` says that something has been saved, so that finding nothing is an error."""
+    """The saves to try, in order. `notes` are for the log. `expected` says that something has been saved, so that
+    finding nothing is an error.
+    """
 
     candidates: list[Candidate]
     notes: list[str]
@@ -74,17 +75,17 @@ def _conclude(reports: list[_NodeListing], request: ResumeRequest) -> Listing:
 
 def _on_node(request: ResumeRequest, ranks: tuple[int, ...]) -> _NodeListing:
     disk, kept = base_of("disk", request, None), base_of("kept", request, None)
-    report = _NodeListing([*_sight(disk, request, "disk", ranks), *_sight(kept, request, "kept", ranks)])
+    report = _NodeListing([*_locations(disk, request, "disk", ranks), *_locations(kept, request, "kept", ranks)])
     if request.root is None and request.tag is None:
         report.latest = latest = read_latest(disk)
         if latest and "/" in latest and is_plain_tag(latest):  # too deep for the listing
-            report.locations += _sight(disk, replace(request, tag=latest), "disk", ranks)
+            report.locations += _locations(disk, replace(request, tag=latest), "disk", ranks)
     return report
 
 
 def _in_mirror(request: ResumeRequest, mirror: str, ranks: tuple[int, ...]) -> list[Location]:
     base, wanted = base_of("mirror", request, mirror), run_name(request.run)
-    whole = [seen for seen in _sight(base, request, "mirror", ranks) if seen.id]  # the manifest is uploaded last
+    whole = [seen for seen in _locations(base, request, "mirror", ranks) if seen.id]  # the manifest is uploaded last
     origins = in_parallel(lambda seen: read_origin(base / "/".join(filter(None, seen.stored))) or wanted, whole)
     if whole and wanted not in origins:
         cause = f"holds saves of the folder {abbreviate(sorted(set(origins)))}, and none of {wanted}"
@@ -93,7 +94,7 @@ def _in_mirror(request: ResumeRequest, mirror: str, ranks: tuple[int, ...]) -> l
     return [seen for seen, origin in zip(whole, origins, strict=True) if origin == wanted]
 
 
-def _sight(base: StoragePath, request: ResumeRequest, store: Store, ranks: tuple[int, ...]) -> list[Location]:
+def _locations(base: StoragePath, request: ResumeRequest, store: Store, ranks: tuple[int, ...]) -> list[Location]:
     def folders(parent: StoragePath, wanted: str | re.Pattern[str] | None) -> list[tuple[str, str]]:
         """The stored and the plain name of each matching folder."""
         if isinstance(wanted, str) and (store != "mirror" or "/" in wanted):
@@ -123,16 +124,13 @@ def _sight(base: StoragePath, request: ResumeRequest, store: Store, ranks: tuple
 
 def _facts(folder: StoragePath, tag: str, expected: bool) -> tuple[str | None, int | None, float, bool] | None:
     """(id, step, created, empty), or None for a folder that has nothing to do with saves."""
-    try:
-        if found := manifest.read(folder):
-            return found.id, found.step, found.created, False
-    except DamagedError:
-        pass  # it is reported if this save's turn comes
-    numbered = _STEP_TAG.fullmatch(tag)
+    save = Save.at(folder)
+    # Nodes that hold parts of one save must agree on its id, even one whose own shards are all damaged.
+    if found := save.manifest or read_manifest([folder]).manifest:
+        return found.id, save.step, save.created or found.created, False
+    expected = expected or bool(STEP_TAG.fullmatch(tag))
     try:
         empty = not holds_shards(folder)
     except ShardwrightError:  # such as lost+found
-        empty = not (numbered or expected)
-    if empty and not (numbered or expected):
-        return None
-    return None, int(numbered[1]) if numbered else Save.at(folder).step, 0, empty
+        empty = not expected
+    return None if empty and not expected else (None, save.step, 0, empty)

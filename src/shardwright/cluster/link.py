@@ -13,7 +13,7 @@ import posixpath
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
@@ -26,8 +26,8 @@ from shardwright.checksums import crc32
 from shardwright.cluster import network
 from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import Job
-from shardwright.errors import NotFoundError, ShardwrightError
-from shardwright.storage.paths import LocalPath, StoragePath
+from shardwright.errors import ShardwrightError
+from shardwright.storage.paths import LocalPath, StoragePath, VirtualFile
 from shardwright.transfer.executor import CopyItem, Progress, run
 from shardwright.transfer.reader import new_buffer
 from shardwright.transfer.verifier import ChecksumVerifier
@@ -77,7 +77,8 @@ class Link:
 
     def place(self, rank: int, name: str, size: int, *, checksummed: bool = False) -> StoragePath:
         """What `rank` offers. Each reply has a CRC, unless the caller checks the bytes against saved checksums."""
-        return PeerFile(f"{name} on rank {rank}", name, size, partial(self.read_into, rank, name, raw=checksummed))
+        read_into = partial(self.read_into, rank, name, raw=checksummed)
+        return VirtualFile(f"{name} on rank {rank}", posixpath.basename(name), size, read_into)
 
     def read_into(self, rank: int, name: str, offset: int, out: memoryview, raw: bool) -> None:
         """Fill `out` from what `rank` offered as `name`. Safe to call from several threads."""
@@ -173,37 +174,3 @@ def _tensor(data: bytearray | memoryview) -> Any:
 def _lost(rank: int, name: str, reason: str) -> ShardwrightError:
     advice = "Check that node and its network, then start the job again. No saved file was changed."
     return ShardwrightError(f"could not be read from rank {rank}: {reason}", file=name, advice=advice, code="link-lost")
-
-
-class PeerFile(StoragePath):
-    def __init__(self, shown: str, path: str, size: int, read_into: Callable[[int, memoryview], None]) -> None:
-        self._shown, self._path, self._size, self._read_into = shown, path, size, read_into
-
-    def __str__(self) -> str:
-        return self._shown
-
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self._path)
-
-    @property
-    def parent(self) -> StoragePath:
-        raise NotFoundError("is offered without its folder", file=self)
-
-    def __truediv__(self, name: str) -> StoragePath:
-        raise NotFoundError("is not a folder", file=self)
-
-    def is_dir(self) -> bool:
-        return False
-
-    def is_file(self) -> bool:
-        return True
-
-    def iterdir(self) -> list[StoragePath]:
-        return []
-
-    def size(self) -> int:
-        return self._size
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self._read_into(offset, out)

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from shardwright.checkpoint import manifest
-from shardwright.cluster.assembly import UNUSED
+from shardwright.checkpoint import conventions, manifest
+from shardwright.checkpoint.conventions import LATEST
+from shardwright.checkpoint.manifest import ORIGIN_NAME
 from shardwright.cluster.link import Link, linked, pull
-from shardwright.cluster.stores import ORIGIN, encode_origin, kept_folder, second_name
-from shardwright.cluster.union import as_saved
+from shardwright.cluster.stores import encode_origin, kept_folder, second_name
 from shardwright.distributed import job as jobs
 from shardwright.distributed import phases
 from shardwright.distributed.attachment import Attachment, Committed
@@ -21,8 +21,9 @@ from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import Job
 from shardwright.errors import OutputError, ShardwrightError
 from shardwright.storage.addresses import Target, locate, target
-from shardwright.storage.commit import staged, staged_locally
+from shardwright.storage.commit import staged
 from shardwright.storage.paths import LocalPath
+from shardwright.storage.renames import staged_locally
 from shardwright.storage.sinks import writing
 from shardwright.tensors import Source
 from shardwright.text import pluralize
@@ -30,8 +31,10 @@ from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.sources import Raw, Stored
 
 
-class Copies:
-    """One save at a time: the next waits for `wait`, so no file is replaced or deleted while it is being sent."""
+class Replicator:
+    """Makes the replicas and the upload of each save in a thread.
+
+    One save at a time: the next waits for `wait`, so no file is replaced or deleted while it is being sent."""
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
@@ -89,7 +92,7 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
         return
     tag = save.folder.relative_to(save.root).as_posix()
     files = {f"{tag}/{name}": entry for name, entry in save.manifest.files.items()}
-    files |= {name: entry for name, entry in save.manifest.beside.items() if not UNUSED.fullmatch(name)}
+    files |= {name: entry for name, entry in save.manifest.beside.items() if not conventions.is_unused(name)}
     disk_of = {rank: number for number, ranks in enumerate(disks) for rank in ranks}
     here = disk_of[job.rank]
     wanted = [name for name, entry in files.items() if 0 < (here - disk_of[entry.rank]) % len(disks) < replicas]
@@ -101,7 +104,7 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
         for name, entry in ((name, files[name]) for name in mine):
             if not manifest.mismatch(entry, LocalPath(save.root / name)):  # small files are on every disk already
                 continue
-            source = as_saved(link.place(entry.rank, name, entry.size, checksummed=True), entry, save.manifest.chunk)
+            source = save.manifest.source(entry, link.place(entry.rank, name, entry.size, checksummed=True))
             whole = staged(save.root / name, folder=False, size=entry.size, force=True)
             with whole as staging, phases.phase(what, background=True) as phase:
                 pull([CopyItem(source, staging.sink())], phase.progress)
@@ -154,15 +157,15 @@ def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
     def send_mine() -> None:
         for file, entry in content.files.items():
             if entry.rank == job.rank:
-                send(folder / file, as_saved(LocalPath(save.folder / file), entry, content.chunk))
+                send(folder / file, content.source(entry, LocalPath(save.folder / file)))
         for file, entry in content.beside.items() if nested else ():
             if entry.rank == job.rank and (save.root / file).is_file():  # scripts edit and delete these
                 send(root / file, Stored.whole(LocalPath(save.root / file)))
 
     def finish() -> None:
-        send(folder / ORIGIN, Raw(encode_origin(save.root.parent if nested else save.root)))
+        send(folder / ORIGIN_NAME, Raw(encode_origin(save.root.parent if nested else save.root)))
         send(folder / manifest.NAME, Raw(content.encode()))
-        send(root / "latest", Raw((tag if nested else name).encode()))
+        send(root / LATEST, Raw((tag if nested else name).encode()))
 
     channel.together(send_mine, what)
     channel.together(lambda: finish() if job.rank == 0 else None, what)

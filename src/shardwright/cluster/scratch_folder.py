@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from shardwright.checkpoint.conventions import LATEST
 from shardwright.cluster.union import DistributedSave
 from shardwright.storage.sinks import FileSink, writing
 from shardwright.tensors import Source
@@ -20,11 +21,11 @@ class ScratchFolder:
         self._union, self.path = union, path
 
     def add(self, name: str) -> None:
-        """A link to the pool's file if this disk has it, else a copy."""
+        """A link to the save's file if this disk has it, else a copy."""
         if local := self._union.local_path(name):
             self.link(name, local)
         else:
-            self.write(name, Stored.whole(self._union.place(name)))
+            self.write(name, Stored.whole(self._union.path(name)))
 
     def link(self, name: str, target: Path) -> None:
         with writing(self.path):
@@ -46,5 +47,5 @@ def scratch_view(union: DistributedSave) -> Iterator[ScratchFolder]:
     with tempfile.TemporaryDirectory(prefix="shardwright-", ignore_cleanup_errors=True) as scratch:
         view = ScratchFolder(union, Path(scratch, union.root.resolve().name or "run"))
         (view.path / union.tag).mkdir(parents=True)
-        view.write("latest", union.tag.encode())
+        view.write(LATEST, union.tag.encode())
         yield view

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from shardwright.checkpoint.manifest import Manifest
-from shardwright.errors import DamagedError
-from shardwright.runs.candidates import ResumeRequest
+from shardwright.checkpoint.conventions import ACCELERATE_RUN
+from shardwright.checkpoint.manifest import ORIGIN_NAME, Manifest
+from shardwright.runs.candidates import ResumeRequest, Store
 from shardwright.storage.addresses import locate
-from shardwright.storage.documents import require_version
+from shardwright.storage.documents import JsonFormat
 from shardwright.storage.paths import LocalPath, StoragePath
-
-Store = Literal["disk", "kept", "mirror"]
-
-#: In a mirrored tag folder: which run folder it came from, since one job may save into several.
-ORIGIN = "shardwright-origin.json"
-_ORIGIN_VERSION = 1
 
 _AGAIN = re.compile(r"@step\d+-[0-9a-f]{8}$")
 
@@ -36,7 +29,7 @@ def kept_folder(run: Path, nested: bool) -> Path:
     `nested` means a framework's run. Accelerate takes everything in its `checkpoints` folder for a checkpoint.
     """
     run = Path(os.path.abspath(run))
-    return (run.parent if nested and run.name == "checkpoints" else run) / ".shardwright-kept"
+    return (run.parent if nested and run.name == ACCELERATE_RUN else run) / ".shardwright-kept"
 
 
 def second_name(name: str, save: Manifest) -> str:
@@ -51,21 +44,24 @@ def plain_name(stored: str) -> str:
 def run_name(run: Path) -> str:
     """The end of the path, which is all that stays when a run moves to other machines."""
     run = Path(os.path.abspath(run))
-    return f"{run.parent.name}/{run.name}" if run.name == "checkpoints" else run.name
+    return f"{run.parent.name}/{run.name}" if run.name == ACCELERATE_RUN else run.name
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """In a mirrored tag folder: which run folder it came from, since one job may save into several."""
+
+    run: str
+
+
+_ORIGIN = JsonFormat(_Origin, "a file that names a run folder", "Delete it.")
 
 
 def encode_origin(run: Path) -> bytes:
-    return json.dumps({"version": _ORIGIN_VERSION, "run": run_name(run)}).encode()
+    return _ORIGIN.encode(_Origin(run_name(run)))
 
 
 def read_origin(folder: StoragePath) -> str | None:
     """None for a save that something else put in the mirror."""
-    file = folder / ORIGIN
-    if not file.is_file():
-        return None
-    try:
-        origin = json.loads(file.read_bytes())
-        require_version(origin["version"], _ORIGIN_VERSION, file)
-        return str(origin["run"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise DamagedError("does not name a run folder", file=file, advice="Delete it.") from error
+    origin = _ORIGIN.read(folder / ORIGIN_NAME)
+    return origin.run if origin else None

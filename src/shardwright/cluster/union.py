@@ -5,26 +5,25 @@ from __future__ import annotations
 import contextlib
 import logging
 import posixpath
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwright.checkpoint.manifest import FileEntry, Manifest
+from shardwright import formats
+from shardwright.checkpoint.manifest import ManifestCheck
+from shardwright.checkpoint.state import Header
 from shardwright.cluster.link import Link, linked, pull
 from shardwright.distributed import phases
 from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import Job
 from shardwright.errors import DamagedError
-from shardwright.formats.deepspeed.files import is_shard_name
 from shardwright.serialization.torch_reader import open_torch_file
 from shardwright.storage.paths import LocalPath, StoragePath
 from shardwright.storage.sinks import Sink
-from shardwright.tensors import Source
 from shardwright.text import abbreviate
 from shardwright.transfer.executor import CopyItem, Progress, run
-from shardwright.transfer.sources import Chain, Stored
-from shardwright.transfer.verifier import ChecksumVerifier, Record
+from shardwright.transfer.sources import Stored
+from shardwright.transfer.verifier import ChecksumVerifier
 
 _MIRROR_WINDOW = 16 << 20
 
@@ -36,13 +35,11 @@ class DiskFiles:
     Attributes:
         ranks: Those that can read it themselves.
         files: Sizes, by path from the save's root.
-        edited: The framework's files among them that differ from the manifest.
     """
 
     ranks: tuple[int, ...]
     mirror: bool
     files: dict[str, int]
-    edited: set[str]
 
 
 class DistributedSave:
@@ -51,7 +48,10 @@ class DistributedSave:
     Attributes:
         root: Where the save would be on a shared disk, as the user spelled it. It need not exist on this one.
         own: For each piece that this rank can read: its root and its tag folder.
+        header: Set once the save has passed validation. It has no client state and no scheduler.
     """
+
+    header: Header
 
     def __init__(
         self,
@@ -59,12 +59,12 @@ class DistributedSave:
         channel: Channel,
         root: Path,
         tag: str,
-        manifest: Manifest | None,
+        check: ManifestCheck,
         pieces: list[DiskFiles],
         own: Mapping[int, tuple[StoragePath, StoragePath]],
     ) -> None:
         self.job, self.channel = job, channel
-        self.root, self.tag, self.manifest = root, tag, manifest
+        self.root, self.tag, self.check, self.manifest = root, tag, check, check.manifest
         self.pieces, self.own = pieces, own
         self.proven: set[str] = set()
         self._shown = Path(channel.decide(lambda: str(root), lambda roots: roots[0], "naming the save"))
@@ -79,19 +79,17 @@ class DistributedSave:
         for index in sorted(range(len(self.pieces)), key=lambda index: self.pieces[index].mirror):
             for name in self.pieces[index].files:
                 self.copies.setdefault(name, []).append(index)
-        for name, indexes in self.copies.items():
-            self.copies[name] = [index for index in indexes if name not in self.pieces[index].edited] or indexes
-        self._places: dict[str, _Pooled] = {}
+        self._paths: dict[str, _DistributedPath] = {}
         self._opened = {}
 
     @property
     def folder(self) -> StoragePath:
         """The tag folder."""
-        return self.place(self.tag)
+        return self.path(self.tag)
 
-    def place(self, name: str) -> StoragePath:
+    def path(self, name: str) -> StoragePath:
         """A file or folder, by its path from the root."""
-        return self._places.setdefault(name, _Pooled(self, name))
+        return self._paths.setdefault(name, _DistributedPath(self, name))
 
     def shown(self, name: str) -> str:
         """The same on every rank."""
@@ -155,7 +153,7 @@ class DistributedSave:
         if index in self.own:
             return self.copy(index, name)
         if self._link is None:
-            raise RuntimeError(f"{name} is on another disk, and the pool is not being served")
+            raise RuntimeError(f"{name} is on another disk, and the save is not being served")
         ranks = self.pieces[index].ranks
         return self._link.place(
             ranks[self.job.rank % len(ranks)], self.shown(name), self.size(name), checksummed=self._checksummed
@@ -174,7 +172,9 @@ class DistributedSave:
         return {rank for index in indexes if not self.pieces[index].mirror for rank in self.pieces[index].ranks}
 
 
-class _Pooled(StoragePath):
+class _DistributedPath(StoragePath):
+    """A file or folder of a `DistributedSave`."""
+
     def __init__(self, union: DistributedSave, path: str) -> None:
         self._union, self._path = union, path
 
@@ -187,10 +187,10 @@ class _Pooled(StoragePath):
 
     @property
     def parent(self) -> StoragePath:
-        return self._union.place(posixpath.dirname(self._path))
+        return self._union.path(posixpath.dirname(self._path))
 
     def __truediv__(self, name: str) -> StoragePath:
-        return self._union.place(posixpath.join(self._path, name))
+        return self._union.path(posixpath.join(self._path, name))
 
     def is_dir(self) -> bool:
         return not self.is_file() and bool(self.iterdir())
@@ -210,19 +210,11 @@ class _Pooled(StoragePath):
         self._union.open(self._path).read_into(offset, out)
 
 
-def as_saved(file: StoragePath, entry: FileEntry, chunk: int) -> Source:
-    """A file's bytes, checked against the manifest as they are read."""
-    starts = enumerate(range(0, entry.size, chunk))
-    return Chain(
-        Stored(Record(file, at, min(chunk, entry.size - at), entry.crc(i), f"at byte {at:,}")) for i, at in starts
-    )
-
-
 def verify_checksums(union: DistributedSave, wanted: Callable[[str], bool] = lambda name: True) -> bool:
-    """Collective. Drops bad copies from the pool, and says whether there were any. Raises if a file has no good one."""
+    """Collective. Drops bad copies, and says whether there were any. Raises if a file has no good one."""
     listed = union.manifest.files if union.manifest else {}
     inside = {name: name.removeprefix(f"{union.tag}/") for name in union.copies if name.startswith(f"{union.tag}/")}
-    names = [n for n, short in inside.items() if (short in listed or is_shard_name(short)) and n not in union.proven]
+    names = [n for n, short in inside.items() if (short in listed or formats.is_shard(short)) and n not in union.proven]
     names = list(filter(wanted, names))
     copies = [(index, name) for name in names for index in union.copies[name]]
     copies = [
@@ -236,10 +228,10 @@ def verify_checksums(union: DistributedSave, wanted: Callable[[str], bool] = lam
             file = union.copy(index, name)
             try:
                 if union.manifest and inside[name] in listed:
-                    sources = [as_saved(file, listed[inside[name]], union.manifest.chunk)]
+                    sources = [union.manifest.source(listed[inside[name]], file)]
                 else:
                     sources = [Stored(record) for record in open_torch_file(file).records()]
-                with phases.phase(f"checking {file}") as phase:
+                with phases.phase(f"checking {file}", loading=True) as phase:
                     if run([CopyItem(source, Sink()) for source in sources], progress=phase.progress).unchecked:
                         unchecked.add(inside[name])
             except DamagedError as error:
@@ -268,5 +260,5 @@ def verify_checksums(union: DistributedSave, wanted: Callable[[str], bool] = lam
 def _checker(union: DistributedSave, index: int, name: str, turn: int) -> int:
     """The rank that is about to load the file, if it can, so that the load finds it in the page cache."""
     ranks = union.pieces[index].ranks
-    owner = re.search(r"zero_pp_rank_(\d+)_mp_rank_00_", name)
-    return int(owner[1]) if owner and int(owner[1]) in ranks else ranks[-1 - turn % len(ranks)]
+    role = formats.role_of(name.removeprefix(f"{union.tag}/"))
+    return role.rank if role and role.rank is not None and role.rank in ranks else ranks[-1 - turn % len(ranks)]

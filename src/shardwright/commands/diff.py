@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright import formats
 from shardwright.checkpoint.conventions import OPTIMIZER_FILE
 from shardwright.checkpoint.names import own_names
 from shardwright.errors import MissingWeightsError, UsageError
-from shardwright.formats.deepspeed.files import is_shard_name
 from shardwright.runs.opening import open_save
-from shardwright.runs.saves import find_saves, holds_shards
+from shardwright.runs.saves import find_saves, format_of, holds_shards
+from shardwright.runs.selection import names_a_save
 from shardwright.runs.thinned import read_thinned
 from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.weights import read_weights, weight_files
@@ -66,7 +67,7 @@ def diff(
     optimizer: bool = False,
     progress: Progress | None = None,
 ) -> DiffResult:
-    """Compare any two of: a DeepSpeed checkpoint, a safetensors file, a model folder and a torch file.
+    """Compare any two of: a checkpoint, a safetensors file, a model folder and a torch file.
 
     Values are compared as numbers, whatever their types. Two agree if |a - b| <= atol + rtol * max(|a|, |b|), and NaN
     agrees with NaN. `optimizer` adds the optimizer's state, under names such as exp_avg/NAME.
@@ -83,7 +84,7 @@ def diff(
     if retyped := [name for name, (x, y) in pairs.items() if x.dtype != y.dtype]:
         x, y = pairs[retyped[0]]
         notes.append(f"The types differ in {pluralize(len(retyped), 'tensor')}, as {x.dtype.name} and {y.dtype.name}.")
-    if shards := [file for file in unchecked if is_shard_name(file.rpartition("/")[2])]:
+    if shards := [file for file in unchecked if formats.is_shard(file.rpartition("/")[2])]:
         notes.append(f"Data from {pluralize(len(shards), 'shard')} is unchecked: {abbreviate(shards, 1)}.")
     return DiffResult(
         a=str(where_a),
@@ -128,8 +129,8 @@ def _open(path: StoragePath, optimizer: bool, notes: list[str]) -> tuple[Storage
 
 def _thinned_weights(path: StoragePath) -> StoragePath | None:
     for save in find_saves(path) if path.is_dir() else ():
-        if str(path) in (str(save.path), str(save.folder)) and (thinned := read_thinned(save)):
-            resaved = any("optim_states" in entry.name for entry in save.folder.iterdir())
+        if path in (save.path, save.folder) and (thinned := read_thinned(save)):
+            resaved = any((role := save.format.role_of(each.name)) and role.optimizer for each in save.shards())
             return None if resaved else thinned.file(save)
     return None
 
@@ -137,13 +138,13 @@ def _thinned_weights(path: StoragePath) -> StoragePath | None:
 def _is_checkpoint(path: StoragePath) -> bool:
     """Shards come before a model file beside them, but a run's final model comes before its checkpoints."""
     if not path.is_dir():
-        return is_shard_name(path.name) or path.name in ("latest", "latest_universal")
-    return not weight_files(path) or holds_shards(path) or any(map(holds_shards, path.iterdir()))
+        return names_a_save(path.name)
+    return not weight_files(path) or format_of(path) is not None or any(map(holds_shards, path.iterdir()))
 
 
 def _open_checkpoint(path: StoragePath, optimizer: bool, notes: list[str]) -> tuple[StoragePath, dict[str, Tensor]]:
     opened = open_save(path)
-    contents, folder = opened.contents, opened.save.folder
+    contents, folder = opened.state, opened.save.folder
     names = own_names(contents)
     tensors = {names[name]: tensor for name, tensor in contents.weights.tensors.items()}
     if contents.weights.missing or contents.weights.frozen_saved is False:

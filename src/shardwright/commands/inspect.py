@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from shardwright.checkpoint.batches import global_batch
 from shardwright.checkpoint.findings import Finding, GoodFor, blocking_finding, good_for, worst_first
+from shardwright.checkpoint.format import RankMap
 from shardwright.checkpoint.names import own_names
-from shardwright.checkpoint.state import ZeroState
+from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import ShardwrightError
-from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.runs.saves import list_saves
 from shardwright.runs.selection import Chosen, Paths, choose
 from shardwright.runs.validation.hints import model_file_findings, world_size_findings
-from shardwright.runs.validation.structure import ValidationReport
-from shardwright.serialization.inert import as_dict, dig, is_dict
-from shardwright.serialization.pickled_tensors import as_number, as_view
+from shardwright.runs.validation.report import ValidationReport
+from shardwright.runs.validation.structure import validate
+from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import PRECISIONS, Shape, Tensor
@@ -44,7 +45,7 @@ class InspectResult:
 
     Attributes:
         path: The tag folder, and `chosen` says why that one.
-        release: DeepSpeed's.
+        release: That of the library that wrote it.
         world_size: The number of data-parallel ranks.
         kinds: What it is besides plain ZeRO, such as "pipeline".
         learning_rates: One for each of the optimizer's groups.
@@ -83,58 +84,49 @@ def inspect(
     `tensors` adds every tensor's name, shape and role. `also` names further folders that hold more of the shards.
     """
     chosen = choose(path, tag, also)
-    survey = ValidationReport(chosen.save)
-    model, contents = survey.model, survey.contents
-    findings = [*survey.findings, *world_size_findings(survey, None), *model_file_findings(survey, chosen.given)]
+    report = validate(chosen.save)
+    header, state = report.header, report.state
+    findings = [*report.findings, *world_size_findings(report, None), *model_file_findings(report, chosen.given)]
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
-    samples = model and model.state.get("global_samples")
     return InspectResult(
         path=str(chosen.save.folder),
         chosen=chosen.reason,
-        framework=survey.framework,
-        release=model.version if model else None,
-        stage=_stage(survey),
-        world_size=survey.world_size or None,
-        kinds=contents.kinds if contents else (),
-        precision=next((name for name, each in PRECISIONS.items() if each == survey.precision), None),
-        step=survey.step,
-        samples=samples if type(samples) is int else None,
-        global_batch=global_batch(model) if model else None,
-        learning_rates=learning_rates(contents) if contents else (),
-        optimizer=optimizer_name(contents) if contents else None,
-        parameters=parameters(contents) if contents else None,
-        disk=disk_use(survey),
-        shards=rank_maps(survey),
+        framework=report.framework.name if chosen.save.format.tagged else chosen.save.format.name,
+        release=header.release if header else None,
+        stage=report.shards.partitioning.stage,
+        world_size=report.world_size,
+        kinds=report.shards.partitioning.kinds,
+        precision=next((name for name, each in PRECISIONS.items() if header and each == header.precision), None),
+        step=report.step,
+        samples=header.samples if header else None,
+        global_batch=global_batch(header) if header else None,
+        learning_rates=learning_rates(state) if state else (),
+        optimizer=optimizer_name(state) if state else None,
+        parameters=parameters(state) if state else None,
+        disk=disk_use(report),
+        shards=rank_maps(report),
         good_for=good_for(findings),
         findings=worst_first(findings),
-        tensors=tensor_rows(contents) if contents and tensors else (),
-        checkpoints=_rows(chosen, survey) if tag is None else (),
+        tensors=tensor_rows(state) if state and tensors else (),
+        checkpoints=_rows(chosen, report) if tag is None else (),
     )
-
-
-def _stage(survey: ValidationReport) -> int | None:
-    if survey.contents:
-        return survey.contents.stage
-    if any(shards.rank_models for shards in survey.tag.groups.values()):
-        return 3
-    return survey.model.configured_stage if survey.model else None
 
 
 def _rows(chosen: Chosen, known: ValidationReport) -> tuple[Row, ...]:
     saves = list_saves(chosen.given) if chosen.given.is_dir() else []
     rows = []
     for save in saves if len(saves) > 1 else ():
-        survey = known if str(save.folder) == str(known.save.folder) else ValidationReport(save)
-        several = sum(str(other.path) == str(save.path) for other in saves) > 1
-        problem = blocking_finding(survey.findings)
+        report = known if save.folder == known.save.folder else validate(save)
+        several = sum(other.path == save.path for other in saves) > 1
+        problem = blocking_finding(report.findings)
         rows.append(
             Row(
                 path=str(save.folder if several else save.path),
-                step=survey.step,
-                stage=_stage(survey),
-                world_size=survey.world_size or None,
-                bytes=disk_use(survey).total,
-                good_for=survey.good_for,
+                step=report.step,
+                stage=report.shards.partitioning.stage,
+                world_size=report.world_size,
+                bytes=disk_use(report).total,
+                good_for=report.good_for,
                 problem=problem.code if problem else None,
             )
         )
@@ -175,14 +167,6 @@ class DiskUse:
 
 
 @dataclass(frozen=True)
-class RankMap:
-    """One kind of file, with a character for each rank: "#" is there, "." is missing, and "x" is damaged."""
-
-    files: str
-    ranks: str
-
-
-@dataclass(frozen=True)
 class TensorRow:
     name: str
     shape: Shape
@@ -191,66 +175,47 @@ class TensorRow:
     tied_to: str | None
 
 
-def tensor_rows(contents: ZeroState) -> tuple[TensorRow, ...]:
-    weights, names = contents.weights, own_names(contents)
+def tensor_rows(state: CheckpointState) -> tuple[TensorRow, ...]:
+    weights, names = state.weights, own_names(state)
     return tuple(
-        TensorRow(names[name], t.shape, t.dtype.name, _role(contents, name), names.get(weights.tied.get(name, "")))
+        TensorRow(names[name], t.shape, t.dtype.name, _role(state, name), names.get(weights.tied.get(name, "")))
         for name, t in weights.tensors.items()
     )
 
 
-def _role(contents: ZeroState, name: str) -> Role:
-    weights = contents.weights
+def _role(state: CheckpointState, name: str) -> Role:
+    weights = state.weights
     if name in weights.tied:
         return "tied"
     return "buffer" if name in weights.buffers else "frozen" if name in weights.frozen else "trained"
 
 
-def _having(contents: ZeroState, role: Role) -> list[Tensor]:
-    return [tensor for name, tensor in contents.weights.tensors.items() if _role(contents, name) == role]
+def _having(state: CheckpointState, role: Role) -> list[Tensor]:
+    return [tensor for name, tensor in state.weights.tensors.items() if _role(state, name) == role]
 
 
-def parameters(contents: ZeroState) -> Parameters:
+def parameters(state: CheckpointState) -> Parameters:
     roles: tuple[Role, ...] = ("trained", "frozen", "buffer")
-    trained, frozen, buffers = (sum(tensor.numel for tensor in _having(contents, role)) for role in roles)
+    trained, frozen, buffers = (sum(tensor.numel for tensor in _having(state, role)) for role in roles)
     return Parameters(trained + frozen, trained, frozen, buffers)
 
 
-def disk_use(survey: ValidationReport) -> DiskUse:
-    save, contents = survey.save, survey.contents
-    inside = _size(save.folder) if str(save.folder) != str(save.root) else 0
+def disk_use(report: ValidationReport) -> DiskUse:
+    save, state = report.save, report.state
+    inside = 0 if save.unstarted else _size(save.folder)
     total = _size(save.path)
     masters = moments = copy = frozen = buffers = 0
-    if contents:
-        trained, weights = contents.optimizer, contents.weights
+    if state:
+        trained, weights = state.optimizer, state.weights
         masters = _bytes(trained.masters.values())
-        moments = _bytes(tensor for state in trained.state.values() for tensor in state.values())
-        copy = _bytes(weights.working.values()) if contents.optimizer.masters else _bytes(_having(contents, "trained"))
-        if contents.layout == "plain":  # naming its state takes tensor data, but counting it does not
-            optimizer = _plain_optimizer(contents)
-            masters, moments, copy = *optimizer, _bytes(_having(contents, "trained"))
-        frozen, buffers = _bytes(_having(contents, "frozen")), _bytes(_having(contents, "buffer"))
+        moments = _bytes(tensor for each in trained.state.values() for tensor in each.values())
+        copy = _bytes(weights.working.values()) if state.optimizer.masters else _bytes(_having(state, "trained"))
+        if trained.numbered is not None:  # naming its state takes tensor data, but counting it does not
+            masters, copy = _bytes(trained.numbered_masters), _bytes(_having(state, "trained"))
+            moments = _bytes(tensor for each in trained.numbered.values() for tensor in each.values() if tensor.shape)
+        frozen, buffers = _bytes(_having(state, "frozen")), _bytes(_having(state, "buffer"))
     waste = max(inside - masters - moments - copy - frozen - buffers, 0)
     return DiskUse(total, masters, moments, copy, frozen, buffers, waste, total - inside)
-
-
-def _plain_optimizer(contents: ZeroState) -> tuple[int, int]:
-    wrapper = contents.optimizer.wrapper
-    with contextlib.suppress(ShardwrightError), interpreting(contents.model.path):
-        masters = [*wrapper.get("fp32_groups_flat", ()), *(x for g in wrapper.get("fp32_groups", ()) for x in g)]
-        states = [value for state in _plain_states(contents) for value in state.values()]
-        return _pickled_bytes(masters), _pickled_bytes(states)
-    return 0, 0
-
-
-def _plain_states(contents: ZeroState) -> list[dict[Any, Any]]:
-    wrapper = contents.optimizer.wrapper
-    numbered = dig(wrapper.get("optimizer_state_dict", wrapper), "state")
-    return [as_dict(state) for state in as_dict(numbered).values() if is_dict(state)] if is_dict(numbered) else []
-
-
-def _pickled_bytes(values: Iterable[object]) -> int:
-    return sum(math.prod(view.shape) * view.dtype.itemsize for view in map(as_view, values) if view and view.shape)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -266,56 +231,28 @@ def _size(path: StoragePath, depth: int = 4) -> int:
         return 0
 
 
-def rank_maps(survey: ValidationReport) -> tuple[RankMap, ...]:
-    """Below stage 3 there is one model file, whatever the number of ranks."""
-    stale = {file.name for file in survey.stale}
-    damaged = {each.file.rpartition("/")[2] for each in survey.findings if each.severity == "error"}
-
-    def row(files: Mapping[int, StoragePath], count: int) -> str:
-        names = [files[rank].name if rank in files else None for rank in range(count)]
-        return "".join("." if name is None else "x" if name in damaged else "#" for name in names)
-
-    maps = []
-    for number, shards in sorted(survey.tag.groups.items()):
-        suffix = f", mp rank {number}" if len(survey.tag.groups) > 1 else ""
-        optimizers = {r: f for files in shards.optimizers.values() for r, f in files.items() if f.name not in stale}
-        count = survey.world_size or max((*optimizers, *shards.rank_models), default=0) + 1
-        if optimizers or survey.thinned or any(each.code == "shards-missing" for each in survey.findings):
-            maps.append(RankMap(f"optimizer{suffix}", row(optimizers, count)))
-        if shards.rank_models and not survey.tag.universal:
-            maps.append(RankMap(f"model{suffix}", row(shards.rank_models, count)))
-        elif shards.model or not shards.rank_models:
-            maps.append(RankMap(f"model{suffix}", row({0: shards.model} if shards.model else {}, 1)))
-    return tuple(maps)
+def rank_maps(report: ValidationReport) -> tuple[RankMap, ...]:
+    damaged = {each.file.rpartition("/")[2] for each in report.findings if each.severity == "error"}
+    return tuple(
+        RankMap(kind, "".join("." if name is None else "x" if name in damaged else "#" for name in names))
+        for kind, names in report.shards.files_by_rank.items()
+    )
 
 
-def global_batch(model: ModelFile) -> int | None:
-    """As configured. A config that was passed as a path is not in the file: then it is the samples for each step."""
-    batch, micro = model.config("train_batch_size"), model.config("train_micro_batch_size_per_gpu")
-    steps = model.config("gradient_accumulation_steps") or 1
-    samples = model.state.get("global_samples")
-    if type(batch) is int:
-        return batch
-    if type(micro) is int and type(steps) is int:
-        return micro * steps * model.world_size
-    return samples // model.step if type(samples) is int and model.step > 0 and not samples % model.step else None
-
-
-def learning_rates(contents: ZeroState) -> tuple[float | None, ...]:
-    with contextlib.suppress(ShardwrightError), interpreting(contents.model.path):
-        rates = [as_number(group.settings.get("lr")) for group in contents.optimizer.groups]
+def learning_rates(state: CheckpointState) -> tuple[float | None, ...]:
+    with contextlib.suppress(ShardwrightError), interpreting(state.header.file):
+        rates = [as_number(group.settings.get("lr")) for group in state.optimizer.groups]
         return tuple(rate if rate is not None and math.isfinite(rate) else None for rate in rates)
     return ()
 
 
-def optimizer_name(contents: ZeroState) -> str | None:
+def optimizer_name(state: CheckpointState) -> str | None:
     """The config's word for it. A client's optimizer is not named in the files, so its state has to tell."""
-    configured = contents.model.config("optimizer", "type")
-    if isinstance(configured, str):
-        return configured[:100]
-    settings = contents.optimizer.groups[0].settings if contents.optimizer.groups else {}
-    states = _plain_states(contents) if contents.layout == "plain" else contents.optimizer.state.values()
-    keys = {str(key) for state in states for key in state} - {"step"}
+    if state.optimizer.name:
+        return state.optimizer.name
+    settings = state.optimizer.groups[0].settings if state.optimizer.groups else {}
+    states = (state.optimizer.numbered or state.optimizer.state).values()
+    keys = {str(key) for each in states for key in each} - {"step"}
     if {"exp_avg", "exp_avg_sq"} <= keys:
         return "AdamW" if settings.get("decoupled_weight_decay") is True else "Adam or AdamW"
     if "nesterov" in settings:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
+from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, blocking_finding
 from shardwright.commands.verify import with_data
 from shardwright.errors import NotFoundError, ShardwrightError
 from shardwright.runs.saves import Save, read_latest
 from shardwright.runs.selection import Paths, run_saves
-from shardwright.runs.validation.frameworks import TRAINER_STATE
-from shardwright.runs.validation.structure import ValidationReport
+from shardwright.runs.validation.structure import validate
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import StoragePath
 from shardwright.text import command
@@ -66,9 +66,9 @@ def latest(
 def first_blocking_finding(saves: list[Save], quick: bool, progress: Progress | None) -> Finding | None:
     """Why one checkpoint cannot be resumed from. Its data is read only if its structure is whole."""
     for save in saves:
-        survey = ValidationReport(save, match_by_value=not quick)
-        if found := blocking_finding(survey.findings) or (
-            not quick and blocking_finding(with_data(survey, progress)[0])
+        report = validate(save, match_by_value=not quick)
+        if found := blocking_finding(report.findings) or (
+            not quick and blocking_finding(with_data(report, progress)[0])
         ):
             return found
     return None
@@ -80,8 +80,8 @@ def _path(save: Save) -> StoragePath:
 
 
 def _notes(save: Save) -> tuple[str, ...]:
-    if save.path is save.folder and (named := latest_tag(save)) not in (None, save.tag):
-        return (f"{save.root / 'latest'} names {named}. Pass the tag {save.tag} to load_checkpoint.",)
+    if save.path == save.folder and (named := latest_tag(save)) not in (None, save.tag):
+        return (f"{save.root / LATEST} names {named}. Pass the tag {save.tag} to load_checkpoint.",)
     return ()
 
 

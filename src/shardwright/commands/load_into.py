@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardwright.backends.deepspeed.parameters import is_partitioned
 from shardwright.checkpoint.names import without_compile
 from shardwright.commands.export.selection import select
 from shardwright.errors import DamagedError, MissingWeightsError, UsageError
 from shardwright.runs.opening import open_save
-from shardwright.storage.sinks import Sink
 from shardwright.tensors import Tensor
 from shardwright.text import abbreviate
 from shardwright.transfer.executor import CopyItem, read, run
+from shardwright.transfer.tensor_sink import TensorSink
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class LoadResult:
     """
 
     source: str
-    step: int
+    step: int | None
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
 
@@ -51,7 +52,7 @@ def load_into(
     """
     opened = open_save(path, tag)
     folder = opened.save.folder
-    selection = select(opened.contents, strip_prefix)
+    selection = select(opened.state, strip_prefix)
     own = {without_compile(name): value for name, value in model.state_dict(keep_vars=True).items()}
     targets = {name: value for name, value in own.items() if hasattr(value, "is_meta")}
     saved = {name: tensor for name, tensor in selection.tensors.items() if name in targets}
@@ -71,7 +72,7 @@ def load_into(
         raise
     if left := [name for name, value in (*model.named_parameters(), *model.named_buffers()) if value.is_meta]:
         warnings.warn(f"Not in the checkpoint, so still on the meta device: {abbreviate(left)}.", stacklevel=2)
-    return LoadResult(str(folder), opened.contents.model.step, tuple(missing), tuple(unexpected))
+    return LoadResult(str(folder), opened.state.step, tuple(missing), tuple(unexpected))
 
 
 def _mismatch(folder: object, missing: list[str], unexpected: list[str]) -> MissingWeightsError:
@@ -89,7 +90,7 @@ def _pairs(saved: Mapping[str, Tensor], targets: Mapping[str, Any], folder: obje
     first: dict[int, str] = {}
     for name, tensor in saved.items():
         target = targets[name]
-        if hasattr(target, "ds_id"):
+        if is_partitioned(target):
             advice = "Build the model outside deepspeed.zero.Init, or resume with the engine's load_checkpoint."
             raise UsageError(f"the model's {name} is partitioned by ZeRO-3", advice=advice)
         other = first.setdefault(id(target), name)
@@ -118,29 +119,3 @@ def _materialise(model: Any, targets: list[Any], device: Any) -> dict[int, Any]:
         for table in (module._parameters, module._buffers):
             table.update({name: real[id(value)] for name, value in table.items() if id(value) in real})
     return real
-
-
-class TensorSink(Sink):
-    """Copies each window into a tensor of any dtype, on any device."""
-
-    def __init__(self, target: Any, saved: Tensor) -> None:
-        self._target, self._dtype = target.detach(), saved.dtype
-
-    def open(self, size: int) -> None:
-        self._flat = self._target.contiguous().view(-1)  # a copy only for such layouts as channels_last
-
-    def write(self, offset: int, data: memoryview) -> None:
-        import torch
-
-        values = torch.frombuffer(data, dtype=getattr(torch, self._dtype.name))
-        start = offset // self._dtype.itemsize
-        with torch.inference_mode(self._flat.is_inference()):
-            self._flat[start : start + len(values)].copy_(values)
-
-    def close(self) -> None:
-        import torch
-
-        if not self._target.is_contiguous():
-            with torch.inference_mode(self._target.is_inference()):
-                self._target.copy_(self._flat.view(self._target.shape))
-        del self._flat

@@ -26,8 +26,8 @@ class Checkpoint:
     Attributes:
         path: The folder that holds the shards.
         tag: That folder's name.
-        stage: The ZeRO stage, 0 to 3.
-        world_size: The number of data-parallel ranks that saved it.
+        stage: The ZeRO stage, 0 to 3. None for a format that has none.
+        world_size: The number of data-parallel ranks that saved it. None if the files suit any.
         step: DeepSpeed's `global_steps`.
         weights: The model's state dict. Trained parameters are their masters; the rest keep their stored types.
         optimizer_state: For each trained parameter, each state that has a value for each element.
@@ -37,13 +37,13 @@ class Checkpoint:
     """
 
     def __init__(self, opened: Opened) -> None:
-        contents, verifier = opened.contents, ChecksumVerifier()
+        contents, verifier = opened.state, ChecksumVerifier()
         weights, trained, names = contents.weights, contents.optimizer, own_names(contents)
         self.path = str(opened.save.folder)
         self.tag = opened.save.tag
-        self.stage = contents.stage
-        self.world_size = contents.world_size
-        self.step = contents.model.step
+        self.stage = contents.partitioning.stage
+        self.world_size = contents.partitioning.world_size
+        self.step = contents.step
         self.tied: Mapping[str, str] = {names[alias]: names[owner] for alias, owner in weights.tied.items()}
         self.missing = tuple(names[name] for name in weights.missing)
         self.frozen_saved = weights.frozen_saved

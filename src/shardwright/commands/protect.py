@@ -7,21 +7,19 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from shardwright.checkpoint.conventions import is_checkpoint_file, is_model_file
+from shardwright import formats
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.conventions import ACCELERATE, TRAINER_ARGUMENTS
 from shardwright.errors import OutputError
-from shardwright.formats.deepspeed.files import is_shard_name
 from shardwright.runs.saves import Save, find_saves, holds_shards
 from shardwright.storage.addresses import Target, locate
-from shardwright.storage.commit import SCRATCH_MARK
 from shardwright.storage.paths import LocalPath, StoragePath
+from shardwright.storage.scratch import SCRATCH_MARK
 from shardwright.text import abbreviate
 
-_RESUME_FILES = re.compile(
-    r"(rng_state|random_states|scheduler|training_args|optimizer|sampler|scaler)\w*\.(pt|pth|bin)"
-)
 # What an earlier result may have that the new one lacks, and what systems leave lying around.
 _OURS = re.compile(
-    r"(optimizer|other_trained)\.safetensors|additional_chat_templates|\.metadata|__\d+_\d+\.distcp"
+    r"(optimizer|other_trained)\.safetensors|additional_chat_templates"
     r"|\.DS_Store|__pycache__|\.(nfs|fuse_hidden)[0-9a-f]+"
 )
 
@@ -29,18 +27,20 @@ _OURS = re.compile(
 def protect_sources(output: Target, save: Save, others: Iterable[StoragePath] = ()) -> None:
     """`others` are further files or folders that the command reads."""
     advice = "Choose another name for the output."
-    if is_shard_name(output.name):
+    if formats.is_shard(output.name):
         raise OutputError("has the name of a DeepSpeed shard", file=output, advice=advice)
     if isinstance(output, Path) and not os.path.exists(output):
         return
     replaced = PurePosixPath(str(output))
     if isinstance(output, Path):  # a link to a file is replaced itself
         replaced = PurePosixPath(os.path.realpath(output) if output.is_dir() else _own_path(output))
-    read = [save.folder, *(entry for entry in save.folder.iterdir() if is_shard_name(entry.name)), *others]
-    read += [entry for entry in save.root.iterdir() if _RESUME_FILES.fullmatch(entry.name)]
-    for place in read:
-        if any(PurePosixPath(path).is_relative_to(replaced) for path in _spellings(place)):
-            raise OutputError(f"would replace {place}, which is a source", file=output, advice=advice)
+    read = [save.folder, *save.shards(), *others]
+    read += [
+        entry for entry in save.root.iterdir() if conventions.is_loaded(entry.name) or entry.name == TRAINER_ARGUMENTS
+    ]
+    for source in read:
+        if any(PurePosixPath(path).is_relative_to(replaced) for path in _spellings(source)):
+            raise OutputError(f"would replace {source}, which is a source", file=output, advice=advice)
 
 
 def protect_checkpoints(output: Target) -> None:
@@ -55,8 +55,8 @@ def protect_runs(output: Target) -> None:
     """For an output that is a checkpoint: it may replace one, such as an earlier result, but never a run of them."""
     path = locate(output)
     saves = list(find_saves(path)) if path.is_dir() else []
-    tags = {each.tag.rstrip("_0123456789") if each.tag.startswith("pytorch_model") else each.tag for each in saves}
-    if len(tags) > 1 or any(str(each.root) != str(path) for each in saves):
+    tags = {ACCELERATE.tag if conventions.is_model_tag(each.tag) else each.tag for each in saves}
+    if len(tags) > 1 or any(each.root != path for each in saves):
         protect_checkpoints(output)
 
 
@@ -66,11 +66,12 @@ def protect_strangers(output: Target, names: Iterable[str], *, checkpoint: bool)
     It may hold only `names`, which are the new one's, and what else belongs to a model, or to a `checkpoint`.
     """
     path, own = locate(output), {name.partition("/")[0] for name in names}
-    is_known = is_checkpoint_file if checkpoint else is_model_file
+    is_known = conventions.is_auxiliary if checkpoint else conventions.is_model_file
     strangers = [
         entry.name
         for entry in (path.iterdir() if path.is_dir() else ())
         if entry.name not in own and not _OURS.fullmatch(entry.name) and SCRATCH_MARK not in entry.name
+        if not any(each.role_of(entry.name) for each in formats.FORMATS.values() if not each.tagged)
         if not (checkpoint and holds_shards(entry) if entry.is_dir() else is_known(entry.name))
     ]
     if strangers:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
-from shardwright.runs.heartbeats import FILE, FOLDER, Heartbeat, process_state, read_heartbeat
+from shardwright.runs.heartbeats import FILE, FOLDER, HEARTBEAT, Heartbeat, process_state
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import StoragePath
 from shardwright.text import format_ranks
@@ -116,14 +116,18 @@ def _read_all(folder: StoragePath) -> tuple[list[Heartbeat], list[ShardwrightErr
     for name in [entry.name for entry in folder.iterdir() if FILE.fullmatch(entry.name)]:
         try:
             try:
-                beats.append(read_heartbeat(folder / name))
+                beats.append(_read(folder / name))
             except ShardwrightError:  # the rank may have replaced it just now
-                beats.append(read_heartbeat(folder / name))
+                beats.append(_read(folder / name))
         except ShardwrightError as problem:
             problems.append(problem)
     if not beats:
         raise problems[0] if problems else DamagedError("has been emptied", file=folder, advice="Try again.")
     return beats, problems
+
+
+def _read(file: StoragePath) -> Heartbeat:
+    return HEARTBEAT.decode(file.read_bytes(1 << 20), file)
 
 
 def _newest_job(beats: list[Heartbeat]) -> list[Heartbeat]:

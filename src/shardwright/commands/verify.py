@@ -10,7 +10,8 @@ from shardwright.checkpoint.findings import Finding, GoodFor, good_for, worst_fi
 from shardwright.errors import UsageError
 from shardwright.runs.selection import Paths, choose
 from shardwright.runs.validation.hints import model_file_findings, world_size_findings
-from shardwright.runs.validation.structure import ValidationReport
+from shardwright.runs.validation.report import ValidationReport
+from shardwright.runs.validation.structure import validate
 from shardwright.transfer.executor import Progress
 
 
@@ -55,42 +56,39 @@ def verify(
     if expect_world_size is not None and expect_world_size < 1:
         raise UsageError(f"{expect_world_size} is not a world size", advice="Give the number of ranks, 1 or more.")
     chosen = choose(path, tag, also)
-    survey = ValidationReport(chosen.save, match_by_value=not quick)
-    findings, size, unchecked = (list(survey.findings), 0, []) if quick else with_data(survey, progress)
+    report = validate(chosen.save, match_by_value=not quick)
+    findings, size, unchecked = (list(report.findings), 0, []) if quick else with_data(report, progress)
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
-    findings += [*world_size_findings(survey, expect_world_size), *model_file_findings(survey, chosen.given)]
+    findings += [*world_size_findings(report, expect_world_size), *model_file_findings(report, chosen.given)]
     return VerifyResult(
         path=str(chosen.save.folder),
         chosen=chosen.reason,
         ok=not any(each.severity == "error" for each in findings),
         good_for=good_for(findings),
-        consistency=_consistency(survey, findings),
+        consistency=_consistency(report, findings),
         quick=quick,
-        step=survey.step,
-        world_size=survey.world_size or None,
+        step=report.step,
+        world_size=report.world_size,
         bytes=size,
         unchecked=tuple(unchecked),
         findings=worst_first(findings),
     )
 
 
-def with_data(survey: ValidationReport, progress: Progress | None) -> tuple[list[Finding], int, list[str]]:
-    """The survey's findings with those of a pass over every byte, the bytes read, and the unchecked files."""
-    from shardwright.runs.validation.data import check_data
+def with_data(report: ValidationReport, progress: Progress | None) -> tuple[list[Finding], int, list[str]]:
+    """The report's findings with those of a pass over every byte, the bytes read, and the unchecked files."""
+    from shardwright.runs.validation.data import check_data  # it imports numpy, which a quick look does without
 
-    check = check_data(survey, progress)
-    # The manifest's quick test cannot tell an altered file from another save's. The file's own checksums can.
-    altered = {each.file for each in check.findings if each.code == "checksum-mismatch"}
-    kept = [each for each in survey.findings if each.file not in altered or each.severity != "error"]
-    return kept + check.findings, check.bytes, check.unchecked
+    check = check_data(report, progress)
+    return check.findings, check.bytes, check.unchecked
 
 
 def _consistency(
-    survey: ValidationReport, findings: list[Finding]
+    report: ValidationReport, findings: list[Finding]
 ) -> Literal["proven", "consistent, unproven", "mixed", "unknown"]:
     if any(each.code == "shards-mixed" for each in findings):
         return "mixed"
     doubts = [each for each in findings if each.severity == "error" or each.code == "step-mismatch"]
-    if not survey.contents or any(each.code not in ("non-finite", "world-size-mismatch") for each in doubts):
+    if not report.state or any(each.code not in ("non-finite", "world-size-mismatch") for each in doubts):
         return "unknown"
-    return "proven" if survey.manifest else "consistent, unproven"
+    return "proven" if report.manifest else "consistent, unproven"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.manifest import Manifest
 from shardwright.distributed import pending
 from shardwright.distributed.job import Disks
@@ -69,9 +70,8 @@ class Committed(NamedTuple):
 class Attachment:
     """Shardwright's hold on one engine, Trainer or Accelerator. Only `wait` is public."""
 
-    def __init__(self, options: Options, framework: str) -> None:
+    def __init__(self, options: Options, framework: Framework) -> None:
         self.options = options
-        #: "engine", "trainer", "accelerate" or "lightning".
         self.framework = framework
         self.target: Any = None
         #: The newest engine that trains, or else the newest.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from shardwright.distributed.channel import Channel, attempt
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UsageError
-from shardwright.storage.commit import SCRATCH_MARK
+from shardwright.storage.scratch import SCRATCH_MARK
 from shardwright.storage.sinks import writing
 
 Groups = tuple[tuple[int, ...], ...]

@@ -14,6 +14,7 @@ class Phase:
 
     text: str
     background: bool = False
+    loading: bool = False
     done: int = 0
     total: int = 0
     started: float = field(default_factory=time.monotonic)
@@ -26,9 +27,9 @@ _open: list[Phase] = []
 
 
 @contextlib.contextmanager
-def phase(text: str, *, background: bool = False) -> Iterator[Phase]:
+def phase(text: str, *, background: bool = False, loading: bool = False) -> Iterator[Phase]:
     """Announce what this thread does until the block ends. `background` means that training goes on meanwhile."""
-    entry = Phase(text, background)
+    entry = Phase(text, background, loading)
     _open.append(entry)
     try:
         yield entry

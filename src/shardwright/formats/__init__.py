@@ -1,1 +1,29 @@
-"""x"""
+"""The checkpoint formats. Code outside them reaches one only through these functions and the `Format` protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from shardwright.checkpoint.format import FileRole, Format
+from shardwright.formats.dcp import DcpFormat
+from shardwright.formats.deepspeed import DeepSpeedFormat
+
+#: By the name that `reshard --to` takes. The first is assumed for a folder in which a save never got to write.
+FORMATS: dict[str, Format] = {"native": DeepSpeedFormat(), "dcp": DcpFormat()}
+DEFAULT = FORMATS["native"]
+
+
+def detect(names: Collection[str]) -> Format | None:
+    """The format of a folder that has these entries."""
+    return next((each for each in FORMATS.values() if each.detect(names)), None)
+
+
+def role_of(name: str) -> FileRole | None:
+    """What a relative path is in a tag folder."""
+    return next(filter(None, (each.role_of(name) for each in FORMATS.values() if each.tagged)), None)
+
+
+def is_shard(name: str) -> bool:
+    """Whether a file of this name makes its folder a tag folder."""
+    role = role_of(name)
+    return role is not None and role.shard

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.errors import DamagedError, MissingWeightsError, NotFoundError, UnsupportedError
-from shardwright.huggingface.files import parse_json
+from shardwright.storage.documents import parse_json
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 

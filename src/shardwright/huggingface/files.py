@@ -10,6 +10,7 @@ from typing import Any
 
 from shardwright.errors import DamagedError
 from shardwright.huggingface.diffusion import is_diffusers
+from shardwright.storage.documents import parse_json
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import DType
 
@@ -111,22 +112,14 @@ def _config_in(folder: StoragePath) -> dict[str, Any] | None:
         return None
     data = path.read_bytes()
     try:
-        config = parse_json(data, path)
-    except DamagedError:
-        if any(f'"{mark}"'.encode() in data for mark in _CONFIG_MARKS):
+        config = parse_json(data, path, "Repair it, or move it away and give --base.")
+    except DamagedError as error:
+        if error.code == "encoding" or any(f'"{mark}"'.encode() in data for mark in _CONFIG_MARKS):
             raise
         return None
     if isinstance(config, dict) and isinstance(config.get("model_type"), str):
         return config if any(mark in config for mark in _CONFIG_MARKS) else None
     return config if isinstance(config, dict) and is_diffusers(config) else None
-
-
-def parse_json(data: bytes, path: StoragePath) -> Any:
-    try:
-        return json.loads(data)  # which detects a BOM and UTF-16
-    except (ValueError, RecursionError) as error:
-        advice = "Repair it, or move it away and give --base."
-        raise DamagedError(f"is not valid JSON: {error}", file=path, advice=advice, code="file-corrupt") from None
 
 
 def _with_dtype(config: dict[str, Any], dtype: DType, *, top: bool = True) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from accelerate import data_loader
 
+from shardwright.checkpoint.conventions import ACCELERATE, ACCELERATE_RUN
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, require, wrap
@@ -63,7 +64,7 @@ def install(accelerator: Any, attachment: Attachment) -> None:
             save.together(lambda: inner(*call.args, **call.kwargs))
             if automatic and keep is not None:
                 new = save.root
-                save.rotate = lambda: rotation.rotate(new.parent, r"checkpoint_(\d+)", keep, [new], by_time=False)
+                save.rotate = lambda: rotation.rotate(new.parent, ACCELERATE, keep, [new])
         return Path(root)
 
     def load_state(inner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +89,7 @@ def install(accelerator: Any, attachment: Attachment) -> None:
 
 def _next_name(accelerator: Any, attachment: Attachment) -> Path:
     """Accelerate's automatic name. Its own code would first delete old checkpoints, to make room."""
-    root = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
+    root = Path(accelerator.project_dir, ACCELERATE_RUN, f"checkpoint_{accelerator.save_iteration}")
 
     def judge(taken: list[bool]) -> None:
         if all(taken):  # where some disks lack it, a crash cut its commit short

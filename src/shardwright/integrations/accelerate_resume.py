@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
 from shardwright.backends.deepspeed.engine import batch_of
 from shardwright.backends.deepspeed.planner import Loaded
+from shardwright.checkpoint.conventions import ACCELERATE, ACCELERATE_RUN
 from shardwright.checkpoint.schedules import regroup_next_load
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job
@@ -19,9 +19,7 @@ from shardwright.training.resuming.choosing import agree, named, with_whole_save
 from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.loading import pinned
 
-_TAG = "pytorch_model"
-_CHECKPOINT = re.compile(r"checkpoint_\d+")
-_WRITTEN_LAST = "random_states_0.pkl"
+_WRITTEN_LAST = ACCELERATE.rng.format(0)
 
 
 def install(accelerator: Any, attachment: Attachment) -> None:
@@ -33,12 +31,12 @@ def install(accelerator: Any, attachment: Attachment) -> None:
             inner(input_dir, *args, **kwargs)
             return
         if input_dir is None:
-            run = Path(accelerator.project_dir, "checkpoints")
+            run = Path(accelerator.project_dir, ACCELERATE_RUN)
             request = ResumeRequest(
-                run, _CHECKPOINT, _TAG, (_WRITTEN_LAST,), last=_CHECKPOINT
+                run, ACCELERATE.folder, ACCELERATE.tag, (_WRITTEN_LAST,), last=ACCELERATE.folder
             )  # its numbers are not steps
         else:
-            request = named(input_dir, _TAG)
+            request = named(input_dir, ACCELERATE.tag)
         if kwargs.get("load_module_only") or kwargs.get("load_optimizer_states") is False:
             request = request.for_weights()
 

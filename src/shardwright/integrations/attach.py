@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright import monitor
+from shardwright.checkpoint.conventions import FRAMEWORKS
 from shardwright.distributed import pending
 from shardwright.distributed.attachment import Attachment, Options
 from shardwright.errors import UsageError
@@ -79,7 +80,7 @@ def attach_with(x: Any, options: Options) -> Attachment:
     if attachment is None:
         adapter.probe(x)
         monitor.start(options)
-        attachment = x._shardwright = Attachment(options, framework)
+        attachment = x._shardwright = Attachment(options, FRAMEWORKS[framework])
         attachment.target = x
         _attachments.add(attachment)
         guards.guard_exit(wait)
@@ -89,7 +90,9 @@ def attach_with(x: Any, options: Options) -> Attachment:
         attachment.options = attachment.options.updated(options)
         monitor.start(attachment.options)
     if options.save_on_signal and not listening:
-        import_module(f"shardwright.integrations.{attachment.framework}").save_on_signal(attachment.target, attachment)
+        import_module(f"shardwright.integrations.{attachment.framework.key}").save_on_signal(
+            attachment.target, attachment
+        )
     return attachment
 
 

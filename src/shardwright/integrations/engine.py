@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from deepspeed.runtime.engine import DeepSpeedEngine
 
 from shardwright import monitor
+from shardwright.backends.deepspeed.engine import DeepSpeedEngine
+from shardwright.backends.deepspeed.saving import probe_saving
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import wrap
@@ -22,7 +23,7 @@ DEFAULT_FOLDER = Path("checkpoints")
 
 
 def probe(engine: Any = DeepSpeedEngine) -> None:
-    saving.probe(engine)
+    probe_saving(engine)
 
 
 def engine_of(engine: Any) -> Any:

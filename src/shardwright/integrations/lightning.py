@@ -14,7 +14,7 @@ from shardwright.errors import UsageError
 from shardwright.integrations import engine, lightning_resume
 from shardwright.runs import rotation
 from shardwright.storage import disk
-from shardwright.storage.commit import scratch_name
+from shardwright.storage.scratch import scratch_name
 from shardwright.storage.sinks import writing
 from shardwright.training import preemption, saving
 
@@ -67,7 +67,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
             inner(filepath)
         elif attachment.disks.is_leader:
             path = Path(os.path.abspath(filepath))
-            pending.then(lambda: rotation.delete(path))
+            pending.then(lambda: rotation.try_to_delete(path))
 
     def run(inner: Any, *args: Any, **kwargs: Any) -> Any:
         attachment.wait()
@@ -107,7 +107,7 @@ def _link_later(trainer: Any, filepath: str, linkpath: str) -> None:
         with writing(link):
             draft.symlink_to(os.path.relpath(target, link.parent))
             if link.is_dir() and not link.is_symlink():
-                rotation.delete(link)
+                rotation.try_to_delete(link)
             disk.rename(draft, link)
             disk.sync_folder(link.parent)
 

@@ -13,8 +13,10 @@ from torch.utils.data import IterableDataset, RandomSampler
 from shardwright.backends.deepspeed.engine import batch_of
 from shardwright.backends.deepspeed.planner import Loaded
 from shardwright.checkpoint.batches import saved_batch
+from shardwright.checkpoint.conventions import LIGHTNING
 from shardwright.checkpoint.resume_files import lightning_loops
 from shardwright.checkpoint.schedules import regrouped
+from shardwright.checkpoint.state import Header
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
@@ -26,7 +28,7 @@ from shardwright.training.resuming.choosing import agree, named, with_whole_save
 from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.loading import pinned
 
-_TAG, _LAST = "checkpoint", "last"
+_TAG, _LAST = LIGHTNING.tag, "last"
 
 
 def install(trainer: Any, attachment: Attachment) -> None:
@@ -58,7 +60,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
                 inner(path, *args, **kwargs)
             connector._ckpt_path = str(union.root)
             if fitting:
-                _adapt(trainer, connector._loaded_checkpoint, loads[0], attachment.engine)
+                _adapt(trainer, connector._loaded_checkpoint, loads[0], union.header, attachment.engine)
                 resumed[:] = [type(trainer.datamodule).__qualname__ in connector._loaded_checkpoint]
             return True
 
@@ -93,9 +95,9 @@ def _last(trainer: Any) -> ResumeRequest:
     return ResumeRequest(Path(os.fspath(callbacks[0].dirpath)), re.compile(f".*{ending}"), _TAG, last=last)
 
 
-def _adapt(trainer: Any, checkpoint: dict[str, Any], loaded: Loaded, engine: Any) -> None:
+def _adapt(trainer: Any, checkpoint: dict[str, Any], loaded: Loaded, header: Header, engine: Any) -> None:
     """What Lightning is about to restore from the client state."""
-    if (old := saved_batch(loaded.model)) and "loops" in checkpoint:
+    if (old := saved_batch(header)) and "loops" in checkpoint:
         checkpoint["loops"] = lightning_loops(checkpoint["loops"], old, batch_of(engine))
     states = checkpoint.get("lr_schedulers", [])
     for index, config in enumerate(trainer.lr_scheduler_configs[: len(states)]):

@@ -13,6 +13,7 @@ from typing import Any
 from transformers import trainer as library
 
 from shardwright import monitor
+from shardwright.checkpoint.conventions import TRAINER
 from shardwright.distributed import job, pending
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, require, wrap, wrapped
@@ -23,7 +24,6 @@ from shardwright.training import saving
 from shardwright.training.preemption import Preemption
 from shardwright.training.saving.transaction import SaveTransaction
 
-_NAMES = r"checkpoint-(\d+)"
 #: Each takes the checkpoint's folder first.
 _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
@@ -179,7 +179,7 @@ def _rotation(trainer: Any, root: Path) -> Callable[[], None] | None:
     if not keep or keep < 0:
         return None
     protected = [root, Path(os.path.abspath(best))] if best else [root]
-    return functools.partial(rotation.rotate, root.parent, _NAMES, keep, protected, by_time=True)
+    return functools.partial(rotation.rotate, root.parent, TRAINER, keep, protected)
 
 
 def _keep_only_the_best(trainer: Any, attachment: Attachment) -> None:
@@ -187,7 +187,7 @@ def _keep_only_the_best(trainer: Any, attachment: Attachment) -> None:
     best, disks = trainer.state.best_model_checkpoint, attachment.disks
     elsewhere = disks is not None and disks.is_leader and disks.rank != 0
     if elsewhere and best and trainer.args.save_total_limit == 1 and os.path.isdir(best):
-        rotation.rotate(Path(best).parent, _NAMES, 1, [Path(best)], by_time=True)
+        rotation.rotate(Path(best).parent, TRAINER, 1, [Path(best)])
 
 
 def save_on_signal(trainer: Any, attachment: Attachment) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from shardwright.backends.deepspeed.planner import Loaded
 from shardwright.checkpoint.batches import Batch
+from shardwright.checkpoint.conventions import TRAINER, TRAINER_STATE
 from shardwright.checkpoint.schedules import regroup_next_load
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import job
@@ -18,12 +18,10 @@ from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import require, wrap
 from shardwright.errors import UsageError
 from shardwright.runs.candidates import ResumeRequest
-from shardwright.runs.validation.frameworks import TRAINER_STATE
 from shardwright.training.resuming.choosing import agree, named, with_whole_save
 from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.loading import pinned
 
-_CHECKPOINT = re.compile(r"checkpoint-\d+")
 _KEYWORD = "resume_from_checkpoint"
 
 
@@ -34,7 +32,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
         if not job.started():
             return inner(*args, **kwargs)
         resume, output = args[0] if args else kwargs.get(_KEYWORD), Path(trainer.args.output_dir)
-        request = ResumeRequest(output, _CHECKPOINT, needs=(TRAINER_STATE,)) if resume is True else None
+        request = ResumeRequest(output, TRAINER.folder, needs=(TRAINER_STATE,)) if resume is True else None
         if resume and isinstance(resume, str | os.PathLike):
             request = named(resume, needs=(TRAINER_STATE,))
         request = agree(attachment, request, output)

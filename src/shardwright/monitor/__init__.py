@@ -67,7 +67,7 @@ def install(engine: Any, attachment: Attachment) -> None:
 
 def guard(attachment: Attachment) -> None:
     """Watch the framework's own calls, outside all other wrappers."""
-    for method, name, phase in _FRAMEWORK_CALLS.get(attachment.framework, ()):
+    for method, name, phase in _FRAMEWORK_CALLS.get(attachment.framework.key, ()):
         _gated(attachment.target, method, name, phase)
 
     def training(inner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,8 +79,8 @@ def guard(attachment: Attachment) -> None:
             if process := _current():
                 process.activity.idle = True
 
-    if attachment.framework in _TRAINING_CALLS:
-        wrap(attachment.target, _TRAINING_CALLS[attachment.framework], training)
+    if attachment.framework.key in _TRAINING_CALLS:
+        wrap(attachment.target, _TRAINING_CALLS[attachment.framework.key], training)
 
 
 @contextlib.contextmanager

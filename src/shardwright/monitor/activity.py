@@ -49,7 +49,7 @@ class Sample(NamedTuple):
 
 
 class Activity:
-    """One for each process."""
+    """What this process is doing, sampled into heartbeats. `report` is the hang report that stands, if any."""
 
     def __init__(self, options: Options, rank: int, world_size: int) -> None:
         self.options, self.rank, self.world_size = options, rank, world_size
@@ -182,8 +182,7 @@ def _phase(work: list[phases.Phase], calls: list[tuple[str, float]], otherwise: 
     if calls:
         return calls[0][0], detail or f"(for {format_duration(now - calls[0][1])})"
     if held := [entry for entry in work if not entry.background]:
-        loading = held[0].text.startswith(("load", "read", "fetch", "resum", "choos", "download"))
-        return "loading" if loading else "saving", detail
+        return "loading" if held[0].loading else "saving", detail
     return otherwise, detail
 
 

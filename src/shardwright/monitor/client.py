@@ -11,7 +11,7 @@ from dataclasses import replace
 from shardwright.distributed.job import Job, launcher_hosts_store
 from shardwright.monitor import report
 from shardwright.monitor.activity import Activity, Sample
-from shardwright.monitor.rank_states import RankState, examine, flight_recorder, read_signs
+from shardwright.monitor.rank_states import RankState, examine, flight_recorder, read_rank_states
 from shardwright.monitor.report import RankStates
 from shardwright.monitor.stacks import FreezeDump, Position
 from shardwright.runs.heartbeats import this_machine
@@ -86,7 +86,7 @@ class WatchdogClient:
             self._job.gone.add(int(self._store.get("first-gone")))
 
     def signs(self) -> dict[int, RankState]:
-        return read_signs(self._store, range(self._activity.world_size))
+        return read_rank_states(self._store, range(self._activity.world_size))
 
     def survey(self, earlier: Mapping[int, RankState] | None = None) -> RankStates:
         signs = self.signs()
@@ -139,7 +139,7 @@ class WatchdogClient:
         return True
 
     def _meet_neighbours(self) -> None:
-        for rank, sign in read_signs(self._store, self._unmet).items():
+        for rank, sign in read_rank_states(self._store, self._unmet).items():
             self._unmet.remove(rank)
             if sign.beat.machine and sign.beat.machine == this_machine():
                 self._neighbours[rank] = sign

@@ -10,12 +10,12 @@ from typing import Any
 
 from shardwright.distributed.channel import get_all
 from shardwright.monitor import stacks
-from shardwright.runs.heartbeats import Heartbeat, parse_heartbeat, process_state
+from shardwright.runs.heartbeats import HEARTBEAT, Heartbeat, process_state
 
 
 @dataclass(frozen=True)
 class RankState:
-    """Two signs of one rank are equal only if it has posted nothing in between.
+    """What one rank last posted. Two of one rank are equal only if it has posted nothing in between.
 
     Attributes:
         call: The collective call at whose gate the rank waits.
@@ -36,15 +36,15 @@ class RankState:
     neighbours: dict[str, list[Any]] = field(default_factory=dict)
 
     def encode(self) -> str:
-        return json.dumps(vars(self) | {"beat": replace(self.beat, report="").fields()})
+        return json.dumps(vars(self) | {"beat": HEARTBEAT.fields(replace(self.beat, report=""))})
 
     @classmethod
     def decode(cls, data: bytes) -> RankState:
         fields = json.loads(data)
-        return cls(**fields | {"beat": parse_heartbeat(fields["beat"])})
+        return cls(**fields | {"beat": HEARTBEAT.convert(fields["beat"], None)})
 
 
-def read_signs(store: Any, ranks: range | list[int]) -> dict[int, RankState]:
+def read_rank_states(store: Any, ranks: range | list[int]) -> dict[int, RankState]:
     """Those of `ranks` that have ever posted. `get` would wait for the rest."""
     if not ranks or not store.check([f"sign/{rank}" for rank in ranks]):
         ranks = [rank for rank in ranks if store.check([f"sign/{rank}"])]

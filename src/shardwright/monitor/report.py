@@ -12,7 +12,6 @@ from shardwright.runs.heartbeats import Heartbeat, format_duration
 from shardwright.text import abbreviate, format_ranks
 
 LOSS = "The job has lost a rank:"
-ONLY_SLOW = "If the missing ranks are only slow"
 _MAX_GROUPS = 12
 _NCCL = {
     "NCCL_DEBUG": "NCCL_DEBUG=INFO shows the transport and its errors",
@@ -24,7 +23,7 @@ _BETWEEN_NODES = ("NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE")
 
 
 class RankStates(NamedTuple):
-    """Each rank's latest sign. `silent` ranks posted nothing while we listened, and have not said goodbye."""
+    """What each rank last posted. `silent` ranks posted nothing while we listened, and have not said goodbye."""
 
     world_size: int
     signs: Mapping[int, RankState]
@@ -53,8 +52,8 @@ class RankStates(NamedTuple):
         return rank not in self.signs or rank in self.silent or self.is_dead(rank)
 
 
-def gate_report(survey: RankStates, call: str, waited: float, timeout: float) -> str:
-    """Some ranks wait at the gate of `call`."""
+def gate_report(survey: RankStates, call: str, waited: float, timeout: float | None) -> str:
+    """The report when some ranks wait at `call` for the others. `timeout` is None once they have given up."""
 
     def standing(rank: int) -> str:
         sign = survey.signs.get(rank)
@@ -78,8 +77,10 @@ def gate_report(survey: RankStates, call: str, waited: float, timeout: float) ->
             f"Fix: {call} is collective, so call it on every rank. Move it out of any `if rank == 0`, "
             "`is_main_process` or `should_save` block, and keep only the writing of its result there."
         )
-    if not survey.ended and len(survey.calls) < 2:
-        lines.append(f"{ONLY_SLOW}, all is well: they have {format_duration(timeout)} to arrive.")
+    if timeout and not survey.ended and len(survey.calls) < 2:
+        lines.append(
+            f"If the missing ranks are only slow, all is well: they have {format_duration(timeout)} to arrive."
+        )
     return "\n".join(lines)
 
 

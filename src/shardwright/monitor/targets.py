@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwright.checkpoint.conventions import ACCELERATE, LIGHTNING, TRAINER
 from shardwright.distributed.attachment import Attachment
 
 
@@ -23,9 +24,9 @@ def trains(engine: Any) -> bool:
 
 def total_steps(engine: Any, attachment: Attachment) -> int | None:
     target, found = attachment.target, [attachment.options.total_steps]
-    if attachment.framework == "trainer":
+    if attachment.framework is TRAINER:
         found += [target.state.max_steps, target.args.max_steps]
-    elif attachment.framework == "lightning":
+    elif attachment.framework is LIGHTNING:
         by_epochs = (target.max_epochs or 0) * _ceiling(target.num_training_batches / target.accumulate_grad_batches)
         found.append(min(filter(_is_count, (target.max_steps, by_epochs)), default=None))
     if engine is not None:
@@ -35,7 +36,7 @@ def total_steps(engine: Any, attachment: Attachment) -> int | None:
 
 def asked_ranks(attachment: Attachment) -> tuple[int, str] | None:
     """Lightning runs one rank for each SLURM task, whatever `devices` says."""
-    if attachment.framework != "lightning":
+    if attachment.framework is not LIGHTNING:
         return None
     devices, nodes = attachment.target.num_devices, attachment.target.num_nodes
     return devices * nodes, f"the Trainer has devices={devices} and num_nodes={nodes}"
@@ -43,7 +44,7 @@ def asked_ranks(attachment: Attachment) -> tuple[int, str] | None:
 
 def output(attachment: Attachment) -> OutputFolder | None:
     target = attachment.target
-    if attachment.framework == "trainer":
+    if attachment.framework is TRAINER:
         args, total = target.args, total_steps(attachment.engine, attachment)
         if args.save_strategy == "no":
             return _local(args.output_dir, 1, "", weights_only=True)
@@ -54,10 +55,10 @@ def output(attachment: Attachment) -> OutputFolder | None:
             planned = _ceiling(total / args.save_steps if args.save_steps >= 1 else 1 / args.save_steps)
         count = min(filter(None, (planned, args.save_total_limit and args.save_total_limit + 1)), default=1)
         return _local(args.output_dir, count, "checkpoint-*", weights_only=args.save_only_model)
-    if attachment.framework == "accelerate":
+    if attachment.framework is ACCELERATE:
         limit = target.project_configuration.total_limit
         return _local(target.project_dir, limit + 1 if limit else 1, "checkpoints/checkpoint_*")
-    if attachment.framework == "lightning" and (saver := target.checkpoint_callback):
+    if attachment.framework is LIGHTNING and (saver := target.checkpoint_callback):
         count = max(getattr(saver, "save_top_k", 0), 0) + 1 + bool(getattr(saver, "save_last", False))
         weights_only = getattr(saver, "save_weights_only", False)
         return _local(getattr(saver, "dirpath", None), count, "*.ckpt", weights_only=weights_only)

@@ -1,7 +1,7 @@
 """The thread that notices a hang and has it explained. It talks through the job's store and makes no collective call.
 
-Each tick a rank posts its sign and reads one counter, whatever the size of the job. Only a rank that is itself held up
-asks to investigate; the first to ask reads every sign twice, some seconds apart, and posts the one report.
+Each tick a rank posts its state and reads one counter, whatever the size of the job. Only a rank that is itself held up
+asks to investigate; the first to ask reads every state twice, some seconds apart, and posts the one report.
 """
 
 from __future__ import annotations
@@ -25,7 +25,9 @@ _HOST = "rank 0, or the launcher on its node,"
 
 
 class Watchdog:
-    """`ended` is set once it has left the store: at exit, with a verdict, or because rank 0 has gone."""
+    """One rank's watchdog thread. `ended` is set once it has left the store: at exit, with a verdict, or because rank 0
+    has gone.
+    """
 
     def __init__(self, job: Job, activity: Activity, nccl: bool, abort: Callable[[], None]) -> None:
         self.ended = threading.Event()
@@ -33,6 +35,7 @@ class Watchdog:
         self._client = WatchdogClient(job, activity, nccl)
         self._stop = threading.Event()
         self._broken_link = False
+        self._loss = False  # whether the last report was of a lost rank
         self._news = self._reports = 0
         self._verdict = ""
         self._reported: float | None = None
@@ -106,7 +109,7 @@ class Watchdog:
             say(f"The job is moving again, {time.monotonic() - self._reported:.0f} s after that report.")
             self._reported = None
         if newly_dead and not self._activity.waiting:
-            self._publish(report.loss_report(self._client.survey()))
+            self._publish(report.loss_report(self._client.survey()), loss=True)
         if not self._verdict:
             self._investigate(sample)
         return not self._verdict and not (self._client.closing and not self._activity.waiting)
@@ -118,7 +121,7 @@ class Watchdog:
         self._news = news
         self._client.refresh()
         while self._store.check([f"report/{self._reports}"]):
-            text, node = json.loads(self._store.get(f"report/{self._reports}"))
+            text, node, self._loss = json.loads(self._store.get(f"report/{self._reports}"))
             self._reports += 1
             self._activity.report, self._inquiry = text, None
             if self._activity.rank == 0 and node != node_name():  # people watch the head node
@@ -132,7 +135,7 @@ class Watchdog:
         if call and hopeless and self._store.add(f"judge/{call.number}", 1) <= _JUDGES:
             survey = self._client.roll_call()
             if self._store.add(call.key, 0) < survey.world_size and self._activity.waiting is call:
-                self._condemn(report.gate_report(survey, call.name, now - call.since, options.timeout))
+                self._condemn(report.gate_report(survey, call.name, now - call.since, None))
             return
         listening = options.hang_report / 2
         head_start = 2 * self._activity.tick * (self._activity.rank > 0)  # a report by rank 0 need not be repeated
@@ -153,14 +156,15 @@ class Watchdog:
         if (len(callers) == survey.world_size and len(survey.calls) == 1) or (survey.winding_down and not callers):
             return
         if callers:
-            text = report.gate_report(survey, callers[0].call, waited, timeout)
             if (
                 len({sign.call for sign in callers if sign.call == getattr(earlier.get(sign.beat.rank), "call", "")})
                 > 1
             ):
-                self._condemn(text)  # ranks that wait at two gates can never meet
+                self._condemn(
+                    report.gate_report(survey, callers[0].call, waited, None)
+                )  # ranks that wait at two gates can never meet
             else:
-                self._publish(text)
+                self._publish(report.gate_report(survey, callers[0].call, waited, timeout))
         elif all(sign.beat.advanced == survey.signs[rank].beat.advanced for rank, sign in earlier.items()):
             self._publish(report.stall_report(survey, sample.beat.step, waited))
 
@@ -171,19 +175,19 @@ class Watchdog:
 
     def _name_the_lost(self) -> None:
         self._read_news()
-        if not self._activity.report.startswith(report.LOSS) and self._store.add("mourner", 1) == 1:
-            self._publish(report.loss_report(self._client.roll_call()))
+        if not (self._loss and self._activity.report) and self._store.add("mourner", 1) == 1:
+            self._publish(report.loss_report(self._client.roll_call()), loss=True)
 
-    def _publish(self, text: str) -> None:
+    def _publish(self, text: str, *, loss: bool = False) -> None:
         """Of two reports that cross, the first stands."""
         if text and self._store.add(f"author/{self._reports}", 1) == 1:
-            self._store.set(f"report/{self._reports}", json.dumps([text, node_name()]))
+            self._store.set(f"report/{self._reports}", json.dumps([text, node_name(), loss]))
             self._store.add("news", 1)
             say(text, logging.WARNING)
-            self._reported = None if text.startswith(report.LOSS) else time.monotonic()
+            self._reported = None if loss else time.monotonic()
             self._read_news()
 
     def _condemn(self, text: str) -> None:
-        self._store.compare_set("verdict", "", text.partition(report.ONLY_SLOW)[0].rstrip())
+        self._store.compare_set("verdict", "", text)
         self._store.add("news", 1)
         self._read_news()

@@ -1,15 +1,18 @@
-"""What a resume asks for."""
+"""What a resume asks for, and the order in which it tries the saves that the job's disks and its mirror hold."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from shardwright.cluster.stores import Store
+from shardwright.runs.history import likely_step, number_in, oldest_first
+
+#: Where a save can be: a node's run folder, the links that it keeps for replicas, or the mirror.
+Store = Literal["disk", "kept", "mirror"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Location(NamedTuple):
 
 @dataclass(eq=False)
 class Candidate:
-    """The sightings of one save: by its id, or by its name if it has no manifest."""
+    """One save in all its locations: known by its id, or by its name if it has no manifest."""
 
     root: str
     tag: str
@@ -92,17 +95,8 @@ class Candidate:
         return self.locations[0].created
 
     @property
-    def step(self) -> float:
-        """A save whose step cannot be read counts as the furthest, so that it is reported."""
-        return max((seen.step for seen in self.locations if seen.step is not None), default=math.inf)
-
-    @property
-    def number(self) -> int:
-        return int(["0", *re.findall(r"\d{1,18}", self.name)][-1])
-
-    @property
-    def progress(self) -> tuple[float, float, int]:
-        return self.step, self.created, self.number
+    def step(self) -> int | None:
+        return max((seen.step for seen in self.locations if seen.step is not None), default=None)
 
     def is_in(self, store: Store) -> bool:
         return any(seen.store == store for seen in self.locations)
@@ -123,8 +117,7 @@ def rank_candidates(
     for seen in locations:
         found.setdefault(seen[:3], Candidate(*seen[:3])).locations.append(seen)
     real = {each.name for each in found.values() if not each.empty}
-    saves = [each for each in found.values() if not (each.empty and each.name in real)]
-    saves.sort(key=lambda each: each.progress, reverse=True)
+    saves = oldest_first(each for each in found.values() if not (each.empty and each.name in real))[::-1]
     visible = [each for each in saves if each.visible]
     mirrored = _recent_first([each for each in saves if each.is_in("mirror")])
     torn = [each for each in saves if each.empty and each.is_in("disk")]
@@ -141,22 +134,19 @@ def rank_candidates(
     pointed = [each for each in saves if each.tag in latest]
     pointed = _recent_first([each for each in pointed if each.is_in("disk")] or pointed)
     last = [each for each in visible if request.last and request.last.fullmatch(each.root)]
-    top = (pointed or _recent_first(last, lambda each: each.number) or visible)[0]
-    rolled_back = any(each.step > top.step and each.created >= top.created for each in visible)
+    top = (pointed or _recent_first(sorted(last, key=lambda each: -(number_in(each.name) or 0))) or visible)[0]
+    rolled_back = any(likely_step(each) > likely_step(top) and each.created >= top.created for each in visible)
     newest = max(each.created for each in visible)
     ahead = [each for each in mirrored if each.created > newest and not rolled_back]
     if not ahead:
         notes += _passed_over(top, visible, request)
-    ahead += [each for each in torn if not pointed and each.progress > top.progress]
-    return list(dict.fromkeys([*ahead, top, *(each for each in saves if each.step <= top.step)])), notes
+    ahead += [each for each in torn if not pointed and saves.index(each) < saves.index(top)]
+    return list(dict.fromkeys([*ahead, top, *(each for each in saves if likely_step(each) <= likely_step(top))])), notes
 
 
-def _recent_first(
-    saves: list[Candidate], untimed: Callable[[Candidate], Any] = lambda each: each.progress
-) -> list[Candidate]:
-    """Only a manifest has the time of a save: a file's own is lost in a copy."""
-    timed = all(each.id for each in saves)
-    return sorted(saves, key=(lambda each: each.created) if timed else untimed, reverse=True)
+def _recent_first(saves: list[Candidate]) -> list[Candidate]:
+    """By the time of the save if all have one, and otherwise as given."""
+    return sorted(saves, key=lambda each: -each.created) if all(each.created for each in saves) else saves
 
 
 def _of_one_name(saves: list[Candidate], visible: list[Candidate]) -> list[Candidate]:
@@ -174,8 +164,8 @@ def _one_tag(saves: list[Candidate]) -> list[Candidate]:
 
 def _passed_over(top: Candidate, visible: list[Candidate], request: ResumeRequest) -> Iterator[str]:
     """A run that went back has two branches, and only its owner knows which is meant."""
-    further = [each for each in visible if top.step < each.step < math.inf]
-    later = [each for each in visible if each.step < top.step and top.id and each.created > top.created]
+    further = [each for each in visible if likely_step(top) < likely_step(each) < math.inf]
+    later = [each for each in visible if likely_step(each) < likely_step(top) and top.id and each.created > top.created]
     for others, how in ((further, "is at a later step"), (later, "was saved more recently")):
         if others:
             yield f"{request.run / others[0].name} {how} than {top.name}. To resume from that one, name it."

@@ -1,4 +1,4 @@
-"""From a staging folder to a save that can be seen, in steps that a later job can finish.
+"""The two-phase commit of a job's save: from a staging folder to a visible save, in steps that a later job can finish.
 
 A staging folder is laid out like the folder it is for: tag folders, the framework's files and `latest`. Its last file
 is a marker. No disk publishes until every disk has the marker, so after a crash either the old save is untouched on all
@@ -8,37 +8,70 @@ of them, or the new one can be finished on all of them.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from shardwright import formats
 from shardwright.checkpoint import manifest
-from shardwright.distributed import job
-from shardwright.distributed.channel import Channel
+from shardwright.checkpoint.conventions import LATEST
+from shardwright.checkpoint.manifest import OWN_FILES
 from shardwright.errors import DamagedError, ShardwrightError
-from shardwright.formats.deepspeed.files import is_shard_name
+from shardwright.runs.saves import holds_shards
 from shardwright.storage import disk
-from shardwright.storage.commit import SCRATCH_MARK
-from shardwright.storage.documents import require_version
-from shardwright.storage.paths import LocalPath
-from shardwright.storage.sinks import writing
-from shardwright.training.saving import files
+from shardwright.storage.documents import JsonFormat
+from shardwright.storage.paths import LocalPath, StoragePath
+from shardwright.storage.renames import make_folders, rename_all, swap_in, sync_parents, sync_tree
+from shardwright.storage.scratch import SCRATCH_MARK, relative_files
+from shardwright.storage.sinks import FileSink, writing
+from shardwright.transfer.executor import CopyItem, run
+from shardwright.transfer.sources import Raw
 
 _READY = f"{SCRATCH_MARK}ready"
-_READY_VERSION = 1
 _REPLACED = f"{SCRATCH_MARK}replaced"
+_STAGING = re.compile(re.escape(SCRATCH_MARK) + "save-([0-9a-f]{32})")
+#: In a staging folder: the files around it belong to its save.
+IN_PLACE = f"{SCRATCH_MARK}in-place"
+#: Before the name of a new checkpoint folder that is staged as a whole. The 0 makes Accelerate sort it first.
+NEW = f"{SCRATCH_MARK}0-new-"
+
+
+@dataclass(frozen=True)
+class _Ready:
+    tags: list[str]
+
+
+_READY_MARKER = JsonFormat(_Ready, "the marker of a staged save", "Delete its folder to go on from the save before.")
+
+
+def staging_name(save_id: str) -> str:
+    """The hidden folder, beside `latest`, in which a save is written until it is whole."""
+    return f"{SCRATCH_MARK}save-{save_id}"
+
+
+def unfinished(root: StoragePath) -> dict[str, StoragePath]:
+    """The staging folders of the saves into `root` that are being written or were interrupted, by id."""
+    matches = ((_STAGING.fullmatch(entry.name), entry) for entry in (root.iterdir() if root.is_dir() else ()))
+    return {match[1]: entry for match, entry in matches if match}
+
+
+def write_staged(path: Path, data: bytes, shown: Path) -> None:
+    """Write and sync a small file in a folder that nobody reads yet."""
+    with writing(shown):
+        disk.remove(path)
+    run([CopyItem(Raw(data), FileSink(path, shown))])
 
 
 def mark_ready(staging: Path, tags: Sequence[str], shown: Path) -> None:
     """Make the staged names durable, then say so. Its files must be synced already."""
     with writing(shown):
-        for folder, _, _ in os.walk(staging, topdown=False):
-            disk.sync_folder(Path(folder))
+        sync_tree(staging)
         draft = staging / f"{_READY}-draft"
-        files.write_small(draft, json.dumps({"version": _READY_VERSION, "tags": list(tags)}).encode(), shown)
+        write_staged(draft, _READY_MARKER.encode(_Ready(list(tags))), shown)
         disk.rename(draft, staging / _READY)
-        files.sync_names(staging)
+        sync_parents(staging)
 
 
 def withdraw(*stagings: Path) -> None:
@@ -53,32 +86,29 @@ def withdraw(*stagings: Path) -> None:
 def publish_staged(staging: Path, root: Path, save_id: str) -> None:
     """Move a ready staging folder's contents into `root`. If it is cut short, it can be run again."""
     with writing(root):
-        marker = json.loads((staging / _READY).read_bytes())
-        require_version(marker["version"], _READY_VERSION, staging / _READY)
+        marker = _READY_MARKER.decode((staging / _READY).read_bytes(), staging / _READY)
         if not os.path.lexists(root) and _becomes(staging, root):
             return
-        for index, tag in enumerate(marker["tags"]):
+        for index, tag in enumerate(marker.tags):
             aside = staging / f"{_REPLACED}{index}-{os.urandom(4).hex()}"
             if _id_in(staging / tag) == save_id:
-                files.make_folders((root / tag).parent)
-                _swap(staging / tag, root / tag, aside)
+                make_folders((root / tag).parent)
+                if os.path.lexists(root / tag):
+                    swap_in(staging / tag, root / tag, aside)
+                else:
+                    disk.rename(staging / tag, root / tag)
             elif _id_in(root / tag) != save_id:
                 advice = f"Try again. If it is lost, delete {staging} to go on from the save before."
                 raise DamagedError("the new save's manifest cannot be read", file=root / tag, advice=advice)
-            files.sync_names((root / tag).parent, root)
+            sync_parents((root / tag).parent, root)
             if os.path.lexists(staging / tag):
                 disk.rename(staging / tag, aside)
             for replaced in staging.glob(f"{_REPLACED}{index}-*"):
                 _carry_over(replaced, root / tag)
-        moved = sorted(set(files.walk(staging)) - {"latest"})
-        for name in moved:
-            files.make_folders((root / name).parent)
-            disk.rename(staging / name, root / name)
-        for folder in {(root / name).parent for name in moved}:
-            files.sync_names(folder, root)
-        if (staging / "latest").exists():
-            disk.rename(staging / "latest", root / "latest")
-            disk.sync_folder(root)
+        moved = sorted(set(relative_files(staging)) - {LATEST})
+        rename_all([(staging / name, root / name) for name in moved], root)
+        if (staging / LATEST).exists():
+            rename_all([(staging / LATEST, root / LATEST)], root)
     with contextlib.suppress(OSError):  # the save is whole; the next one sweeps up
         for replaced in staging.glob(f"{_REPLACED}*"):  # NFS refuses while anything has one of its files open
             disk.remove(replaced)
@@ -98,26 +128,14 @@ def _becomes(staging: Path, root: Path) -> bool:
     return True
 
 
-def _swap(new: Path, target: Path, aside: Path) -> None:
-    """What had the name is left at `new`, or at `aside` where the filesystem cannot exchange names."""
-    if not os.path.lexists(target):
-        disk.rename(new, target)
-    elif not disk.exchange(new, target):
-        disk.rename(target, aside)
-        try:
-            disk.rename(new, target)
-        except OSError:
-            disk.rename(aside, target)
-            raise
-
-
 def _carry_over(old: Path, new: Path, *, top: bool = True) -> None:
     """Keep what the script has put in a tag folder, as DeepSpeed does. Only the earlier save itself goes."""
     if old.is_symlink() or not old.is_dir():
         return
     for entry in list(old.iterdir()):
         name = entry.name
-        if top and (is_shard_name(name) or name in (manifest.NAME, "offloaded_tensors") or SCRATCH_MARK in name):
+        role = formats.role_of(name)
+        if top and ((role and (role.shard or role.optimizer)) or name in OWN_FILES or SCRATCH_MARK in name):
             continue
         if not os.path.lexists(new / name):
             disk.rename(entry, new / name)
@@ -139,7 +157,7 @@ def leftovers(roots: Iterable[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for root in roots:
         with contextlib.suppress(ShardwrightError):  # whoever reads or writes there will say why it cannot be listed
-            found |= {key: root / path.name for key, path in manifest.unfinished(LocalPath(root)).items()}
+            found |= {key: root / path.name for key, path in unfinished(LocalPath(root)).items()}
     return found
 
 
@@ -157,7 +175,7 @@ def readiness(stagings: dict[str, Path]) -> dict[str, bool]:
 def _superseded(staging: Path) -> bool:
     """Whether a job without Shardwright has saved here since, or someone has edited `latest`."""
     try:
-        return (staging.parent / "latest").stat().st_mtime_ns > (staging / _READY).stat().st_mtime_ns
+        return (staging.parent / LATEST).stat().st_mtime_ns > (staging / _READY).stat().st_mtime_ns
     except OSError:
         return False
 
@@ -167,25 +185,27 @@ def finishable(states: Sequence[dict[str, bool]]) -> set[str]:
     return {key for state in states for key in state} - {key for state in states for key in state if not state[key]}
 
 
-def recover(roots: Iterable[Path], channel: Channel) -> None:
-    """Finish the commits into `roots` that a crash interrupted. Every rank calls it; usually nothing is written."""
-    stagings = leftovers(roots)
-    what = "finishing an interrupted save"
-    chosen, claim = channel.decide(
-        lambda: readiness(stagings), lambda states: (finishable(states), os.urandom(4).hex()), what
+def finish(staging: Path, save_id: str, claim: str) -> bool:
+    """Publish an interrupted save. Of the processes that call this with one `claim`, the first on each disk does."""
+    with writing(staging.parent):
+        try:
+            disk.make_folder(staging / f"{SCRATCH_MARK}claim-{claim}")
+        except (FileExistsError, FileNotFoundError):
+            return False
+    if ready := (staging / _READY).exists():
+        publish_staged(staging, staging.parent, save_id)
+    return ready
+
+
+def _holds_save(root: Path) -> bool:
+    return root.is_dir() and any(
+        SCRATCH_MARK not in folder.name and holds_shards(LocalPath(folder)) for folder in root.iterdir()
     )
 
-    def finish() -> None:
-        for save_id in sorted(chosen & stagings.keys()):
-            staging = stagings[save_id]
-            with writing(staging.parent):
-                try:
-                    disk.make_folder(staging / f"{SCRATCH_MARK}claim-{claim}")  # one rank on each disk wins
-                except (FileExistsError, FileNotFoundError):
-                    continue
-            if (staging / _READY).exists():
-                publish_staged(staging, staging.parent, save_id)
-                job.log.info("Finished the interrupted save in %s.", staging.parent)
 
-    if chosen:
-        channel.together(finish, what)
+def is_torn(root: Path) -> bool:
+    """Whether all that a checkpoint folder has of its save is what a crash left."""
+    stagings = leftovers([root]).values()
+    if not stagings or _holds_save(root):
+        return False
+    return any((staging / IN_PLACE).exists() for staging in stagings) or not any(relative_files(root))

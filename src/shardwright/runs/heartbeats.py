@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import json
 import math
 import os
 import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from shardwright.errors import DamagedError
-from shardwright.storage.documents import require_version
-from shardwright.storage.paths import StoragePath
+from shardwright.storage.documents import JsonFormat
 
-#: Rises only if a field goes or changes its meaning. Readers ignore fields that they do not know.
-FORMAT_VERSION = 1
 FOLDER = "heartbeats"
 FILE = re.compile(r"rank-\d{1,9}\.json")
-_MAX_BYTES = 1 << 20
 _MAX_RANKS = 1 << 20
-_TYPES: dict[str, tuple[type, ...]] = {"int": (int,), "float": (int, float), "str": (str,), "bool": (bool,)}
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """docs/hangs-and-logs.md describes each field."""
+    """One rank's state at one moment. docs/hangs-and-logs.md describes each field."""
 
     rank: int
     world_size: int
@@ -54,34 +45,17 @@ class Heartbeat:
     inside: str = ""
     report: str = ""
 
-    def fields(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **vars(self)}
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not 0 <= value < 1e15:
+                raise ValueError(f"it has no valid {name}")
+        if not self.rank < self.world_size <= _MAX_RANKS:
+            raise ValueError("it has no valid rank")
 
 
-def parse_heartbeat(fields: Any, file: object = None) -> Heartbeat:
-    advice = "Delete it; a running job writes it again."
-    if not isinstance(fields, dict) or type(fields.get("format_version")) is not int:
-        raise DamagedError("is not a heartbeat", file=file, advice=advice, code="file-corrupt")
-    require_version(fields["format_version"], FORMAT_VERSION, file)
-    known = {}
-    for field in dataclasses.fields(Heartbeat):
-        value = known[field.name] = fields.get(field.name, field.default)
-        kind, _, optional = str(field.type).partition(" | ")
-        fits = type(value) in _TYPES[kind] and (isinstance(value, str) or 0 <= value < 1e15)
-        if not fits and not (optional and value is None):
-            raise DamagedError(f"has no valid {field.name}", file=file, advice=advice, code="file-corrupt")
-    beat = Heartbeat(**known)
-    if not beat.rank < beat.world_size <= _MAX_RANKS:
-        raise DamagedError("has no valid rank", file=file, advice=advice, code="file-corrupt")
-    return beat
-
-
-def read_heartbeat(place: StoragePath) -> Heartbeat:
-    try:
-        fields = json.loads(place.read_bytes(_MAX_BYTES))
-    except (ValueError, RecursionError):
-        fields = None
-    return parse_heartbeat(fields, place)
+HEARTBEAT = JsonFormat(
+    Heartbeat, "a heartbeat", "Delete it; a running job writes it again.", version_key="format_version"
+)
 
 
 def write_heartbeat(logs: Path, beat: Heartbeat) -> None:
@@ -89,7 +63,7 @@ def write_heartbeat(logs: Path, beat: Heartbeat) -> None:
     folder = logs / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
     scratch = folder / f".rank-{beat.rank}.json"
-    scratch.write_text(json.dumps(beat.fields(), allow_nan=False))
+    scratch.write_bytes(HEARTBEAT.encode(beat))
     os.replace(scratch, folder / f"rank-{beat.rank}.json")
 
 

@@ -1,4 +1,4 @@
-"""From a user's path to a save's contents."""
+"""From a user's path to the tensors of a save that has passed validation."""
 
 from __future__ import annotations
 
@@ -6,53 +6,57 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shardwright.checkpoint import manifest
-from shardwright.checkpoint.state import ZeroState
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.format import Depth
+from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import DamagedError, ShardwrightError
-from shardwright.formats.deepspeed.files import is_shard_name
-from shardwright.formats.deepspeed.reader import read_contents
 from shardwright.runs.saves import Save, list_saves
 from shardwright.runs.selection import choose_save
+from shardwright.runs.validation.report import ValidationReport
+from shardwright.runs.validation.structure import validate
 from shardwright.storage.addresses import Where, locate
 from shardwright.storage.paths import StoragePath
 
 
 @dataclass(frozen=True)
 class Opened:
-    """`reason` says why this save was the one taken."""
+    """A save that can be read. `given` is the user's path, and `reason` says why it means this one."""
 
     given: StoragePath
-    save: Save
     reason: str
-    contents: ZeroState
+    report: ValidationReport
+    state: CheckpointState
+
+    @property
+    def save(self) -> Save:
+        return self.report.save
 
 
 def open_save(
-    where: Where, tag: str | None = None, *, also: Sequence[Where] = (), tolerate_defects: bool = False
+    where: Where,
+    tag: str | None = None,
+    *,
+    also: Sequence[Where] = (),
+    tolerate_defects: bool = False,
+    auxiliary: bool = False,
 ) -> Opened:
-    """Open the save that a path means. If it is damaged, fail: another is named, never taken in its place."""
+    """Open the save that a path means. If it is damaged, fail: another is named, never taken in its place.
+
+    Args:
+        tolerate_defects: Go on if there are usable weights, and no shard is at odds with the manifest.
+        auxiliary: The framework's files must be whole too.
+    """
     given = locate(where, also)
     with naming_a_whole_save(given):
         save, reason = choose_save(given, tag)
     with naming_a_whole_save(given, save):
-        contents = read_contents(save.folder)
-        if contents.defects and not tolerate_defects:
-            raise contents.defects[0]
-        _hold_to_manifest(save)
-    return Opened(given, save, reason, contents)
-
-
-def _hold_to_manifest(save: Save) -> None:
-    """Shards of two runs can agree in every size and step. If none is the manifest's, it is only out of date."""
-    record = manifest.read(save.folder)
-    if record is None:
-        return
-    here = [entry for entry in save.folder.iterdir() if is_shard_name(entry.name) and entry.name in record.files]
-    foreign = [file for file in here if manifest.differs(record.files[file.name], file)]
-    if 0 < len(foreign) < len(here):
-        cause = "is not the file that the manifest lists: it is from another save, or was altered"
-        advice = f"Bring together the files of one save. If you changed it on purpose, delete {manifest.NAME}."
-        raise DamagedError(cause, file=foreign[0], advice=advice, code="shards-mixed")
+        report = validate(save, Depth.TENSORS, match_by_value=True, auxiliary=auxiliary)
+        tolerated = tolerate_defects and report.state and not report.check.mismatches
+        if not tolerated and (found := report.obstacle()):
+            raise found.as_error()
+        if report.state is None:
+            raise report.shards.faults[0]
+    return Opened(given, reason, report, report.state)
 
 
 @contextlib.contextmanager
@@ -63,7 +67,7 @@ def naming_a_whole_save(given: StoragePath, damaged: Save | None = None) -> Iter
     except DamagedError as error:
         with contextlib.suppress(ShardwrightError):
             for save in reversed(list_saves(_around(given, damaged))):
-                if (damaged is None or str(save.folder) != str(damaged.folder)) and _looks_whole(save):
+                if save != damaged and _looks_whole(save):
                     error.advice += f" The newest save that looks whole is {save.folder}."
                     break
         raise
@@ -72,11 +76,9 @@ def naming_a_whole_save(given: StoragePath, damaged: Save | None = None) -> Iter
 def _around(given: StoragePath, damaged: Save | None) -> StoragePath:
     if damaged is None or str(damaged.root.parent).startswith(str(given)):
         return given
-    return damaged.root.parent if damaged.root.name.startswith(("checkpoint-", "checkpoint_")) else damaged.root
+    return damaged.root.parent if conventions.is_checkpoint_folder(damaged.root.name) else damaged.root
 
 
 def _looks_whole(save: Save) -> bool:
-    try:
-        return not read_contents(save.folder, match_by_value=False).defects
-    except ShardwrightError:
-        return False
+    report = validate(save, Depth.TENSORS, auxiliary=False)
+    return report.state is not None and report.obstacle() is None

@@ -1,79 +1,109 @@
-"""Lists the saves under a path, oldest first."""
+"""A save as it lies on a disk, and the search for those under a path."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from shardwright.errors import DamagedError, ShardwrightError
-from shardwright.formats.deepspeed.files import TagFolder, is_shard_name
-from shardwright.formats.deepspeed.model_file import ModelFile
-from shardwright.storage.paths import StoragePath, is_denied
+from shardwright import formats
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint import manifest as manifests
+from shardwright.checkpoint.conventions import LATEST_FILES, STEP_TAG, TRAINER_STAGING
+from shardwright.checkpoint.format import Format
+from shardwright.checkpoint.manifest import Manifest, ManifestCheck
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.runs.history import oldest_first
+from shardwright.storage.documents import decode_text
+from shardwright.storage.paths import DeniedError, StoragePath, UnreachableError
 
 # Lightning's default is the deepest: lightning_logs/version_0/checkpoints/NAME.ckpt/checkpoint.
 _MAX_DEPTH = 5
-_MAX_FOLDERS = 20_000
-_DEFAULT_TAG = re.compile(r"global_step\d+")
-_FRAMEWORK_ROOT = re.compile(r"checkpoint[-_]\d+")  # Trainer's and Accelerate's
-_OWN_ROOT = re.compile(r"(?:tmp-)?checkpoint[-_]\d")
+MAX_FOLDERS = 20_000
+_MAX_LATEST = 4096
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Save:
-    """One call of `save_checkpoint`, finished or not.
+    """One save, finished or not. Two are equal if their paths are.
 
     Attributes:
-        root: The folder that the call was given: it has `latest` and the framework's files.
-        folder: The tag folder, with the shards. It is `root` itself for a save that never got that far.
+        root: The folder that has `latest` and the framework's files.
+        folder: The one with the shards. It is `root` itself in a format without tags, and if `unstarted`.
+        manifest_check: Set for a union of several disks, where each has checked its own files.
     """
 
     root: StoragePath
     folder: StoragePath
+    format: Format = field(default=formats.DEFAULT, compare=False)
+    manifest_check: ManifestCheck | None = field(default=None, compare=False)
 
     @classmethod
-    def at(cls, folder: StoragePath) -> Save:
-        return cls(folder.parent, folder)
+    def at(cls, folder: StoragePath, format: Format = formats.DEFAULT) -> Save:
+        return cls(folder.parent if format.tagged else folder, folder, format)
 
     @property
     def tag(self) -> str:
         return self.folder.name
 
+    @property
+    def name(self) -> str:
+        return f"{self.root.name}/{self.tag}"
+
+    @property
+    def unstarted(self) -> bool:
+        """Whether it is a framework's folder that has no tag folder."""
+        return self.format.tagged and self.root == self.folder
+
     @cached_property
     def path(self) -> StoragePath:
         """What to resume from: the framework's folder for this save alone, or else the tag folder."""
-        if self.tag == "checkpoint" or self.tag.startswith("pytorch_model"):
+        if conventions.is_fixed_tag(self.tag):
             return self.root
-        return self.root if _OWN_ROOT.match(self.root.name) and not _is_a_run(self.root) else self.folder
+        return (
+            self.root if conventions.is_checkpoint_folder(self.root.name) and not _is_a_run(self.root) else self.folder
+        )
 
     @property
     def run(self) -> StoragePath:
         """The folder that holds this save and the run's others."""
         return self.path.parent
 
+    def shards(self) -> list[StoragePath]:
+        return [file for file in self.folder.iterdir() if (role := self.format.role_of(file.name)) and role.shard]
+
     @cached_property
-    def step(self) -> int | None:
-        """As a model file records it. None if the first two cannot be read."""
+    def manifest(self) -> Manifest | None:
+        """Its manifest, unless that is damaged or out of date. Validation reports both."""
         try:
-            groups = TagFolder.scan(self.folder).groups.values()
+            found = manifests.read(self.folder)
+            if found is None:
+                return None
+            entries = ((found.files.get(shard.name), shard) for shard in self.shards())
+            errors = (
+                manifests.mismatch(entry, shard) if entry else manifests.unlisted(shard) for entry, shard in entries
+            )
+            return None if manifests.is_stale(errors) else found
+        except UnreachableError:
+            raise
         except ShardwrightError:
             return None
-        for path in [p for shards in groups for p in (shards.model, *shards.rank_models.values()) if p][:2]:
-            try:
-                return ModelFile(path).step
-            except ShardwrightError:
-                continue
-        return None
+
+    @cached_property
+    def step(self) -> int | None:
+        """None if neither a manifest nor the shards can tell."""
+        if self.manifest:
+            return self.manifest.step
+        try:
+            header = self.format.read_header(self.folder)
+        except ShardwrightError:
+            return None
+        return header.step if header else None
 
     @property
-    def number(self) -> int | None:
-        """The number in the folder's name, which is usually the step."""
-        for name in (self.folder.name, self.root.name):
-            numbers = re.findall(r"step[=_-]?(\d{1,18})", name) or re.findall(r"\d{1,18}", name)
-            if numbers and not name.startswith("pytorch_model"):
-                return int(numbers[-1])
-        return None
+    def created(self) -> float:
+        """When it was saved, or 0. Only a manifest can tell: a file's own time is lost in a copy."""
+        return self.manifest.created if self.manifest else 0
 
 
 def _is_a_run(folder: StoragePath) -> bool:
@@ -82,80 +112,80 @@ def _is_a_run(folder: StoragePath) -> bool:
         names = [entry.name for entry in folder.iterdir()]
     except ShardwrightError:
         return False
-    trainers = any(name.startswith(("training_args", "trainer_state", "rng_state")) for name in names)
-    return not trainers and sum(bool(_DEFAULT_TAG.fullmatch(name)) for name in names) > 1
+    return not any(map(conventions.is_trainers, names)) and sum(bool(STEP_TAG.fullmatch(name)) for name in names) > 1
+
+
+def format_of(folder: StoragePath) -> Format | None:
+    """The format of the shards that lie directly in `folder`, if there are any."""
+    return formats.detect([entry.name for entry in folder.iterdir()]) if folder.is_dir() else None
 
 
 def holds_shards(folder: StoragePath) -> bool:
-    return folder.is_dir() and any(is_shard_name(entry.name) for entry in folder.iterdir())
+    """Whether it is a tag folder."""
+    found = format_of(folder)
+    return found is not None and found.tagged
 
 
 def list_saves(path: StoragePath) -> list[Save]:
-    """Every save at or below `path`, by step, with the number in the name breaking ties.
-
-    A save whose step cannot be read must not slip behind older ones, so then the names decide.
-    """
-    saves = list(find_saves(path))
-    if len(saves) < 2:
-        return saves
-    if all(save.step is not None for save in saves):
-        return sorted(saves, key=lambda save: (save.step, save.number or 0, str(save.folder)))
-    if all(save.number is not None for save in saves):
-        return sorted(saves, key=lambda save: (save.number, save.step or 0, str(save.folder)))
-    return sorted(saves, key=lambda save: (_likely_step(save), save.number or 0, str(save.folder)))
-
-
-def _likely_step(save: Save) -> float:
-    if save.step is not None:
-        return save.step
-    names_the_step = "step" in save.tag + save.root.name or save.tag.startswith("checkpoint-")
-    return save.number if names_the_step and save.number is not None else float("inf")
+    """Every save at or below `path`, oldest first."""
+    return oldest_first(find_saves(path))
 
 
 def find_saves(path: StoragePath) -> Iterator[Save]:
-    """As `list_saves`, in no order and with no file opened. Hidden and `tmp-checkpoint-*` folders are passed over."""
-    budget = iter(range(_MAX_FOLDERS))
+    """As `list_saves`, in no order and with no file opened. Hidden and `tmp-checkpoint-*` folders are passed over.
 
-    def below(folder: StoragePath, depth: int) -> Iterator[Save]:
+    A search that cannot be finished is an error, since what is left may hold the newest save. The folders inside a
+    checkpoint, such as its samples, do not count towards the limit.
+    """
+    budget = iter(range(MAX_FOLDERS))
+
+    def below(folder: StoragePath, depth: int, counted: bool) -> Iterator[Save]:
         entries = folder.iterdir()
-        if any(is_shard_name(entry.name) for entry in entries) or _DEFAULT_TAG.fullmatch(folder.name):
+        if any(formats.is_shard(entry.name) for entry in entries) or STEP_TAG.fullmatch(folder.name):
             yield Save.at(folder)
             return
-        found = False
+        found, counted = False, counted and not conventions.is_checkpoint_folder(folder.name)
         for entry in entries if depth < _MAX_DEPTH else ():
-            if (
-                not entry.name.startswith((".", "tmp-checkpoint-"))
-                and entry.is_dir()
-                and next(budget, None) is not None
-            ):
-                try:
-                    for save in below(entry, depth + 1):
-                        found = True
-                        yield save
-                except ShardwrightError as error:
-                    if not isinstance(error, DamagedError) and not is_denied(error):
-                        raise  # it may hold the newest save
-                    # Gone, or closed to us as lost+found is. But a save that we may not read is still the newest.
-                    if _DEFAULT_TAG.fullmatch(entry.name) or _FRAMEWORK_ROOT.fullmatch(entry.name):
-                        found = True
-                        yield Save.at(entry)
-        if not found and _FRAMEWORK_ROOT.fullmatch(folder.name):
+            if entry.name.startswith((".", f"{TRAINER_STAGING}checkpoint-")) or not entry.is_dir():
+                continue
+            if counted and next(budget, None) is None:
+                cause = f"has more than {MAX_FOLDERS:,} folders below it, too many to search for saves"
+                advice = f"Name one checkpoint, or move those in {folder} elsewhere."
+                raise UnsupportedError(cause, file=path, advice=advice, code="over-limit")
+            try:
+                for save in below(entry, depth + 1, counted):
+                    found = True
+                    yield save
+            except (DamagedError, DeniedError):
+                # Gone, or closed to us as lost+found is. But a save that we may not read is still the newest.
+                if STEP_TAG.fullmatch(entry.name) or conventions.is_numbered_folder(entry.name):
+                    found = True
+                    yield Save.at(entry)
+        if not found and conventions.is_numbered_folder(folder.name):
             yield Save(folder, folder)
 
-    return below(path, 0)
+    return below(path, 0, counted=True)
 
 
-_MAX_LATEST = 4096
+def siblings(folder: StoragePath) -> list[StoragePath]:
+    """The first thousand entries beside `folder`, and none if the folder above may not be listed."""
+    try:
+        return folder.parent.iterdir()[:1000]
+    except ShardwrightError:
+        return []
 
 
 def read_latest(root: StoragePath) -> str | None:
     """The tag that a folder's `latest` names, however it was typed. None if the file is absent or blank."""
-    for file in (root / "latest", root / "latest_universal"):
+    for file in (root / name for name in LATEST_FILES):
         if file.is_file():
-            lines = file.read_text(_MAX_LATEST).replace("\0", "").replace("\ufeff", "").strip().splitlines()
-            lines = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
+            advice, data = "Leave only the tag in it, or choose a save with --tag.", file.read_bytes(_MAX_LATEST)
+            try:
+                text = decode_text(data.strip(b"\0"), file)  # a crash can leave zeros
+            except DamagedError as error:
+                raise DamagedError(error.cause, file=file, advice=error.advice, code="latest-dangling") from None
+            lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
             if len(set(lines)) > 1:
-                advice = "Leave only the tag in it, or choose a save with --tag."
                 raise DamagedError("has more than one line", file=file, advice=advice, code="latest-dangling")
             return lines[0].strip("\"'").rstrip("/\\") or None if lines else None
     return None

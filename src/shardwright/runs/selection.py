@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from shardwright import formats
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.conventions import LATEST, LATEST_FILES, STEP_TAG, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, from_error
 from shardwright.errors import DamagedError, NotFoundError
-from shardwright.formats.deepspeed.files import is_shard_name
-from shardwright.runs.saves import Save, find_saves, holds_shards, list_saves, read_latest
+from shardwright.runs.saves import Save, find_saves, format_of, holds_shards, list_saves, read_latest
 from shardwright.runs.validation.frameworks import point_latest
 from shardwright.serialization.weights import WEIGHT_FILES
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import LocalPath, StoragePath
 from shardwright.text import abbreviate, command
 
-_FRAMEWORK_TAGS = ("pytorch_model", "checkpoint")  # Accelerate and Lightning use one tag for every save
+_WHAT_TO_NAME = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
 
 
 class Choice(NamedTuple):
+    """A save, and why it is the one meant."""
+
     save: Save
     reason: str
 
@@ -33,24 +36,27 @@ def choose_save(path: StoragePath, tag: str | None = None) -> Choice:
         path = _folder_of(path)
     if tag is not None:
         return Choice(_tagged(path, tag), "named by its tag")
-    if holds_shards(path):
-        return Choice(Save.at(_behind_link(path)), "named by its path")
+    if found := format_of(path):
+        return Choice(Save.at(_behind_link(path), found), "named by its path")
     if choice := _by_latest(path):
         return choice
     saves = list_saves(path)
     if not saves:
-        advice = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
-        raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=advice)
+        raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=_WHAT_TO_NAME)
     saves = one_run(path, saves)
     return _by_latest(saves[-1].root) or Choice(saves[-1], "the highest step" if saves[1:] else "the only save")
+
+
+def names_a_save(name: str) -> bool:
+    """Whether a file of this name stands for its folder's save."""
+    return name in LATEST_FILES or formats.detect([name]) is not None
 
 
 def _folder_of(file: StoragePath) -> StoragePath:
     if not file.is_file():
         raise file.not_found()
-    if not is_shard_name(file.name) and file.name not in ("latest", "latest_universal"):
-        advice = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
-        raise NotFoundError("is not a DeepSpeed checkpoint", file=file, advice=advice)
+    if not names_a_save(file.name):
+        raise NotFoundError("is not a DeepSpeed checkpoint", file=file, advice=_WHAT_TO_NAME)
     return file.parent
 
 
@@ -58,7 +64,7 @@ def _behind_link(folder: StoragePath) -> StoragePath:
     """A link to a tag folder leads away from the framework's files, unless it is the link that lies among them."""
     if isinstance(folder, LocalPath) and os.path.islink(folder.path):
         real = LocalPath(os.path.realpath(folder.path))
-        if (real.parent / "latest").is_file() and not (folder.parent / "latest").is_file():
+        if (real.parent / LATEST).is_file() and not (folder.parent / LATEST).is_file():
             return real
     return folder
 
@@ -94,13 +100,13 @@ def _by_latest(root: StoragePath) -> Choice | None:
         inner = [] if holds_shards(folder) else list(find_saves(folder))
         return Choice(inner[0] if len(inner) == 1 else Save(root, folder), "named by latest")
     # A renamed folder is still the save that `latest` means, if the step proves it or it could be no other.
-    saves = [save for save in find_saves(root) if str(save.root) == str(root)]
-    number = re.fullmatch(r"global_step(\d{1,18})", tag)
+    saves = [save for save in find_saves(root) if save.root == root]
+    number = STEP_TAG.fullmatch(tag)
     renamed = [save for save in saves if save.step == int(number[1])] if number else []
-    if len(renamed) == 1 or (tag in _FRAMEWORK_TAGS and len(saves) == 1):
+    if len(renamed) == 1 or (conventions.is_fixed_tag(tag) and len(saves) == 1):
         return Choice((renamed or saves)[0], f"latest names {tag}, which has been renamed")
     cause = f"names {tag[:200]!r}, which is not a folder beside it"
-    raise DamagedError(cause, file=root / "latest", advice=_offer(saves), code="latest-dangling")
+    raise DamagedError(cause, file=root / LATEST, advice=_offer(saves), code="latest-dangling")
 
 
 def _offer(saves: list[Save]) -> str:
@@ -110,23 +116,25 @@ def _offer(saves: list[Save]) -> str:
 
 
 def one_run(path: StoragePath, saves: list[Save]) -> list[Save]:
-    """Steps of different runs cannot be compared.
+    """The saves of the one run that `path` means, since steps of different runs cannot be compared.
 
     A run's folder often holds a copy, a link or a resharded form of one of its saves too. Those are passed over, as
     long as each is a single step that is not ahead of the run's own.
     """
-    runs = {str(save.run) for save in saves}
+    runs = {save.run for save in saves}
     if len(runs) < 2:
         return saves
-    own = [save for save in saves if str(save.run) == str(path)]
+    own = [save for save in saves if save.run == path]
     newest = max((save.step or 0 for save in own), default=-1)
     guests = [save for save in saves if save not in own]
-    steps = {str(save.run): save.step for save in guests}
-    rivals = [save for save in guests if save.step is None or save.step > newest or save.step != steps[str(save.run)]]
+    steps = {save.run: save.step for save in guests}
+    rivals = [save for save in guests if save.step is None or save.step > newest or save.step != steps[save.run]]
     if not rivals:
         return own
     advice = (
-        f"Name one checkpoint, or move {rivals[0].run} out of it." if own else f"Name one: {abbreviate(sorted(runs))}."
+        f"Name one checkpoint, or move {rivals[0].run} out of it."
+        if own
+        else f"Name one: {abbreviate(sorted(map(str, runs)))}."
     )
     raise NotFoundError("holds the saves of several runs", file=path, advice=advice)
 
@@ -136,7 +144,9 @@ Paths = Sequence[str | os.PathLike[str]]
 
 @dataclass(frozen=True)
 class Chosen:
-    """`findings` are those of the choice itself: a `latest` that leads nowhere."""
+    """A choice for a command that reports damage. `findings` are those of the choice itself: a `latest` that leads
+    nowhere.
+    """
 
     given: StoragePath
     save: Save
@@ -152,7 +162,7 @@ def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen
     except NotFoundError:
         if tag is None and given.is_dir() and not list_saves(given):
             names = [entry.name for entry in given.iterdir()]
-            if "trainer_state.json" in names and any(name.startswith(WEIGHT_FILES) for name in names):
+            if TRAINER_STATE in names and any(name.startswith(WEIGHT_FILES) for name in names):
                 return Chosen(given, Save(given, given), "named by its path")
         raise
     except DamagedError as error:
@@ -161,8 +171,7 @@ def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen
         folder = given if given.is_dir() else given.parent
         saves = one_run(folder, list_saves(folder))
         save = saves[-1] if saves else Save(folder, folder)
-        has_shards = str(save.root) != str(save.folder)
-        fix = point_latest(save.root, save.tag) if has_shards else command("latest", save.run)
+        fix = command("latest", save.run) if save.unstarted else point_latest(save.root, save.tag)
         return Chosen(given, save, "the highest step", (from_error(error, folder, fix, "resuming"),))
 
 
@@ -174,7 +183,7 @@ def run_saves(path: StoragePath) -> list[list[Save]]:
     saves = one_run(path, list_saves(path))
     if not saves:
         raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=advice)
-    by_path: dict[str, list[Save]] = {}
+    by_path: dict[StoragePath, list[Save]] = {}
     for save in saves:
-        by_path.setdefault(str(save.path), []).append(save)
+        by_path.setdefault(save.path, []).append(save)
     return list(by_path.values())

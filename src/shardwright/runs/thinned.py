@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import json
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from shardwright.errors import ShardwrightError
+from shardwright.checkpoint.manifest import THINNED_NAME
+from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.runs.saves import Save
+from shardwright.storage.documents import JsonFormat
 from shardwright.storage.paths import StoragePath
 from shardwright.transfer.verifier import Record
 
-NAME = "shardwright-thinned.json"
-_VERSION = 1
 
-
-class Thinned(NamedTuple):
+@dataclass(frozen=True)
+class Thinned:
     """The exported weights: a file in the save's `path`, with its size and CRC-32."""
 
     weights: str
     size: int
     crc: int
 
+    def __post_init__(self) -> None:
+        if "/" in self.weights:
+            raise ValueError("it names a file in another folder")
+
     def encode(self) -> bytes:
-        return json.dumps({"version": _VERSION, **self._asdict()}).encode() + b"\n"
+        return _FORMAT.encode(self)
 
     def file(self, save: Save) -> StoragePath:
         return save.path / self.weights
@@ -31,12 +34,12 @@ class Thinned(NamedTuple):
         return Record(self.file(save), 0, self.size, self.crc, self.weights)
 
 
+_FORMAT = JsonFormat(Thinned, "the note of a thinned save", "Copy it again.")
+
+
 def read_thinned(save: Save) -> Thinned | None:
     """None if there is no such note, or none that this release understands."""
     try:
-        saved = json.loads((save.folder / NAME).read_bytes(4096))
-        note = Thinned(*(saved[key] for key in Thinned._fields))
-        valid = saved["version"] == _VERSION and [*map(type, note)] == [str, int, int] and "/" not in note.weights
-    except (ShardwrightError, ValueError, LookupError, TypeError, RecursionError):
+        return _FORMAT.read(save.folder / THINNED_NAME)
+    except (DamagedError, UnsupportedError):
         return None
-    return note if valid else None

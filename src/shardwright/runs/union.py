@@ -1,190 +1,175 @@
-"""Finds one save's files among the sources, and decides which copy of each to take."""
+"""One save from the files of several disks: which copies are good, and whether they are all of one save.
+
+`gather`, `--also` and a job differ only in how they reach a disk. Names here are paths from the folder with `latest`.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
-from shardwright.checkpoint import manifest
-from shardwright.commands.gather import Copy, open_copy
-from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
-from shardwright.formats.deepspeed.files import is_shard_name, mixed
-from shardwright.formats.deepspeed.model_file import ModelFile
-from shardwright.formats.deepspeed.reader import read_contents
-from shardwright.runs.saves import find_saves, holds_shards, read_latest
-from shardwright.runs.selection import choose_save
-from shardwright.storage.paths import StoragePath
+from shardwright import formats
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint import manifest as manifests
+from shardwright.checkpoint.auxiliary import own_records
+from shardwright.checkpoint.manifest import Manifest, ManifestCheck, is_stale
+from shardwright.errors import DamagedError, ShardwrightError
+from shardwright.runs.saves import Save
+from shardwright.storage.paths import StoragePath, UnreachableError
 from shardwright.storage.union import UnionPath, in_parallel
-from shardwright.text import abbreviate
+
+_MAX_DEPTH = 4  # a link that leads back up must end somewhere
 
 
-@dataclass
-class Pieces:
-    """`copies` has each file by its path in the output."""
+class DiskReport(NamedTuple):
+    """What one disk holds of a save. It is plain data, so that a rank can send it to the others.
 
-    tag: str
-    step: int
-    world_size: int
-    proven: bool
-    copies: dict[str, Copy]
-    notes: list[str] = field(default_factory=list)
+    Attributes:
+        mismatches: The files that are not as the manifest has them.
+        faults: Those that do not open, of the ones that were opened.
+        identities: For shards that no manifest vouches for, what tells them from another save's.
+    """
 
-
-def find_pieces(sources: Sequence[StoragePath], tag: str | None) -> Pieces:
-    folders, roots = _tag_folders(sources, tag)
-    record = _one_manifest(folders)
-    notes: list[str] = []
-    found = dict(_files(UnionPath(folders)))
-    if record and not any(_is_described(name, paths, record) for name, paths in found.items()):
-        notes.append("The manifest describes an earlier save under the same name, and was left behind.")
-        record = None
-        del found[manifest.NAME]
-    if record:
-        _require_listed(found, record, folders[0])
-    entries = record.files if record else {}
-    chunk = record.chunk if record else manifest.CHUNK
-    chosen = in_parallel(lambda name: _best(found[name], entries.get(name), chunk), list(found))
-    copies = dict(zip(found, chosen, strict=True))
-    try:
-        contents = read_contents(
-            _Chosen(folders, {name: copy.path for name, copy in copies.items()}), match_by_value=False
-        )
-        if contents.defects:
-            raise contents.defects[0]
-    except DamagedError as error:
-        if error.code == "shards-missing":
-            error.advice = _where_else(sources, folders)
-        raise
-
-    step = contents.model.step
-    tag, *others = {folder.name for folder in folders}
-    if others or not (roots or re.search("step|checkpoint|pytorch_model", tag)):  # shards lying loose
-        tag = f"global_step{step}"
-    copies = {f"{tag}/{name}": copy for name, copy in copies.items()}
-    copies |= _beside(roots, tag, notes)
-    if record and (absent := [name for name in record.beside if name not in copies]):
-        notes.append(f"A resume may need {abbreviate(absent)}, which no source has.")
-    if not record:
-        notes.append("Consistent, unproven: with no manifest, shards of two runs at the same step look alike.")
-    return Pieces(tag, step, contents.world_size, record is not None, copies, notes)
+    sizes: dict[str, int]
+    mismatches: dict[str, ShardwrightError]
+    faults: dict[str, ShardwrightError]
+    identities: dict[str, Hashable]
 
 
-def _tag_folders(sources: Sequence[StoragePath], tag: str | None) -> tuple[list[StoragePath], list[StoragePath]]:
-    """Each source's folder for the save, and those of their parents that hold the framework's files."""
-    direct = in_parallel(holds_shards, sources)
-    folders = [source for source, is_tag in zip(sources, direct, strict=True) if is_tag]
-    roots = [folder.parent for folder in folders]
-    if not any((root / "latest").is_file() for root in roots):
-        roots = []
-    above = [source for source, is_tag in zip(sources, direct, strict=True) if not is_tag and source.iterdir()]
-    if tag is not None and any(folder.name != tag for folder in folders):
-        raise NotFoundError(f"is not the save {tag!r}", file=folders[0], advice="Name the folder above it.")
-    if above:
-        save = choose_save(UnionPath(above), folders[0].name if folders else tag).save
-        folders += [layer for layer in save.folder.layers if layer.is_dir()]
-        roots += [layer for layer in save.root.layers if layer.is_dir()]
-    if not folders:
-        raise NotFoundError("holds no DeepSpeed checkpoint", file=sources[0], advice="Check the paths.")
-    return folders, roots
+class Union(NamedTuple):
+    """The best copies of each file.
+
+    Attributes:
+        copies: The disks that have one. A file with no good copy is there all the same, for validation to describe.
+        passed_over: What is wrong with each copy that gave way to a better one.
+    """
+
+    copies: dict[str, list[int]]
+    check: ManifestCheck
+    passed_over: list[ShardwrightError]
 
 
-def _files(folder: UnionPath, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, list[StoragePath]]]:
-    for name, entries in folder.copies().items():
-        if not name.startswith("."):
-            if files := [entry for entry in entries if entry.is_file()]:
-                yield prefix + name, files
-            elif depth < 4:  # a link that leads back up must end somewhere
-                yield from _files(UnionPath(entries), f"{prefix}{name}/", depth + 1)
+def files_below(folder: StoragePath, prefix: str = "", depth: int = _MAX_DEPTH) -> dict[str, StoragePath]:
+    """The files in `folder` and `depth` levels below it, less hidden ones, by `prefix` and their relative path."""
+    files = {}
+    for entry in folder.iterdir():
+        if entry.name.startswith("."):
+            continue
+        if entry.is_file():
+            files[prefix + entry.name] = entry
+        elif depth and entry.is_dir():
+            files |= files_below(entry, f"{prefix}{entry.name}/", depth - 1)
+    return files
 
 
-def _one_manifest(folders: Sequence[StoragePath]) -> manifest.Manifest | None:
-    found = [(folder, each) for folder, each in zip(folders, in_parallel(manifest.read, folders), strict=True) if each]
+def read_manifest(folders: Sequence[StoragePath]) -> ManifestCheck:
+    """The manifest that any of a save's tag folders has, not yet compared with a file. Raises if two differ."""
+
+    def read(folder: StoragePath) -> ManifestCheck:
+        try:
+            return ManifestCheck(manifests.read(folder))
+        except UnreachableError:
+            raise
+        except ShardwrightError as error:
+            return ManifestCheck(damage=error)
+
+    checks = in_parallel(read, folders)
+    found = [(folder, check.manifest) for folder, check in zip(folders, checks, strict=True) if check.manifest]
     for folder, each in found:
-        if each.id != found[0][1].id:
-            first = found[0][1]
+        if each.id != (first := found[0][1]).id:
             cause = f"is another save than {found[0][0]}: {each.id[:8]} at step {each.step}, not {first.id[:8]}"
             advice = "Name the folders of one save, or choose one that all nodes have with --tag."
             raise DamagedError(f"{cause} at step {first.step}", file=folder, advice=advice, code="shards-mixed")
-    return found[0][1] if found else None
+    return ManifestCheck(found[0][1]) if found else next((check for check in checks if check.damage), ManifestCheck())
 
 
-def _is_described(name: str, paths: list[StoragePath], record: manifest.Manifest) -> bool:
-    listed = is_shard_name(name) and name in record.files
-    return listed and not all(manifest.differs(record.files[name], path) for path in paths)
+def check_disk(
+    files: Mapping[str, StoragePath], tag: str, manifest: Manifest | None, repeated: Collection[str]
+) -> DiskReport:
+    """Compare one disk's files with the manifest. `repeated` may be on other disks too, and so may need opening."""
+    shards = [name for name in files if _is_shard(name, tag)]
+    wrong = manifests.mismatches(manifest, tag, files, shards) if manifest else {}
+    vouched = manifest.entries(tag).keys() - wrong.keys() if manifest else set()
+    report = DiskReport({name: file.size() for name, file in files.items()}, wrong, {}, {})
 
-
-def _require_listed(found: dict[str, list[StoragePath]], record: manifest.Manifest, folder: StoragePath) -> None:
-    """Missing shards get a better message from the layout. Shards that the manifest lacks are another save's."""
-    for name in [name for name in found if is_shard_name(name) and name not in record.files]:
-        del found[name]
-    if absent := [name for name in record.files if name not in found and not is_shard_name(name)]:
-        advice = "Add the nodes that wrote them as sources."
-        raise DamagedError(f"no source has {abbreviate(absent)}", file=folder, advice=advice, code="shards-missing")
-
-
-def _best(paths: list[StoragePath], entry: manifest.FileEntry | None, chunk: int) -> Copy:
-    """A damaged copy gives way to a whole one. Two whole ones that differ are two saves."""
-    whole, errors = [], []
-    for path in paths:
+    def examine(name: str) -> None:
         try:
-            whole.append(open_copy(path, entry, chunk))
-        except ShardwrightError as error:
-            if not isinstance(error, DamagedError):
-                raise
-            errors.append(error)
-    if not whole:
-        raise errors[0]
-    first = whole[0]
-    for other in whole[1:]:
-        if other.identity != first.identity and is_shard_name(first.path.name):
-            if not first.path.name.startswith("mp_rank"):
-                cause = f"differs from {first.path}, so they are from different saves"
-                advice = "Leave out the source that has the wrong one."
-                raise DamagedError(cause, file=other.path, advice=advice, code="shards-mixed")
-            steps = ModelFile(other.path).step, ModelFile(first.path).step  # each node may write one of its own
-            if steps[0] != steps[1]:
-                raise mixed(other.path, "step", *steps, first.path)
-    first.spares = [other for other in whole[1:] if other.identity == first.identity]
-    return first
+            if _is_shard(name, tag):
+                report.identities[name] = formats.DEFAULT.identify(files[name])
+            elif conventions.is_loaded(name):
+                own_records(files[name])
+        except DamagedError as error:
+            report.faults[name] = error
+
+    in_parallel(examine, [name for name in files if name in repeated and name not in vouched])
+    return report
 
 
-def _beside(roots: Sequence[StoragePath], tag: str, notes: list[str]) -> dict[str, Copy]:
-    """The framework's files. Folders come along only from a folder that holds just this save."""
-    copies = {}
-    for name, entries in UnionPath(roots).copies().items() if roots else ():
-        if name.startswith((".", "latest")) or name == tag:
-            continue
-        if files := [entry for entry in entries if entry.is_file()]:
-            copies[name] = open_copy(files[0], None, 0)
-        elif re.fullmatch(r"checkpoint[-_]\d+", roots[0].name) or name.startswith("pytorch_model_"):
-            copies |= {path: _best(paths, None, 0) for path, paths in _files(UnionPath(entries), f"{name}/")}
-    if others := {latest for latest in in_parallel(read_latest, roots) if latest not in (None, tag)}:
-        notes.append(f"Gathered {tag}, although `latest` on some source names {abbreviate(others)}.")
-    return copies
+def unite(tag: str, check: ManifestCheck, disks: Sequence[DiskReport], shown: Callable[[int, str], str]) -> Union:
+    """Choose among the copies. `check` is from `read_manifest`, and `shown(disk, name)` names a copy for people."""
+    if check.manifest and is_stale(d.mismatches.get(name) for d in disks for name in d.sizes if _is_shard(name, tag)):
+        check, disks = ManifestCheck(stale=True), [disk._replace(mismatches={}) for disk in disks]
+    holders: dict[str, list[int]] = {}
+    for number, disk in enumerate(disks):
+        for name in disk.sizes:
+            holders.setdefault(name, []).append(number)
+    copies, mismatches, passed_over = {}, {}, []
+    for name, numbers in holders.items():
+        if check.manifest and _is_shard(name, tag) and name[len(tag) + 1 :] not in check.manifest.files:
+            continue  # another save's
+        grades = {n: (name in disks[n].faults, name in disks[n].mismatches) for n in numbers}
+        top = min(grades.values())
+        first, *_ = copies[name] = [n for n in numbers if grades[n] == top]
+        passed_over += [disks[n].mismatches.get(name) or disks[n].faults[name] for n in numbers if grades[n] != top]
+        if name in disks[first].mismatches:
+            mismatches[name] = disks[first].mismatches[name]
+        for other in copies[name] if not check.manifest else ():
+            if disks[other].identities.get(name) != disks[first].identities.get(name):
+                raise DamagedError(
+                    f"differs from {shown(first, name)}, so two saves are mixed: they are from different saves",
+                    file=shown(other, name),
+                    advice="Leave out the disk that has the older one, or delete that save's files from it.",
+                    code="shards-mixed",
+                )
+    return Union(copies, check._replace(mismatches=mismatches), passed_over)
 
 
-def _where_else(sources: Sequence[StoragePath], folders: Sequence[StoragePath]) -> str:
-    taken = set(map(str, folders))
-    others = [save.folder for source in sources for save in find_saves(source) if str(save.folder) not in taken]
-    advice = "Add the nodes that hold them as sources."
-    return (
-        f"{advice} The sources have other saves too, which --tag can choose: {abbreviate(others)}."
-        if others
-        else advice
-    )
+def _is_shard(name: str, tag: str) -> bool:
+    return name.startswith(f"{tag}/") and formats.is_shard(name[len(tag) + 1 :])
 
 
-class _Chosen(UnionPath):
-    """The tag folder as the output will have it."""
+class UnitedSave(NamedTuple):
+    """A union of folders that this process can read: as one save, and as each file's best copies."""
 
-    def __init__(self, folders: Sequence[StoragePath], files: dict[str, StoragePath]) -> None:
-        super().__init__(folders)
-        self._files = files
+    save: Save
+    copies: dict[str, list[StoragePath]]
+    passed_over: list[ShardwrightError]
 
-    def __truediv__(self, name: str) -> StoragePath:
-        return self._files.get(name) or super().__truediv__(name)
 
-    def iterdir(self) -> list[StoragePath]:
-        entries = super().iterdir()
-        return [self._files.get(each.name, each) for each in entries if each.name in self._files or each.is_dir()]
+def unite_folders(
+    folders: Sequence[StoragePath],
+    roots: Sequence[StoragePath],
+    list_root: Callable[[StoragePath], dict[str, StoragePath]],
+) -> UnitedSave:
+    """`folders` are the save's tag folders. `roots` have its auxiliary files, which `list_root` finds."""
+    tag, check = folders[0].name, read_manifest(folders)
+    listings = in_parallel(lambda folder: files_below(folder, f"{tag}/"), folders) + in_parallel(list_root, roots)
+    counts = Counter(name for files in listings for name in files)
+    repeated = {name for name, count in counts.items() if count > 1}
+    reports = in_parallel(lambda files: check_disk(files, tag, check.manifest, repeated), listings)
+    union = unite(tag, check, reports, lambda disk, name: str(listings[disk][name]))
+    copies = {name: [listings[disk][name] for disk in disks] for name, disks in union.copies.items()}
+    chosen = {name: copies[name][0] if name in copies else None for name in counts}
+    inside = {name[len(tag) + 1 :]: file for name, file in chosen.items() if name.startswith(f"{tag}/")}
+    root = UnionPath(roots or [folder.parent for folder in folders], chosen)
+    return UnitedSave(Save(root, UnionPath(folders, inside), manifest_check=union.check), copies, union.passed_over)
+
+
+def united(save: Save) -> Save:
+    """A save whose files lie in several folders, with the best copy of each in sight. Any other is unchanged."""
+    folders = [layer for layer in save.folder.layers if layer.is_dir()] if save.folder.layers[1:] else []
+    if not folders or save.manifest_check or save.root == save.folder:
+        return save
+    roots = [layer for layer in save.root.layers if layer.is_dir()]
+    return unite_folders(folders, roots, lambda root: files_below(root, depth=0)).save

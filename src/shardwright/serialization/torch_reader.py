@@ -14,7 +14,7 @@ from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.serialization import unpickler
 from shardwright.serialization.inert import Global, Storage
 from shardwright.serialization.pickled_tensors import storage_dtype
-from shardwright.storage.paths import StoragePath
+from shardwright.storage.paths import StoragePath, VirtualFile
 from shardwright.tensors import Source
 from shardwright.transfer.executor import read
 from shardwright.transfer.sources import Stored
@@ -30,7 +30,7 @@ class TorchFile:
     """The pickled value of a file, with every class left inert and every tensor left on disk.
 
     Attributes:
-        value: See `containers.inert`.
+        value: See `inert`.
         checksummed: False for the legacy container, and for a zip written with CRC-32 switched off.
         saved_as: The file's stem when it was saved, where the container records it.
     """
@@ -77,17 +77,30 @@ def open_torch_file(path: StoragePath) -> TorchFile:
         return file
 
 
+def zip_records(path: StoragePath) -> list[Record]:
+    """What a `torch.save` zip stores, without interpreting its pickle. Empty for a whole file of another kind."""
+    head = path.read(0, min(path.size(), 64))
+    refuse_stand_ins(path, head)
+    with interpreting(path), contextlib.suppress(unpickler.PickleLimitError):
+        return list(ZipFile(path).records()) if head.startswith(_ZIP_START) else []
+    return []
+
+
 def check_ends(path: StoragePath) -> None:
     """Raise if a file is plainly not whole. For a zip, that takes its two ends alone."""
-    if not is_zip(path):
-        open_torch_file(path)
+    if is_zip(path):
+        _require_zip_end(path)
     else:
-        with path.open() as stream:
-            try:
-                if not zipfile.is_zipfile(stream):
-                    raise _cut(path)
-            except zipfile.BadZipFile as error:  # a zip64 locator that has been altered
-                raise _broken(path) from error
+        open_torch_file(path)
+
+
+def _require_zip_end(path: StoragePath) -> None:
+    with path.open() as stream:
+        try:
+            if not zipfile.is_zipfile(stream):
+                raise _cut(path)
+        except zipfile.BadZipFile as error:  # a zip64 locator that has been altered
+            raise _broken(path) from error
 
 
 @contextlib.contextmanager
@@ -147,7 +160,7 @@ def _big_endian(path: StoragePath) -> UnsupportedError:
 
 
 class ZipFile(TorchFile):
-    """It has no value until it is loaded."""
+    """A `torch.save` file in the zip container. It has no value until it is loaded."""
 
     def __init__(self, path: StoragePath) -> None:
         super().__init__(path)
@@ -155,8 +168,7 @@ class ZipFile(TorchFile):
             try:
                 members = zipfile.ZipFile(stream).infolist()
             except (zipfile.BadZipFile, OSError, NotImplementedError) as error:
-                if "not a zip file" in str(error):
-                    raise _cut(path) from error
+                _require_zip_end(path)
                 raise _broken(self.path) from error
         if not members:
             raise _broken(self.path)
@@ -189,15 +201,15 @@ class ZipFile(TorchFile):
     def records(self) -> Iterator[Record]:
         """Less the empty ones, of which ZeRO-3 saves one for each parameter on every rank."""
         self.require(self._storages)
-        return (self._client(name) for name, member in self._members.items() if member.file_size or member.CRC)
+        return (self._member(name) for name, member in self._members.items() if member.file_size or member.CRC)
 
     def _record(self, key: str) -> Record:
-        return self._client(f"data/{key}")
+        return self._member(f"data/{key}")
 
     def _read(self, name: str) -> bytes:
-        return bytes(read(Stored(self._client(name))))
+        return bytes(read(Stored(self._member(name))))
 
-    def _client(self, name: str) -> Record:
+    def _member(self, name: str) -> Record:
         member = self._members.get(name)
         if member is None or member.header_offset < 0:
             raise _broken(self.path)
@@ -213,6 +225,26 @@ class ZipFile(TorchFile):
         if signature != _ZIP_START or start + member.file_size > size:
             raise _broken(self.path)
         return Record(self.path, start, member.file_size, member.CRC if self.checksummed else None, name)
+
+
+class _Archive(ZipFile):
+    """A zip that is a stretch of a larger file. Its records are those of that file."""
+
+    def __init__(self, file: StoragePath, start: int, size: int) -> None:
+        self._file, self._start = file, start
+        super().__init__(VirtualFile(str(file), file.name, size, lambda at, out: file.read_into(start + at, out)))
+
+    def _member(self, name: str) -> Record:
+        record = super()._member(name)
+        return record._replace(file=self._file, start=self._start + record.start)
+
+
+def open_archive(file: StoragePath, start: int, size: int) -> TorchFile:
+    """Open the `torch.save` zip that takes up `size` bytes of a file, from `start` on."""
+    with interpreting(file):
+        archive = _Archive(file, start, size)
+        archive.load(archive.pickle())
+        return archive
 
 
 class _LegacyFile(TorchFile):
@@ -271,15 +303,16 @@ _MAX_PICKLES = 32  # a pickle names its rank's device, so a save has one for eac
 
 
 class Outline(NamedTuple):
-    """`saved_as` is that of a TorchFile."""
+    """What one file stores, and its stem when it was saved."""
 
     saved_as: str | None
     records: Records
 
 
 class Outliner(Generic[Fact]):
-    """Finds the same faults as opening each file would.
+    """Lists what many `torch.save` files store, and finds the same faults as opening each would.
 
+    Under ZeRO-3 every rank saves a long pickle, and most are the same, so each distinct one is interpreted once.
     `pick` takes a plain fact from a file's value. The pickle of `opened` is not interpreted a second time.
     """
 
@@ -303,7 +336,7 @@ class Outliner(Generic[Fact]):
             return Outline(file.saved_as, Records(path, file.records())), fact
 
     def _interpret(self, file: ZipFile, pickle: bytes) -> tuple[list[str], Fact]:
-        if self._opened and str(self._opened.path) == str(file.path) and self._opened.pickle() == pickle:
+        if self._opened and self._opened.path == file.path and self._opened.pickle() == pickle:
             file = self._opened
         else:
             file.load(pickle)

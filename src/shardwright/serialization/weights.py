@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 
 from shardwright.errors import NotFoundError
@@ -10,6 +11,7 @@ from shardwright.serialization.inert import as_dict, is_dict
 from shardwright.serialization.pickled_tensors import as_tensor, is_tensor
 from shardwright.serialization.safetensors import read_safetensors, safetensors_file
 from shardwright.serialization.torch_reader import interpreting, open_torch_file
+from shardwright.storage.documents import parse_json
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Source, Tensor
 from shardwright.transfer.sources import Raw
@@ -25,6 +27,16 @@ WEIGHT_FILES = (
 )
 
 
+_WEIGHTS = re.compile(
+    r"(model|(diffusion_)?pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
+
+
+def is_weights_file(name: str) -> bool:
+    """Whether a model folder's weights, a shard of them or their index may have this name."""
+    return bool(_WEIGHTS.fullmatch(name))
+
+
 def weight_files(folder: StoragePath) -> list[StoragePath]:
     """The files that hold a folder's model; none if it has no model."""
     for name in WEIGHT_FILES:
@@ -33,7 +45,10 @@ def weight_files(folder: StoragePath) -> list[StoragePath]:
             return [folder / name]
         if index.is_file():
             with interpreting(index):
-                return [folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+                return [
+                    folder / shard
+                    for shard in sorted(set(parse_json(index.read_bytes(), index)["weight_map"].values()))
+                ]
     return []
 
 

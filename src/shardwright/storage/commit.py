@@ -6,12 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from shardwright.storage.addresses import Target
-from shardwright.storage.renames import check_local, join_locally, publish, staged_locally
-from shardwright.storage.scratch import SCRATCH_MARK, scratch_name
+from shardwright.storage.renames import check_local, join_locally, staged_locally
 from shardwright.storage.staging import Staging
 from shardwright.storage.uploads import check_upload, join_upload, uploading
-
-__all__ = ["SCRATCH_MARK", "check_output", "join", "publish", "scratch_name", "staged", "staged_locally", "write_file"]
 
 
 def check_output(output: Target, *, folder: bool, size: int = 0, force: bool = False) -> None:

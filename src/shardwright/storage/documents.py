@@ -1,37 +1,44 @@
-"""Small text files that people write: configs, hostfiles and batch scripts, however their editor saved them."""
+"""Small files: text that people type, and JSON."""
 
 from __future__ import annotations
 
 import codecs
+import io
+import json
 import os
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from shardwright.errors import NotFoundError, ShardwrightError, UnsupportedError
+from shardwright.errors import DamagedError, NotFoundError, ShardwrightError, UnsupportedError
+from shardwright.storage.paths import StoragePath
+
+T = TypeVar("T")
 
 MAX_BYTES = 1 << 20
 
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32", "UTF-32"),
-    (codecs.BOM_UTF32_BE, "utf-32", "UTF-32"),
-    (codecs.BOM_UTF16_LE, "utf-16", "UTF-16"),
-    (codecs.BOM_UTF16_BE, "utf-16", "UTF-16"),
-    (codecs.BOM_UTF8, "utf-8-sig", "UTF-8 with a byte order mark"),
-)
+
+def decode_text(data: bytes, file: object) -> str:
+    """UTF-8, with or without a byte order mark. We read no other encoding, and neither do the launchers."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        cause = f"is not UTF-8 text: it has the byte {error.object[error.start]:#04x} at offset {error.start}"
+        advice = "Save it as UTF-8. Some Windows programs write UTF-16 or a code page unless told otherwise."
+        raise DamagedError(cause, file=file, advice=advice, code="encoding") from None
 
 
 @dataclass(frozen=True)
 class UserText:
-    """A file's text, with each line ending in a line feed.
+    """A config, hostfile or script, with each line ending in a line feed.
 
     Attributes:
-        odd_encoding: How it was saved, unless as plain UTF-8. The launchers read nothing else.
+        byte_order_mark: Whether it began with one, which most launchers cannot read.
         carriage_returns: Whether its lines ended as on Windows.
     """
 
     path: str
     text: str
-    odd_encoding: str | None = None
+    byte_order_mark: bool = False
     carriage_returns: bool = False
 
 
@@ -49,26 +56,74 @@ def read_user_text(path: str | os.PathLike[str], what: str) -> UserText:
         ) from None
     if len(data) > MAX_BYTES:
         raise UnsupportedError(f"is over 1 MiB, too large for a {what}", file=path, advice="Check the path.")
-    text, odd_encoding = _decode(data)
+    text = decode_text(data, path)
     if "\0" in text:
-        raise ShardwrightError(f"is not text, so it is no {what}", file=path, advice="Check the path.")
-    return UserText(path, text.replace("\r\n", "\n").replace("\r", "\n"), odd_encoding, "\r" in text)
+        advice = "Check the path. If it is UTF-16, save it as UTF-8."
+        raise DamagedError(
+            f"has zero bytes, so it is not text in UTF-8, as a {what} is", file=path, advice=advice, code="encoding"
+        )
+    lines = io.StringIO(text, newline=None).read()
+    return UserText(path, lines, data.startswith(codecs.BOM_UTF8), "\r" in text)
 
 
-def _decode(data: bytes) -> tuple[str, str | None]:
-    for mark, codec, name in _MARKS:
-        if data.startswith(mark):
-            return data.decode(codec, "replace").lstrip("\ufeff"), name
-    for codec, high_bytes in (("utf-16-le", data[1:16:2]), ("utf-16-be", data[0:16:2])):
-        if high_bytes and not any(high_bytes):
-            return data.decode(codec, "replace"), "UTF-16"
+def parse_json(data: bytes, file: object, advice: str = "Repair it, or copy it again.") -> Any:
+    """The value of a JSON file that another program defines."""
     try:
-        return data.decode(), None
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace"), "a Windows code page"
+        return json.loads(decode_text(data, file))
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"is not valid JSON: {error}", file=file, advice=advice, code="file-corrupt") from None
 
 
-def require_version(found: object, known: int, file: object, code: str | None = None) -> None:
-    if found != known:
-        cause = f"has format version {found}, and this release reads version {known}"
-        raise UnsupportedError(cause, file=file, advice="Upgrade Shardwright.", code=code)
+@dataclass(frozen=True)
+class JsonFormat(Generic[T]):
+    """One of Shardwright's own JSON formats: the fields of the dataclass `kind`, and a version.
+
+    Unknown keys are ignored. A ValueError from the dataclass's `__post_init__` counts as damage.
+
+    Attributes:
+        what: Its name in errors, as in "a manifest".
+        damaged: The code of the error for a document that does not fit `kind`.
+        too_new: The code of the error for another version.
+    """
+
+    kind: type[T]
+    what: str
+    advice: str
+    version: int = 1
+    version_key: str = "version"
+    damaged: str = "file-corrupt"
+    too_new: str | None = None
+
+    def fields(self, value: T) -> dict[str, Any]:
+        import msgspec  # on first use: a stock checkpoint has no file of ours, and a command starts sooner without it
+
+        return {self.version_key: self.version, **msgspec.to_builtins(value)}
+
+    def encode(self, value: T) -> bytes:
+        return json.dumps(self.fields(value), indent=1, allow_nan=False).encode() + b"\n"
+
+    def convert(self, fields: Any, file: object) -> T:
+        import msgspec
+
+        try:
+            version = msgspec.convert(msgspec.convert(fields, dict).get(self.version_key), int)
+            if version != self.version:
+                cause = f"has format version {version}, and this release reads version {self.version}"
+                raise UnsupportedError(cause, file=file, advice="Upgrade Shardwright.", code=self.too_new)
+            return msgspec.convert(fields, self.kind)
+        except msgspec.ValidationError as error:
+            raise self._damage(error, file) from None
+
+    def decode(self, data: bytes, file: object) -> T:
+        try:
+            fields = json.loads(data.decode("utf-8-sig"))  # msgspec's own parser rejects file names that are not UTF-8
+        except (ValueError, RecursionError) as error:
+            raise self._damage(error, file) from None
+        return self.convert(fields, file)
+
+    def read(self, file: StoragePath) -> T | None:
+        """None if there is no such file."""
+        return self.decode(file.read_bytes(), file) if file.is_file() else None
+
+    def _damage(self, error: Exception, file: object) -> DamagedError:
+        return DamagedError(f"is not {self.what}: {error}", file=file, advice=self.advice, code=self.damaged)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
-from shardwright.storage.paths import UnreachableError
+from shardwright.storage.paths import DeniedError, UnreachableError
 from shardwright.storage.remote import RemotePath, RemoteStat
 
 T = TypeVar("T")
@@ -22,6 +22,10 @@ _SECRET_NAMES = re.compile(r"SECRET|TOKEN|PASSWORD|ACCESS_KEY|ACCOUNT_KEY|CONNEC
 _URL = re.compile(
     r"(?P<scheme>[\w+.-]+)://(?:(?P<login>[^/]*:.*|[^/]*)@)?(?P<rest>[^?]*)(?:\?(?P<query>.*))?", re.DOTALL
 )
+
+
+class _StoreDeniedError(UnreachableError, DeniedError):
+    pass
 
 
 class ObjectPath(RemotePath):
@@ -78,7 +82,7 @@ class ObjectPath(RemotePath):
                     raise DamagedError("is missing", file=self, code="file-missing") from None
                 if isinstance(error, _FINAL) or "Credentials" in type(error).__name__ or not pauses:
                     advice = "Check the URL, the credentials and the connection, then try again."
-                    raise UnreachableError(
+                    raise (_StoreDeniedError if isinstance(error, PermissionError) else UnreachableError)(
                         self._describe(error), file=self, advice=advice, code="store-failed"
                     ) from None
             time.sleep(pauses.pop(0))

@@ -29,16 +29,21 @@ class UnreachableError(ShardwrightError):
     """A host or a store does not answer. That says nothing about its files, so it must never be reported as damage."""
 
 
-def is_denied(error: ShardwrightError) -> bool:
-    """Whether a read failed for lack of permission, on a disk, a host or a store."""
-    return "Permission" in error.cause or "not permitted" in error.cause
+class DeniedError(ShardwrightError):
+    """A disk, a host or a store refuses a read for lack of permission."""
 
 
 class StoragePath(ABC):
-    """The little of `pathlib.Path` that reading a checkpoint takes. Failures are ShardwrightErrors.
+    """A file or folder to read, on any kind of storage: the part of `pathlib.Path` that a checkpoint needs.
 
-    `str(place)` names it for people and tells places apart.
+    Failures are ShardwrightErrors. Two paths are equal if their `str` is.
     """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoragePath) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
     @property
     @abstractmethod
@@ -70,7 +75,7 @@ class StoragePath(ABC):
 
     @property
     def layers(self) -> list[StoragePath]:
-        """The places that this one is made of: itself, unless it is an overlay."""
+        """The paths that this one is made of: itself, unless it is a union."""
         return [self]
 
     def not_found(self) -> ShardwrightError:
@@ -94,15 +99,6 @@ class StoragePath(ABC):
             )
         return self.read(0, size)
 
-    def read_text(self, limit: int = SMALL_FILE) -> str:
-        """A text file as editors and shells save it: UTF-8 or UTF-16, any byte-order mark, any line ends."""
-        data = self.read_bytes(limit)
-        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-            text = data.decode("utf-16", "replace")
-        else:
-            text = data.decode("utf-8-sig", "surrogateescape")
-        return text.replace("\r\n", "\n").replace("\r", "\n")
-
     def open(self) -> io.BufferedReader:
         """A seekable stream, for libraries that want one."""
         return io.BufferedReader(_Stream(self))
@@ -122,6 +118,9 @@ class LocalPath(StoragePath):
 
     def __str__(self) -> str:
         return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)  # as the base class has it, but in one call: this runs for each piece that is read
 
     def __repr__(self) -> str:
         return f"LocalPath({self._text!r})"
@@ -226,7 +225,51 @@ class LocalPath(StoragePath):
             cause = "is a link to a file that is gone" if os.path.islink(self._text) else "is missing"
             return DamagedError(cause, file=self, code="file-missing")
         advice = "Check its permissions and the disk that holds it."
-        return ShardwrightError(f"cannot be read: {error.strerror}", file=self, advice=advice, code="unreadable")
+        kind = DeniedError if isinstance(error, PermissionError) else ShardwrightError
+        return kind(f"cannot be read: {error.strerror}", file=self, advice=advice, code="unreadable")
+
+
+def local(path: StoragePath) -> Path:
+    """The `pathlib.Path` of something that the caller knows to be on a mounted filesystem."""
+    if not isinstance(path, LocalPath):
+        raise TypeError(f"{path} is not local")
+    return path.path
+
+
+class VirtualFile(StoragePath):
+    """A file that is in no folder, and whose bytes a function gives: a peer's file, or a stretch of another."""
+
+    def __init__(self, shown: str, name: str, size: int, read_into: Callable[[int, memoryview], None]) -> None:
+        self._shown, self._name, self._size, self._read_into = shown, name, size, read_into
+
+    def __str__(self) -> str:
+        return self._shown
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def parent(self) -> StoragePath:
+        raise NotFoundError("is in no folder", file=self)
+
+    def __truediv__(self, name: str) -> StoragePath:
+        raise NotFoundError("is not a folder", file=self)
+
+    def is_dir(self) -> bool:
+        return False
+
+    def is_file(self) -> bool:
+        return True
+
+    def iterdir(self) -> list[StoragePath]:
+        return []
+
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._read_into(offset, out)
 
 
 class _Stream(io.RawIOBase):

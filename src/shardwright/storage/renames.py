@@ -1,11 +1,14 @@
-"""The commit protocol on a filesystem: write under a hidden name, sync, rename, sync the folder."""
+"""The commit protocol on a filesystem: write under a hidden name, sync, rename, sync the folder.
+
+Every output is made of these steps: a command's, a job's save, and a model that joins a folder's other files.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from shardwright.errors import OutputError
@@ -14,7 +17,7 @@ from shardwright.storage.paths import LocalPath, StoragePath
 from shardwright.storage.scratch import discard, files_in, resumable_folder, scratch_name
 from shardwright.storage.sinks import FileSink, Sink, writing
 from shardwright.storage.space import require_space
-from shardwright.storage.staging import Staging, already_exists, wrong_kind
+from shardwright.storage.staging import Staging, already_exists, is_marker, wrong_kind
 
 #: Seconds within which a shared filesystem shows another node's new folder. NFS caches lookups for up to 60.
 VISIBLE_WITHIN = 65.0
@@ -35,7 +38,7 @@ class LocalStaging(Staging):
         relative = self._inside(name, self._shown)
         self._require(self.path)  # made anew, it would lack the files before this one
         with writing(self._shown):
-            _make_folders((self.path / relative).parent, below=self.path)
+            make_folders((self.path / relative).parent, below=self.path)
         self._given.append(self.path / relative)
         return FileSink(self.path / relative, self._shown / relative)
 
@@ -46,8 +49,7 @@ class LocalStaging(Staging):
         """Make the staged names durable, once it is clear that nobody has tidied any away."""
         for path in self._given:
             self._require(path)
-        for folder, _, _ in os.walk(self.path, topdown=False):
-            disk.sync_folder(Path(folder))
+        sync_tree(self.path)
 
     def _require(self, path: Path) -> None:
         if not os.path.lexists(path):
@@ -80,7 +82,7 @@ def staged_locally(
     with contextlib.ExitStack() as stack:
         with writing(output):
             stack.callback(_remove_empty, parents)
-            parents += _make_folders(target.parent)
+            parents += make_folders(target.parent)
             if folder and not disk.renames_folders(scratch_name(target), scratch_name(target)):
                 cause = "is on a filesystem that cannot rename folders, so it could not appear whole"
                 raise OutputError(cause, file=output, advice="If that is a mounted bucket, write to its URL instead.")
@@ -112,14 +114,9 @@ def publish(staged: Path, target: Path) -> None:
     old = None
     with contextlib.ExitStack() as undo:
         if staged.is_dir() and _occupied(target):
-            if disk.exchange(staged, target):
-                old = staged
-                undo.callback(disk.exchange, staged, target)
-            else:
-                old = scratch_name(target)
-                undo.callback(_rename_back, old, target)
-                disk.rename(target, old)
-        if old != staged:
+            old = swap_in(staged, target, scratch_name(target))
+            undo.callback(swap_in, old, target, staged)
+        else:
             if not _occupied(target):
                 undo.callback(_rename_back, target, staged)
             disk.rename(staged, target)
@@ -127,6 +124,68 @@ def publish(staged: Path, target: Path) -> None:
         undo.pop_all()
     if old is not None:
         discard(old)
+
+
+def swap_in(new: Path, target: Path, aside: Path) -> Path:
+    """Put a folder in the place of another, in one step where the filesystem can exchange names.
+
+    Returns where the old one is now: at `new`, or else at `aside`.
+    """
+    if disk.exchange(new, target):
+        return new
+    disk.rename(target, aside)
+    try:
+        disk.rename(new, target)
+    except BaseException:
+        _rename_back(aside, target)
+        raise
+    return aside
+
+
+def rename_all(renames: Iterable[tuple[Path, Path]], top: Path, undo: contextlib.ExitStack | None = None) -> None:
+    """Make each (old, new) rename, and then make all the new names durable. They lie below `top`."""
+    folders = set()
+    for old, new in renames:
+        make_folders(new.parent)
+        disk.rename(old, new)
+        folders.add(new.parent)
+        if undo:
+            undo.callback(disk.rename, new, old)
+    for folder in sorted(folders):
+        sync_parents(folder, top)
+
+
+def merge(staged: Path, target: Path, names: Collection[str], stale: Collection[str], aside: Path) -> None:
+    """Move synced files into a folder whose other files stay. Those replaced, and the `stale` ones, go to `aside`.
+
+    Several files cannot be replaced in one step. So the old markers go first and the new ones come last: a crash in
+    between leaves a folder that fails to load, and never one that loads a mixture. A failure is undone.
+    """
+    old = sorted({*stale, *(name for name in names if os.path.lexists(target / name))})
+    with contextlib.ExitStack() as undo:
+        rename_all([(target / name, aside / name) for name in old if is_marker(name)], target, undo)
+        rename_all([(target / name, aside / name) for name in old if not is_marker(name)], target, undo)
+        rename_all([(staged / name, target / name) for name in names if not is_marker(name)], target, undo)
+        markers = sorted(filter(is_marker, names), key=lambda name: not name.endswith("config.json"))
+        rename_all([(staged / name, target / name) for name in markers], target, undo)
+        undo.pop_all()
+
+
+def sync_tree(folder: Path) -> None:
+    """Make every name below `folder` durable."""
+    for each, _, _ in os.walk(folder, topdown=False):
+        disk.sync_folder(Path(each))
+
+
+def sync_parents(folder: Path, top: Path | None = None) -> None:
+    """Sync `folder` and those above it, as far as `top` or the end of its filesystem."""
+    device = folder.stat().st_dev
+    for each in (folder, *folder.parents):
+        if each.stat().st_dev != device:
+            return
+        disk.sync_folder(each)
+        if each == top:
+            return
 
 
 def _rename_back(new: Path, old: Path) -> None:
@@ -168,13 +227,16 @@ def _occupied(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
 
 
-def _make_folders(path: Path, below: Path | None = None) -> list[Path]:
+def make_folders(path: Path, below: Path | None = None) -> list[Path]:
     """Create `path` and its parents, except `below` and above. Returns those that were new, outermost first."""
     chain = [folder for folder in (*reversed(path.parents), path) if below is None or below in folder.parents]
     new = [folder for folder in chain if not folder.is_dir()]
     for folder in new:
-        with contextlib.suppress(FileExistsError):  # another node's, which a cache here may not show yet
+        try:
             disk.make_folder(folder)
+        except FileExistsError:  # another node's, which a cache here may not show yet
+            if folder.is_file():
+                raise
     return new
 
 

@@ -1,10 +1,12 @@
-"""The hidden names under which an output is written, and how a later attempt takes over an earlier one's."""
+"""Hidden names: for an output that is being written, and for one that is being deleted."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +16,11 @@ from shardwright.storage import disk
 
 #: In the name of everything that is not yet, or no longer, committed. Such names also start with a dot.
 SCRATCH_MARK = ".shardwright-tmp-"
+
+
+# Accelerate sorts whatever it finds by the first number in the name, and resumes from the last. These sort first.
+_TRASH = f"{SCRATCH_MARK}0-old-"
+_ANY_TRASH = re.compile(rf"(?:{re.escape(_TRASH)}|\.shardwright-pruned-)[0-9a-f]+")  # release 0.1 had both names
 
 
 def scratch_name(target: Path) -> Path:
@@ -70,3 +77,47 @@ def discard(path: Path) -> None:
     """A hidden leftover is no reason to fail, or to hide why something else did."""
     with contextlib.suppress(OSError):
         disk.remove(path)
+
+
+def relative_files(folder: Path) -> Iterator[str]:
+    """The relative path of each file at any depth, less those under our hidden names."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if SCRATCH_MARK not in name]
+        yield from (Path(parent, name).relative_to(folder).as_posix() for name in names if SCRATCH_MARK not in name)
+
+
+def delete(path: Path, trash_folder: Path | None = None) -> None:
+    """Take a file or folder out of sight in one step, so that nobody finds half of it, and then remove it.
+
+    Meanwhile it lies in `trash_folder`, by default its own. `empty_trash` removes what a crash leaves there.
+    """
+    trash = (trash_folder or path.parent) / (_TRASH + os.urandom(8).hex())
+    try:
+        disk.rename(path, trash)
+    except FileNotFoundError:  # another process was quicker
+        return
+    disk.sync_folder(trash.parent)
+    remove(trash)
+
+
+def empty_trash(folder: Path) -> None:
+    """Remove what an interrupted `delete` had hidden in `folder`."""
+    for name in sorted(filter(_ANY_TRASH.fullmatch, os.listdir(folder))):
+        remove(folder / name)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a tree, also while another process does the same, which makes calls of both fail.
+
+    NFS keeps a file that is open somewhere, under a name that cannot be deleted. In the trash, that waits for later.
+    """
+    for _ in range(100):
+        try:
+            disk.remove(path)
+        except OSError as error:
+            if error.errno == errno.EBUSY and _ANY_TRASH.fullmatch(path.name):
+                return
+            if error.errno not in (errno.ENOTEMPTY, errno.ESTALE):
+                raise
+        if not os.path.lexists(path):
+            return

@@ -38,7 +38,10 @@ _MAX_REPLY = 256 << 20
 
 
 class LinkError(UnreachableError):
+    """The connection to a host failed. `stderr` is the last line that ssh, or a program on the host, printed."""
+
     code = "host-unreachable"
+    stderr = ""
 
 
 class Shell:
@@ -98,10 +101,12 @@ class Shell:
         said = self._complaints.read(1 << 16).decode(errors="replace").strip().splitlines()
         self.close()
         advice = f"Check that `ssh {shlex.quote(self._host)}` logs in without a prompt, then try again."
-        cause = f"{self._failure}: {reason or (said[-1].strip() if said else 'ssh ended')}"
-        if "resolve hostname" in cause:
+        stderr = said[-1].strip() if said and not reason else ""
+        if "resolve hostname" in stderr:
             advice = "Check the name. A path with a colon is taken for host:path, unless it exists here."
-        return LinkError(cause, file=self._host, advice=advice)
+        error = LinkError(f"{self._failure}: {reason or stderr or 'ssh ended'}", file=self._host, advice=advice)
+        error.stderr = stderr
+        return error
 
     def close(self) -> None:
         self._process.kill()
@@ -150,7 +155,7 @@ class SshHost:
                 with _LOGINS:
                     return Shell(self.name, self._command)
             except LinkError as error:
-                if not pauses or not _HUNG_UP.search(error.cause):
+                if not pauses or not _HUNG_UP.search(error.stderr):
                     raise
             time.sleep(pauses.pop(0))
 

@@ -114,7 +114,7 @@ def writing(output: object) -> Iterator[None]:
         ) from error
 
 
-#: Offsets and sizes are multiples of the largest page, so that no page is written both ways.
+#: Of direct writes: offsets and sizes are multiples of the largest page, so that no page is written both ways.
 ALIGNMENT = 64 << 10
 #: A smaller file gains less than waiting for each write costs.
 MIN_SIZE = 16 << 20
@@ -124,7 +124,11 @@ _EXT4, _XFS = 0xEF53, 0x58465342
 
 
 def open_direct(path: Path, size: int) -> int | None:
-    """A second descriptor for a file that will have `size` bytes, or None where it would not help."""
+    """A second descriptor, for O_DIRECT writes to a file of `size` bytes, or None where that would not help.
+
+    Every output is synced anyway. Through the page cache, its bytes cost a copy and a fresh page each, under a lock
+    that one thread holds at a time, and they push out what the job is reading.
+    """
     if sys.platform != "linux" or size < MIN_SIZE:
         return None
     status = (ctypes.c_long * 64)()  # room for a `struct statfs`, which starts with the type

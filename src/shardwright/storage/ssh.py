@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import posixpath
 import re
 import shlex
 
 from shardwright.errors import ShardwrightError
+from shardwright.storage.paths import DeniedError
 from shardwright.storage.remote import RemotePath, RemoteStat
 from shardwright.storage.shell import LinkError, SshHost
 
 _DESCRIBE = r"-printf '%y %s %T@ %f\0'"
+_DENIED = (os.strerror(errno.EACCES), os.strerror(errno.EPERM))  # as find and dd report them
 _RECORD = re.compile(r"(\w) (\d+) (\S+) (.*)", re.DOTALL)
 # An entry that has just gone, or a link that leads nowhere. After any other complaint, a listing may lack something.
 _HARMLESS = re.compile(r"(No such file or directory|Not a directory|symbolic links)$|loop detected")
@@ -45,7 +48,7 @@ class SshPath(RemotePath):
         *records, complaints = os.fsdecode(reply).split("\0")
         for complaint in complaints.splitlines():
             # Among entries that were listed, it is a link into somebody else's folder.
-            if not _HARMLESS.search(complaint) and not (records and complaint.endswith("Permission denied")):
+            if not _HARMLESS.search(complaint) and not (records and complaint.endswith(_DENIED)):
                 raise self._unreadable(complaint)
         entries: dict[str, RemoteStat | None] = {}
         for record in records:
@@ -67,7 +70,7 @@ class SshPath(RemotePath):
         except LinkError as error:
             if self._stat() != self.entry:  # raises if the host is gone
                 raise self._changed() from None
-            if complaint := re.search(r"\bdd: .*", error.cause):
+            if complaint := re.search(r"\bdd: .*", error.stderr):
                 raise self._unreadable(complaint[0]) from None
             raise
         if extra:
@@ -75,7 +78,8 @@ class SshPath(RemotePath):
 
     def _unreadable(self, complaint: str) -> ShardwrightError:
         advice = "Check its permissions, and that the host has GNU find and dd."
-        return ShardwrightError(f"cannot be read: {complaint}", file=self, advice=advice, code="unreadable")
+        kind = DeniedError if complaint.endswith(_DENIED) else ShardwrightError
+        return kind(f"cannot be read: {complaint}", file=self, advice=advice, code="unreadable")
 
     def _interrupted(self) -> ShardwrightError:
         advice = "Keep the host's start-up files from leaving anything running that prints."

@@ -1,8 +1,8 @@
-"""Several folders seen as one: the pieces of a checkpoint on nodes with their own disks."""
+"""Several folders seen as one, such as the same folder on nodes with their own disks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,10 +13,13 @@ A = TypeVar("A")
 
 
 class UnionPath(StoragePath):
-    """A name is looked up in each layer in turn. The first layer names the whole."""
+    """A folder in which a name is looked up in each layer in turn. The first layer names the whole.
 
-    def __init__(self, layers: Sequence[StoragePath]) -> None:
-        self._layers = list(layers)
+    `chosen` overrides that lookup: by relative path, the copy that stands for a file, or None to hide it.
+    """
+
+    def __init__(self, layers: Sequence[StoragePath], chosen: Mapping[str, StoragePath | None] | None = None) -> None:
+        self._layers, self._chosen = list(layers), chosen or {}
 
     @property
     def layers(self) -> list[StoragePath]:
@@ -34,9 +37,16 @@ class UnionPath(StoragePath):
         return UnionPath([layer.parent for layer in self.layers])
 
     def __truediv__(self, name: str) -> StoragePath:
-        children = [layer / name for layer in self.layers]
-        is_file = in_parallel(lambda child: child.is_file(), children)
-        return children[is_file.index(True)] if any(is_file) else UnionPath(children)
+        if file := self._chosen.get(name):
+            return file
+        folder = self._below(name)
+        is_file = in_parallel(lambda child: child.is_file(), folder.layers)
+        return folder.layers[is_file.index(True)] if any(is_file) else folder
+
+    def _below(self, name: str) -> UnionPath:
+        start = f"{name}/"
+        inside = {path.removeprefix(start): file for path, file in self._chosen.items() if path.startswith(start)}
+        return UnionPath([layer / name for layer in self.layers], inside)
 
     def is_dir(self) -> bool:
         return any(layer.is_dir() for layer in self.layers)
@@ -44,21 +54,18 @@ class UnionPath(StoragePath):
     def is_file(self) -> bool:
         return False
 
-    def copies(self) -> dict[str, list[StoragePath]]:
-        """Each name in this folder, with every layer's entry for it."""
-        found: dict[str, list[StoragePath]] = {}
+    def iterdir(self) -> list[StoragePath]:
+        copies: dict[str, list[StoragePath]] = {}
         for entries in in_parallel(lambda layer: layer.iterdir() if layer.is_dir() else [], self.layers):
             for entry in entries:
-                found.setdefault(entry.name, []).append(entry)
-        return dict(sorted(found.items()))
+                copies.setdefault(entry.name, []).append(entry)
+        found = (self._chosen[name] if name in self._chosen else self._first(copies[name]) for name in sorted(copies))
+        return list(filter(None, found))
 
-    def iterdir(self) -> list[StoragePath]:
-        return [
-            UnionPath([layer / name for layer in self.layers])
-            if all(entry.is_dir() for entry in entries)
-            else next((entry for entry in entries if entry.is_file()), entries[0])
-            for name, entries in self.copies().items()
-        ]
+    def _first(self, copies: list[StoragePath]) -> StoragePath:
+        if all(copy.is_dir() for copy in copies):
+            return self._below(copies[0].name)
+        return next((copy for copy in copies if copy.is_file()), copies[0])
 
     def size(self) -> int:
         return self.layers[0].size()
@@ -68,6 +75,8 @@ class UnionPath(StoragePath):
 
 
 def in_parallel(ask: Callable[[T], A], items: Sequence[T]) -> list[A]:
-    """Each host's answer, in the time that the slowest takes."""
+    """`ask(item)` for each item, in the time that the slowest host takes to answer."""
+    if len(items) < 2:
+        return [*map(ask, items)]
     with ThreadPoolExecutor(32) as pool:
         return list(pool.map(ask, items))

@@ -12,9 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shardwright import formats
+from shardwright.checkpoint.conventions import LATEST
 from shardwright.distributed import pending
 from shardwright.distributed.job import log
-from shardwright.storage.commit import SCRATCH_MARK
+from shardwright.storage.scratch import SCRATCH_MARK
 
 #: Audit events, and which of their arguments is the folder.
 _EVENTS = {"shutil.rmtree": 0, "os.rename": 0, "shutil.move": 0, "shutil.copytree": 0, "shutil.make_archive": 2}
@@ -67,8 +69,8 @@ def _may_be_checkpoint(folder: Path, saving: Path) -> bool:
     if folder.is_relative_to(saving) or folder.parent == saving.parent:
         return True
     # A script may keep a folder for each save, around the tag folder, so cousins count if they hold a save.
-    return folder.is_relative_to(saving.parent.parent) and ((folder / "latest").exists() or _holds_shards(folder))
+    return folder.is_relative_to(saving.parent.parent) and ((folder / LATEST).exists() or _holds_shards(folder))
 
 
 def _holds_shards(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("*_states.pt", "*/*_states.pt"))
+    return any(formats.is_shard(path.name) for pattern in ("*", "*/*") for path in folder.glob(pattern))

@@ -1,8 +1,9 @@
-"""Writes a command's outputs, whole or not at all, alone or as one of a team."""
+"""Writes a command's outputs, whole or not at all, alone or with a launcher's other processes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,19 +18,42 @@ if TYPE_CHECKING:
     from shardwright.storage.addresses import Target
 
 
-class Folder(NamedTuple):
-    """A folder's files: each one's size by relative name, and a way to make it, so that few exist at a time."""
+class LazyFiles(Mapping[str, Source]):
+    """Files by relative name. Each is laid out anew when it is asked for, so a thousand ranks' take little memory."""
 
+    def __init__(self, makers: Mapping[str, Callable[[], Source]]) -> None:
+        self._makers = dict(makers)
+
+    def __getitem__(self, name: str) -> Source:
+        return self._makers[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def makers(self, folder: str = "") -> dict[str, Callable[[], Source]]:
+        """For building another set, in which these lie in `folder`."""
+        return {posixpath.join(folder, name): make for name, make in self._makers.items()}
+
+
+class Folder(NamedTuple):
+    """A folder to write: its files by relative name, and their sizes."""
+
+    files: Mapping[str, Source]
     sizes: Mapping[str, int]
-    make: Callable[[str], Source]
 
     @classmethod
     def of(cls, files: Mapping[str, Source]) -> Folder:
-        return cls({name: source.size for name, source in files.items()}, files.__getitem__)
+        return cls(files, {name: source.size for name, source in files.items()})
 
 
 class Written(NamedTuple):
-    """`unchecked` are the source files that gave bytes which no checksum could vouch for."""
+    """The files that were written. `unchecked` are the source files that gave bytes which no checksum covers."""
 
     sizes: dict[str, int]
     unchecked: list[str]
@@ -71,7 +95,7 @@ def write_outputs(
         def move(output: Target, name: str | None) -> CopyItem:
             content = outputs[output]
             return CopyItem(
-                content.make(str(name)) if isinstance(content, Folder) else content, stagings[output].sink(name)
+                content.files[str(name)] if isinstance(content, Folder) else content, stagings[output].sink(name)
             )
 
         with comm.together():

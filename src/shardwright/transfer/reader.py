@@ -53,7 +53,7 @@ class Reader:
     ) -> None:
         self._verifier, self._stop, self._blocks = verifier, stop, blocks
         self._crowded = False
-        self._reads: dict[StoragePath, list[_Read]] = {}
+        self._reads: dict[int, list[_Read]] = {}  # by the id of the file, which is quicker to hash than its path
         self._pending = 0
         self._steps: list[Callable[[], None]] = []
         self._joined, self._arena, self._used = new_buffer(_JOINED), huge_buffer(_ARENA), 0
@@ -70,7 +70,7 @@ class Reader:
         if offset + len(out) > record.size:
             raise ValueError(f"a read passes the end of record {record.name} in {record.file}")
         if out:
-            self._reads.setdefault(record.file, []).append((record.start + offset, record, out))
+            self._reads.setdefault(id(record.file), []).append((record.start + offset, record, out))
             self._pending += 1
             if self._pending >= _MAX_PENDING:
                 self.flush()
@@ -97,8 +97,8 @@ class Reader:
     def flush(self) -> None:
         reads, steps, self._crowded = self._reads, self._steps, self._pending >= _CROWDED
         self._reads, self._steps, self._pending = {}, [], 0
-        for file, wanted in reads.items():
-            self._read_file(file, sorted(wanted, key=itemgetter(0)))
+        for wanted in reads.values():
+            self._read_file(wanted[0][1].file, sorted(wanted, key=itemgetter(0)))
         for step in steps:
             step()
 
@@ -146,7 +146,10 @@ _MAX_BLOCKS = 4096
 
 
 class Blocks:
-    """Shared by the threads of a transfer."""
+    """A bounded cache of small blocks, shared by a transfer's threads, for plans of very many tiny reads.
+
+    Cut for a thousand ranks, a small tensor gives each a few bytes, and the next rank wants the bytes that follow.
+    """
 
     def __init__(self) -> None:
         self._held: OrderedDict[tuple[StoragePath, int, int], memoryview] = OrderedDict()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 from shardwright.checksums import PartialCrc
+from shardwright.errors import DamagedError
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Source
 from shardwright.transfer.reader import Reader
@@ -86,6 +87,18 @@ class Chain(Source):
             count = part.size - start
             part.fill(start, out[:count], reader)
             out, start, index = out[count:], 0, index + 1
+
+
+def checked_file(file: StoragePath, records: Iterable[Record]) -> Source:
+    """All of a file's bytes, checked as they are read wherever one of `records` covers them."""
+    whole, position = Stored.whole(file), 0
+    parts: list[Source] = []
+    for record in sorted((each for each in records if each.size), key=lambda each: each.start):
+        if record.start < position:
+            raise DamagedError("its records overlap", file=file, code="file-corrupt")
+        parts += [Slice(whole, position, record.start - position), Stored(record._replace(file=file))]
+        position = record.start + record.size
+    return Chain([*parts, Slice(whole, position, whole.size - position)])
 
 
 class Striped(Source):

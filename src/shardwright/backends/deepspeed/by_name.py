@@ -11,9 +11,11 @@ import torch
 from shardwright.backends.deepspeed.engine import EngineAdapter
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
 from shardwright.backends.load_plan import LoadPlan
+from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.names import without_compile
 from shardwright.errors import MissingWeightsError, UnsupportedError
-from shardwright.formats.deepspeed.reader import read_contents
+from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.reader import read_state
 from shardwright.serialization.inert import dig
 from shardwright.serialization.pickled_tensors import as_number, pickled_tensor
 from shardwright.storage.paths import StoragePath
@@ -30,11 +32,15 @@ def _plain(named: Mapping[str, T]) -> dict[str, T]:
 
 
 class ByNamePlanner(LoadPlanner):
+    """Finds each of the job's tensors in a save of any layout."""
+
     def __init__(self, adapter: EngineAdapter, folder: StoragePath, fresh_state: bool) -> None:
         self._adapter, self._folder, self._fresh_state = adapter, folder, fresh_state
-        self.contents = contents = read_contents(folder)
-        if contents.defects:
-            raise contents.defects[0]
+        self.state = read_state(folder)
+        if self.state.defects:
+            raise self.state.defects[0]
+        contents = self.state.native
+        assert isinstance(contents, ZeroContents)
         weights, self._trained = contents.weights, contents.optimizer
         self.model, self.wrapper = contents.model, self._trained.wrapper
         self.keys = [*weights.tensors, *weights.missing, *weights.extras]
@@ -55,13 +61,13 @@ class ByNamePlanner(LoadPlanner):
         return saved is not None
 
     def entry(self, key: str) -> Any:
-        weights = self.contents.weights
+        weights = self.state.weights
         return pickled_tensor(weights.tensors[key]) if key in weights.tensors else self.model.module[key]
 
     def check_ties(self, keys: Collection[str]) -> None:
         """Names that the job ties must have been tied in the save, or one of two tensors would be dropped."""
         saved = [key for key in map(without_compile, keys) if key in self._tensors]
-        owners = _plain({alias: without_compile(owner) for alias, owner in self.contents.weights.tied.items()})
+        owners = _plain({alias: without_compile(owner) for alias, owner in self.state.weights.tied.items()})
         if len({owners.get(key, key) for key in saved}) > 1:
             cause, advice = (
                 f"has separate tensors for {abbreviate(saved)}, which the model ties",
@@ -77,9 +83,7 @@ class ByNamePlanner(LoadPlanner):
 
     def fill_optimizer(self, plan: LoadPlan) -> Callable[[], dict[str, Any]]:
         adapter, groups = self._adapter, self._trained.groups
-        if problem := self._trained.state_problem:
-            advice = "Resume with the layout that saved it, or pass load_optimizer_states=False."
-            raise UnsupportedError(f"cannot be loaded at another layout: {problem}", file=self._folder, advice=advice)
+        require_recuttable(self.state)
         self._check_members()
         group_of = _plain({name: number for number, group in enumerate(groups) for name in group.shapes})
         saved = plan.revive([(group.settings, group.scalars) for group in groups])

@@ -38,7 +38,7 @@ def load_directly(engine: Any, union: DistributedSave, wanted: LoadOptions, fres
     checksummed = planner.model.file.checksummed and not proven
     adapter.begin()
     try:
-        with phases.phase(what) as phase:
+        with phases.phase(what, loading=True) as phase:
             verifier = channel.together(
                 lambda: union.run(plan.items, phase.progress, checksummed=checksummed, only=only), what
             )
@@ -53,7 +53,7 @@ def load_directly(engine: Any, union: DistributedSave, wanted: LoadOptions, fres
     for note in planner.notes:
         union.job.say(note, logging.WARNING)
     path = str(union.root / union.tag / planner.model.path.name)
-    return Loaded((path, client_state), planner.model, None if alone else planner.origins)
+    return Loaded((path, client_state), None if alone else planner.origins)
 
 
 def _planner(adapter: EngineAdapter, union: DistributedSave, fresh_state: bool, what: str) -> LoadPlanner:
@@ -75,9 +75,9 @@ def _planner(adapter: EngineAdapter, union: DistributedSave, fresh_state: bool, 
     if union.job.world_size > _MAX_TO_SETTLE or any(len(copies) > 1 for copies in union.copies.values()):
         verify_checksums(union)
     planner = channel.together(lambda: ByNamePlanner(adapter, union.folder, fresh_state), what)
-    saved, stage = planner.contents, int(adapter.engine.zero_optimization_stage())
+    saved, stage = planner.state.partitioning, int(adapter.engine.zero_optimization_stage())
     union.job.say(
-        f"{union.folder} was saved by {pluralize(saved.world_size, 'rank')} at stage {saved.stage}. "
+        f"{union.folder} was saved by {pluralize(saved.world_size or 1, 'rank')} at stage {saved.stage}. "
         f"Matching its tensors by name for {pluralize(adapter.world_size, 'rank')} at stage {stage}."
     )
     return planner

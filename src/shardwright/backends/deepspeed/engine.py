@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from deepspeed import DeepSpeedEngine as DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 
+from shardwright.backends.deepspeed.parameters import is_partitioned
 from shardwright.checkpoint.batches import Batch
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
@@ -37,7 +39,7 @@ class Segment(NamedTuple):
     offset: int
 
 
-def probe(engine: Any) -> None:
+def probe_loading(engine: Any) -> None:
     require(engine, "deepspeed", "_get_zero_param_shapes", "param_names", "has_moe_layers", "checkpoint_engine")
     if masters := _MASTERS.get(type(engine.optimizer).__name__):
         stage_3 = engine.zero_optimization_partition_weights()
@@ -124,12 +126,12 @@ class EngineAdapter:
 
     def shape(self, name: str) -> Shape:
         param = self.parameters[name]
-        return tuple(param.ds_shape if hasattr(param, "ds_id") else param.shape)
+        return tuple(param.ds_shape if is_partitioned(param) else param.shape)
 
     def storage(self, name: str) -> tuple[Any, int]:
         """The tensor that holds this rank's part of a parameter, and the element of the whole at which it starts."""
         param = self.parameters[name]
-        if not hasattr(param, "ds_id"):
+        if not is_partitioned(param):
             return param.detach(), 0
         start, numel = self._piece(self.shape(name))
         return param.ds_tensor.detach()[:numel], start

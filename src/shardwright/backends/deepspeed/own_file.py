@@ -58,7 +58,7 @@ def own_file(adapter: EngineAdapter, tag: TagFolder) -> OwnFilePlanner | None:
 
 
 class OwnFilePlanner(LoadPlanner):
-    """`facts` are what all ranks' files must have in common."""
+    """Reads the one optimizer file that this rank wrote. `facts` are what all ranks' files must have in common."""
 
     def __init__(self, adapter: EngineAdapter, model: ModelFile, file: OptimizerFile) -> None:
         self._adapter, self._file = adapter, file

@@ -14,7 +14,7 @@ from shardwright.tensors import Shape
 
 
 class LoadPlanner(ABC):
-    """Its own file if the layout is unchanged, else ranges of many files, found by name.
+    """Plans what one rank reads: its own file if the layout is unchanged, else ranges of many, found by name.
 
     Attributes:
         keys: The names in the saved model's state dict.
@@ -44,8 +44,8 @@ class LoadPlanner(ABC):
         return self.model.module[key]
 
 
-def other_shape(folder: object, name: str, saved: Shape, adapter: Shape) -> MissingWeightsError:
-    cause = f"has {name} in the shape {list(saved)}, and the model in {list(adapter)}"
+def other_shape(folder: object, name: str, saved: Shape, live: Shape) -> MissingWeightsError:
+    cause = f"has {name} in the shape {list(saved)}, and the model in {list(live)}"
     return MissingWeightsError(
         cause, file=folder, advice="Build the model as the saved run did.", code="model-mismatch"
     )
@@ -76,5 +76,4 @@ class Loaded:
     """
 
     result: tuple[str, dict[str, Any]]
-    model: ModelFile
     origins: list[int | None] | None = None

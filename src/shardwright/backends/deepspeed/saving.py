@@ -14,11 +14,12 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 
 from shardwright.distributed.wrapping import require, wrapped
 from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.files import SWAP_FOLDER
 
 _EPILOGUE = "checkpoint_event_epilogue"
 
 
-def probe(engine: Any) -> None:
+def probe_saving(engine: Any) -> None:
     """Refuse a release, or a configured writer, that we cannot stand in for. `engine` may be the class."""
     require(engine, "deepspeed", "save_checkpoint", "load_checkpoint", "_save_checkpoint", "_save_zero_checkpoint")
     require(engine_module, "deepspeed", "dist")
@@ -90,7 +91,7 @@ def _through_the_epilogue(optimizer: Any) -> Iterator[None]:
             raise
 
 
-def collect(engine: Any, save: Callable[[], object], take: Callable[[Any, Path], None]) -> None:
+def collect_files(engine: Any, save: Callable[[], object], take: Callable[[Any, Path], None]) -> None:
     """Call `save`, and hand `take` each object that it would write, with its path. The tensors in it are live."""
     stock, comm = engine.checkpoint_engine, engine_module.dist
     collector = _Collector(stock, take)
@@ -102,3 +103,8 @@ def collect(engine: Any, save: Callable[[], object], take: Callable[[Any, Path],
         engine.checkpoint_engine, engine_module.dist = stock, comm
     if collector.error:
         raise collector.error
+
+
+def swap_folder(rank: int) -> str:
+    """Where in a tag folder the engine itself copies a rank's NVMe files."""
+    return f"{SWAP_FOLDER}/rank{rank:02d}"

@@ -31,7 +31,7 @@ def load_with_deepspeed(
         union, lambda name: not (wanted.load_module_only and model.path.name.startswith("mp_") and "optim" in name)
     )
     shards = [name for name in union.copies if name.startswith(f"{union.tag}/")]
-    with contextlib.ExitStack() as stack, phases.phase(what):
+    with contextlib.ExitStack() as stack, phases.phase(what, loading=True):
 
         def arrange() -> Path:
             if all(union.local_path(name) == union.root / name for name in shards):
@@ -42,7 +42,7 @@ def load_with_deepspeed(
 
         root = channel.together(arrange, what)
         path, client_state = channel.together(lambda: inner(str(root), union.tag, **vars(wanted)), what)
-    return Loaded((str(union.root / union.tag / os.path.basename(path)), client_state), model)
+    return Loaded((str(union.root / union.tag / os.path.basename(path)), client_state))
 
 
 def _check_layout(engine: Any, union: DistributedSave, wanted: LoadOptions, reason: str) -> ModelFile:
@@ -95,7 +95,7 @@ def _reading_through(engine: Any, view: ScratchFolder, union: DistributedSave, s
     def load(path: Any, map_location: Any = None) -> Any:
         if str(path) not in remote:
             return inner(path, map_location=map_location)
-        with union.place(remote[str(path)]).open() as stream:
+        with union.path(remote[str(path)]).open() as stream:
             return torch.load(stream, map_location=map_location, weights_only=False)
 
     loader.load = load

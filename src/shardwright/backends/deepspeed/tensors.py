@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 
+from shardwright.backends.deepspeed.parameters import is_partitioned
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
 from shardwright.tensors import DTYPES, PRECISIONS, DType, Source, Tensor
@@ -112,7 +113,7 @@ def _access(engine: Any, value: Any, dtype: DType | None) -> tuple[LocalShard | 
         return _spread(LocalShard(0, flat if dist.get_rank() == 0 else flat[:0]), flat.numel(), None, engine.device)
     if dtype and value.requires_grad and str(value.dtype) not in ("torch.float32", f"torch.{dtype.name}"):
         return _master(engine, value)
-    if hasattr(value, "ds_id"):
+    if is_partitioned(value):
         return _stripe(value, value.ds_tensor) if _in_memory(value) else None, lambda: _gathered(value)
     flat = value.detach().reshape(-1)
     start, stop = (flat.numel() * (dist.get_rank() + offset) // dist.get_world_size() for offset in (0, 1))

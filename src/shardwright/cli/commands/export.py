@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, distributed, with_output
+from shardwright.cli.output import Output, distributed, job_line, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.commands.export import export
 from shardwright.text import format_size, pluralize
@@ -53,7 +53,7 @@ def command(output: Output, **arguments: Any) -> None:
     start = time.monotonic()
     with showing_progress("Exporting") as progress:
         result = export(**arguments, progress=progress)
-    job = f"ZeRO stage {result.stage}, {pluralize(result.world_size, 'rank')}, step {result.step}"
+    job = job_line(result.stage, result.world_size, result.step)
     weights = f"{pluralize(result.tensors, 'tensor')}, {pluralize(result.parameters, 'parameter')} in {result.dtype}"
     weights = {"adapter": "a PEFT adapter, ", "merged": "LoRA merged in, "}.get(result.kind, "") + weights
     lines = [

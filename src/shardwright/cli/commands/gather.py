@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, with_output
+from shardwright.cli.output import Output, job_line, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.commands.gather import gather
 from shardwright.text import format_size, pluralize
@@ -31,7 +31,7 @@ def command(output: Output, **arguments: Any) -> None:
     start = time.monotonic()
     with showing_progress("Gathering") as progress:
         result = gather(**arguments, progress=progress)
-    job = f"{pluralize(result.world_size, 'rank')}, step {result.step}"
+    job = job_line(None, result.world_size, result.step)
     reused = f", of which {format_size(result.reused_bytes)} had arrived before" if result.reused_bytes else ""
     size = f"{format_size(result.bytes)} in {time.monotonic() - start:.1f} s{reused}"
     lines = [

@@ -52,7 +52,10 @@ def _lines(result: InspectResult) -> Iterator[str]:
 def _facts(result: InspectResult) -> Iterator[tuple[str, str]]:
     yield "Checkpoint", f"{result.path} ({result.chosen})"
     engine = f"DeepSpeed {result.release or ''}".strip()
-    yield "Saved by", engine if result.framework == "DeepSpeed" else f"{result.framework}, with {engine}"
+    if result.framework == "DCP":
+        yield "Format", "PyTorch Distributed Checkpoint"
+    else:
+        yield "Saved by", engine if result.framework == "DeepSpeed" else f"{result.framework}, with {engine}"
     stage = result.stage is not None and f"ZeRO stage {result.stage}"
     yield (
         "Job",

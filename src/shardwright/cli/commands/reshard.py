@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from shardwright.cli import options
-from shardwright.cli.output import Output, distributed, with_output
+from shardwright.cli.output import Output, distributed, job_line, with_output
 from shardwright.cli.progress import showing_progress
 from shardwright.commands.reshard import ReshardResult, reshard
 from shardwright.text import format_size, pluralize
@@ -55,7 +55,7 @@ def command(output: Output, **arguments: Any) -> None:
 
 
 def _lines(result: ReshardResult, seconds: float) -> Iterator[str]:
-    old = f"ZeRO stage {result.source_stage}, {pluralize(result.source_world_size, 'rank')}, step {result.step}"
+    old = job_line(result.source_stage, result.source_world_size, result.step)
     yield f"Read  {result.source} ({result.chosen}): {old}"
     new = "PyTorch Distributed Checkpoint"
     if result.stage and result.world_size:

@@ -44,8 +44,8 @@ def from_error(error: ShardwrightError, code: str, severity: Severity = "error")
     return LaunchFinding(severity, code, error.cause, advice=error.advice, file=error.file)
 
 
-def resave(path: str, encoding: str, reader: str, severity: Severity) -> LaunchFinding:
-    cause = f"is saved as {encoding}, which {reader} cannot read"
+def resave(path: str, reader: str, severity: Severity) -> LaunchFinding:
+    cause = f"is saved as UTF-8 with a byte order mark, which {reader} cannot read"
     return LaunchFinding(severity, "encoding", cause, advice="Save it as UTF-8 with no byte order mark.", file=path)
 
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.checkpoint.conventions import OPTIMIZER_FILE
-from shardwright.commands.export import files as formats
-from shardwright.commands.export.plan import ExportOptions, ExportPlan
+from shardwright.commands.export.files import FILE_SUFFIXES, OTHER_SUFFIXES
+from shardwright.commands.export.plan import ExportOptions, plan_export
 from shardwright.commands.export.selection import Patterns
 from shardwright.commands.protect import protect_checkpoints, protect_sources, protect_strangers
 from shardwright.errors import UsageError
 from shardwright.runs.opening import naming_a_whole_save, open_save
 from shardwright.storage.addresses import Target, target
 from shardwright.storage.commit import check_output
-from shardwright.tensors import PRECISIONS, DType, Source
+from shardwright.tensors import PRECISIONS, Source, parse_precision
 from shardwright.text import abbreviate, parse_size, pluralize
 from shardwright.transfer.communicator import COMMUNICATOR
 from shardwright.transfer.executor import Progress
@@ -39,9 +39,9 @@ class ExportResult:
 
     source: str
     chosen: str
-    stage: int
-    world_size: int
-    step: int
+    stage: int | None
+    world_size: int | None
+    step: int | None
     output: str
     kind: str
     files: tuple[str, ...]
@@ -81,12 +81,12 @@ def export(
     called with the bytes written and the bytes in all.
     """
     output = target(out)
-    if foreign := next(filter(output.name.lower().endswith, formats.OTHER_SUFFIXES), None):
-        advice = f"Give a name that ends in {', '.join(formats.FILE_SUFFIXES)}, or a plain one for a folder."
+    if foreign := next(filter(output.name.lower().endswith, OTHER_SUFFIXES), None):
+        advice = f"Give a name that ends in {', '.join(FILE_SUFFIXES)}, or a plain one for a folder."
         raise UsageError(f"an export cannot be a {foreign} file", file=output, advice=advice)
-    request = ExportOptions(
-        suffix=next(filter(output.name.lower().endswith, formats.FILE_SUFFIXES), None),
-        precision=_precision(dtype),
+    options = ExportOptions(
+        suffix=next(filter(output.name.lower().endswith, FILE_SUFFIXES), None),
+        precision=parse_precision(dtype, "export"),
         max_bytes=parse_size(max_shard_size),
         patterns=Patterns(_patterns(include), _patterns(exclude), strip_prefix),
         tied=tied,
@@ -96,64 +96,53 @@ def export(
         merge_lora=merge_lora,
         base=None if base is None else os.fspath(base),
     )
-    state_file = output.parent / OPTIMIZER_FILE if optimizer and request.suffix else None
+    state_file = output.parent / OPTIMIZER_FILE if optimizer and options.suffix else None
     if state_file and state_file.name == output.name:
         raise UsageError(f"the optimizer state goes to {state_file}", advice="Give the weights another name.")
 
     opened = open_save(path, tag, also=also, tolerate_defects=allow_missing)
-    save, contents = opened.save, opened.contents
-    plan = ExportPlan(request, save, contents)
-    for each_output in filter(None, (output, state_file)):
-        protect_sources(each_output, save, plan.base_places())
-        protect_checkpoints(each_output)
-        check_output(each_output, folder=not request.suffix, force=force)
-
+    save, state = opened.save, opened.state
     with naming_a_whole_save(opened.given, save):
-        weights, state = plan.make()
+        plan = plan_export(options, save, state)
+        for each in filter(None, (output, state_file)):
+            protect_sources(each, save, plan.sources)
+            protect_checkpoints(each)
+            check_output(each, folder=not options.suffix, force=force)
         outputs: dict[Target, Folder | Source] = {}
-        if isinstance(weights, Source):
-            outputs[output] = weights
-            if state and state_file:
-                outputs[state_file] = state
+        if isinstance(plan.weights, Source):
+            outputs[output] = plan.weights
+            if plan.optimizer and state_file:
+                outputs[state_file] = plan.optimizer
         else:
-            protect_strangers(output, weights, checkpoint=False)
-            outputs[output] = Folder.of(weights | ({OPTIMIZER_FILE: state} if state else {}))
+            protect_strangers(output, plan.weights, checkpoint=False)
+            outputs[output] = Folder.of(
+                {**plan.weights, **({OPTIMIZER_FILE: plan.optimizer} if plan.optimizer else {})}
+            )
         selection = plan.selection
         written, unchecked = write_outputs(outputs, force=force, partial=selection.partial, progress=progress)
 
+    notes = list(selection.notes)
     if overflowed := sorted(set().union(*COMMUNICATOR.get().share(plan.overflowed()))):
-        selection.notes.append(
-            f"Values too large for fp16 became infinite in {abbreviate(overflowed)}. bf16 holds them."
-        )
+        notes.append(f"Values too large for fp16 became infinite in {abbreviate(overflowed)}. bf16 holds them.")
     if unchecked:
-        selection.notes.append(
-            f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}."
-        )
+        notes.append(f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}.")
     return ExportResult(
         source=str(save.folder),
         chosen=opened.reason,
-        stage=contents.stage,
-        world_size=contents.world_size,
-        step=contents.model.step,
+        stage=state.partitioning.stage,
+        world_size=state.partitioning.world_size,
+        step=state.step,
         output=str(output),
         kind=plan.kind,
         files=tuple(written),
-        dtype=next(name for name, each in PRECISIONS.items() if each == request.precision),
-        tensors=len(selection.tensors),
+        dtype=next(name for name, each in PRECISIONS.items() if each == options.precision),
+        tensors=plan.tensors,
         parameters=plan.parameters,
         bytes=sum(written.values()),
         missing=tuple(selection.missing),
         unchecked=tuple(unchecked),
-        notes=tuple(selection.notes),
+        notes=tuple(notes),
     )
-
-
-def _precision(dtype: object) -> DType:
-    """Also takes torch's names, and its dtypes themselves."""
-    for name, precision in PRECISIONS.items():
-        if str(dtype).lower().removeprefix("torch.") in (name, precision.name):
-            return precision
-    raise UsageError(f"{dtype!r} is not a type to export in", advice="Choose fp32, bf16 or fp16.")
 
 
 def _patterns(patterns: str | Sequence[str]) -> Sequence[str]:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwright.checkpoint.state import ZeroState
-from shardwright.commands.export import files as formats
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.commands.export import peft
-from shardwright.commands.export.selection import Patterns, account_for_missing, add_base, select
+from shardwright.commands.export.files import as_sources, optimizer_file, single_file
+from shardwright.commands.export.selection import Patterns, Selection, account_for_missing, select, with_base
 from shardwright.errors import UsageError
 from shardwright.huggingface.adapters import is_peft_run
 from shardwright.huggingface.diffusion import component
-from shardwright.huggingface.files import read_config
+from shardwright.huggingface.files import companion_files, read_config, tokenizer_files
+from shardwright.huggingface.folder import plan_model_folder, without_aliases
 from shardwright.huggingface.hub import find_model
-from shardwright.huggingface.names import wrapper_prefix
+from shardwright.huggingface.wrappers import wrapper_prefix
 from shardwright.runs.saves import Save
 from shardwright.serialization.weights import weight_files
 from shardwright.storage.paths import LocalPath, StoragePath
-from shardwright.tensors import DType, Source, Tensor
-from shardwright.transfer.casts import Cast, cast
+from shardwright.tensors import DType, Source
+from shardwright.transfer.casts import Cast
 
 
 @dataclass(frozen=True)
@@ -48,94 +51,120 @@ class ExportOptions:
             raise UsageError("an adapter is a folder, with its config beside its weights", advice=advice)
 
 
+@dataclass(frozen=True)
 class ExportPlan:
-    """One export of one save.
+    """One export of one save, of which nothing has been written.
 
     Attributes:
         kind: "model", "adapter" or "merged".
-        parameters: Elements in the output, with tied ones counted once. Known after `make`.
+        weights: One file, or a folder's files.
+        optimizer: The optimizer's file, if it was asked for.
+        selection: What they hold, and the notes for the user.
+        tensors: How many there are in the files, where experts may be split or fused.
+        sources: What is read besides the checkpoint.
     """
 
-    def __init__(self, request: ExportOptions, save: Save, contents: ZeroState) -> None:
-        self._request, self._save, self._contents = request, save, contents
-        self.selection = select(contents, request.patterns.prefix)
-        self.selection.notes += [f"Went on although {defect.summary}." for defect in contents.defects]
-        self.selection.notes += contents.optimizer.notes
-        self._given: StoragePath | None = None if request.base is None else LocalPath(find_model(request.base))
-        self._base = self._given and component(self._given, self.selection.tensors)
-        self._around = [*_folders_around(save), *([self._base] if self._base else [])]
-        by_default = not request.suffix and is_peft_run(self.selection.tensors, self._around)
-        self.kind = "merged" if request.merge_lora else "adapter" if request.adapter or by_default else "model"
-        self.parameters = 0
-        self._converted: dict[str, Tensor] = {}
+    kind: str
+    weights: Source | Mapping[str, Source]
+    optimizer: Source | None
+    selection: Selection
+    tensors: int
+    sources: Sequence[StoragePath]
 
-    def base_places(self) -> list[StoragePath]:
-        """What is read besides the checkpoint."""
-        return [self._given, self._base, *weight_files(self._base)] if self._given and self._base else []
-
-    def make(self) -> tuple[Source | dict[str, Source], Source | None]:
-        """The weights, as one file or as a folder's files, and the optimizer's file if it was asked for."""
-        request, selection = self._request, self.selection
-        weights = self._adapter() if self.kind == "adapter" else self._model()
-        if not request.optimizer:
-            return weights, None
-        return weights, formats.optimizer_file(selection, self._contents, self._save.folder, request.allow_missing)
+    @property
+    def parameters(self) -> int:
+        """Elements in the output, with tied ones counted once."""
+        return sum(tensor.numel for tensor in set(self.selection.tensors.values()))
 
     def overflowed(self) -> list[str]:
         """Once written: the tensors in which fp16 made a number infinite."""
-        sources = {name: tensor.source for name, tensor in self._converted.items()}
+        sources = {name: tensor.source for name, tensor in self.selection.tensors.items()}
         return [name for name, source in sources.items() if isinstance(source, Cast) and source.overflowed]
 
-    def _adapter(self) -> dict[str, Source]:
-        base = self._request.base
-        adapter = peft.AdapterExport(self.selection, self._contents, self._request.patterns.prefix, self._around)
-        self._narrow()
-        self._convert()
-        return adapter.files(
-            os.path.abspath(str(self._base)) if base and os.path.exists(os.path.expanduser(base)) else base
+
+def plan_export(options: ExportOptions, save: Save, state: CheckpointState) -> ExportPlan:
+    selection = select(state, options.patterns.prefix)
+    selection = selection.noted(
+        *(f"Went on although {defect.summary}." for defect in state.defects), *state.optimizer.notes
+    )
+    given = None if options.base is None else LocalPath(find_model(options.base))
+    base = given and component(given, selection.tensors)
+    around = [*_folders_around(save), *([base] if base else [])]
+    by_default = not options.suffix and is_peft_run(selection.tensors, around)
+    kind = "merged" if options.merge_lora else "adapter" if options.adapter or by_default else "model"
+
+    weights: Source | Mapping[str, Source]
+    if kind == "adapter":
+        selection, layout = peft.select_adapters(selection, state, options.patterns.prefix, around)
+        selection = _narrowed(selection, options, save).converted(options.precision)
+        on_disk = options.base and os.path.exists(os.path.expanduser(options.base))
+        selection, files = peft.adapter_files(
+            selection, layout, os.path.abspath(str(base)) if on_disk else options.base
         )
+        weights, count = files | as_sources(tokenizer_files(around)), len(selection.tensors)
+    else:
+        selection, config = _whole_model(selection, options, state, base, around)
+        selection = _narrowed(selection, options, save).converted(options.precision)
+        selection, weights, count = _model_files(selection, options, state.header, config, around)
 
-    def _model(self) -> Source | dict[str, Source]:
-        request, selection = self._request, self.selection
-        config = read_config(self._around) if request.merge_lora or not request.suffix else None
-        if request.merge_lora:
-            changes = peft.merge_lora(selection, self._contents, self._around, self._base, config)
-            config = None if request.suffix or not config else _changed(config, changes)
-        elif self._base:
-            add_base(
-                selection, self._contents, self._base, lambda n: not request.allow_missing and request.patterns.wants(n)
-            )
-        self._narrow()
-        if (
-            not request.patterns.prefix
-            and request.suffix != ".ckpt"
-            and (prefix := wrapper_prefix(selection.tensors, config))
-        ):
-            selection.notes.append(
-                f"The model seems to sit inside a wrapper. To get it alone, add --strip-prefix {prefix}"
-            )
-        formats.drop_ties(selection, request.tied, config)
-        self._convert()
-        if request.suffix:
-            return formats.single_file(selection, self._contents, request.suffix)
-        if not config:
-            selection.notes.append("No config.json was found. For from_pretrained, add --base MODEL.")
-        return formats.folder_files(selection, config, self._around, request.precision, request.max_bytes)
+    optimizer = None
+    if options.optimizer:
+        selection, optimizer = optimizer_file(selection, state, options.allow_missing)
+    return ExportPlan(
+        kind, weights, optimizer, selection, count, [given, base, *weight_files(base)] if given and base else []
+    )
 
-    def _narrow(self) -> None:
-        self._request.patterns.apply(self.selection)
-        account_for_missing(self.selection, self._save.folder, self._request.allow_missing)
-        self.parameters = sum(tensor.numel for tensor in set(self.selection.tensors.values()))
 
-    def _convert(self) -> None:
-        """Tied names stay one tensor."""
-        converted = {tensor: cast(tensor, self._request.precision) for tensor in self.selection.tensors.values()}
-        self.selection.tensors = self._converted = {name: converted[t] for name, t in self.selection.tensors.items()}
+def _whole_model(
+    selection: Selection,
+    options: ExportOptions,
+    state: CheckpointState,
+    base: StoragePath | None,
+    around: Sequence[StoragePath],
+) -> tuple[Selection, dict[str, Any] | None]:
+    """With what the base model adds, and any adapter merged in. The config is None for a single file."""
+    config = read_config(around) if options.merge_lora or not options.suffix else None
+    if options.merge_lora:
+        selection, changes = peft.merge_lora(selection, state, around, base, config)
+        return selection, None if options.suffix or not config else _changed(config, changes)
+    if base:
+        selection = with_base(selection, state, base, lambda n: not options.allow_missing and options.patterns.wants(n))
+    return selection, config
+
+
+def _narrowed(selection: Selection, options: ExportOptions, save: Save) -> Selection:
+    return account_for_missing(options.patterns.apply(selection), save.folder, options.allow_missing)
+
+
+def _model_files(
+    selection: Selection,
+    options: ExportOptions,
+    header: Header,
+    config: dict[str, Any] | None,
+    around: Sequence[StoragePath],
+) -> tuple[Selection, Source | Mapping[str, Source], int]:
+    """What is left of the selection, its file or files, and the number of tensors in them."""
+    if (
+        not options.patterns.prefix
+        and options.suffix != ".ckpt"
+        and (prefix := wrapper_prefix(selection.tensors, config))
+    ):
+        selection = selection.noted(
+            f"The model seems to sit inside a wrapper. To get it alone, add --strip-prefix {prefix}"
+        )
+    if options.suffix:
+        kept = without_aliases(selection.tensors, selection.tied, None, options.tied)
+        return *single_file(replace(selection, tensors=kept), header, options.suffix), len(kept)
+    if not config:
+        selection = selection.noted("No config.json was found. For from_pretrained, add --base MODEL.")
+    folder = plan_model_folder(selection.tensors, selection.tied, config, options.max_bytes, options.tied)
+    files = {**folder.files, **as_sources(companion_files(around, options.precision, config))}
+    return selection.without_extras(selection.extras), files, len(folder.tensors)
 
 
 def _folders_around(save: Save) -> list[StoragePath]:
     """Where a run keeps its config and tokenizer: beside `latest`, or in the folder that holds its checkpoints."""
-    numbered = save.root.name.startswith(("checkpoint-", "checkpoint_")) or save.root.name.endswith(".ckpt")
+    numbered = conventions.is_checkpoint_folder(save.root.name)
     return [save.folder, save.root, *([save.root.parent] if numbered else [])]
 
 

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from shardwright.checkpoint.names import own_names, under_prefix
-from shardwright.checkpoint.state import ZeroState
+from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import MissingWeightsError, UsageError
 from shardwright.huggingface.base import fill_from_base, perhaps_left_out
 from shardwright.huggingface.wrappers import ADAPTER
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import Tensor
+from shardwright.tensors import DType, Tensor
 from shardwright.text import abbreviate, pluralize
+from shardwright.transfer.casts import cast
 
 
-@dataclass
+@dataclass(frozen=True)
 class Selection:
-    """Everything is under the names that the output will have.
+    """What an export holds, under the names that the output will have. Each step of planning makes a new one.
 
     Attributes:
         missing: Names that belong in the output and have no data.
@@ -35,23 +36,42 @@ class Selection:
     nameless_missing: bool
     partial: bool
     buffers: set[str] = field(default_factory=set)
-    notes: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
 
-    def rename(self, new: Callable[[str], str]) -> None:
+    def noted(self, *notes: str) -> Selection:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def renamed(self, new: Callable[[str], str]) -> Selection:
         """The optimizer's state keeps the names that it had."""
-        self.tensors = {new(name): tensor for name, tensor in self.tensors.items()}
-        self.tied = {new(alias): new(owner) for alias, owner in self.tied.items()}
-        self.missing = [*map(new, self.missing)]
+        return replace(
+            self,
+            tensors={new(name): tensor for name, tensor in self.tensors.items()},
+            tied={new(alias): new(owner) for alias, owner in self.tied.items()},
+            missing=[*map(new, self.missing)],
+        )
 
-    def keep(self, wanted: Callable[[str], bool]) -> None:
-        self.tensors = {name: tensor for name, tensor in self.tensors.items() if wanted(name)}
-        self.state = {name: state for name, state in self.state.items() if wanted(name)}
-        self.extras = {name: value for name, value in self.extras.items() if wanted(name)}
-        self.missing = list(filter(wanted, self.missing))
-        self.partial = True
+    def converted(self, precision: DType) -> Selection:
+        """Tied names stay one tensor."""
+        casts = {tensor: cast(tensor, precision) for tensor in self.tensors.values()}
+        return replace(self, tensors={name: casts[tensor] for name, tensor in self.tensors.items()})
+
+    def without_extras(self, names: Collection[str]) -> Selection:
+        extras = {name: value for name, value in self.extras.items() if name not in names}
+        note = f"Left out {abbreviate(names)}: not tensors. A .ckpt file can hold them."
+        return replace(self, extras=extras).noted(note) if names else self
+
+    def only(self, wanted: Callable[[str], bool]) -> Selection:
+        return replace(
+            self,
+            tensors={name: tensor for name, tensor in self.tensors.items() if wanted(name)},
+            state={name: state for name, state in self.state.items() if wanted(name)},
+            extras={name: value for name, value in self.extras.items() if wanted(name)},
+            missing=list(filter(wanted, self.missing)),
+            partial=True,
+        )
 
 
-def select(contents: ZeroState, strip_prefix: str | None) -> Selection:
+def select(contents: CheckpointState, strip_prefix: str | None) -> Selection:
     weights, every = contents.weights, own_names(contents)
     names = under_prefix(every, strip_prefix)
     owners: dict[str, str] = {}  # an owner outside the prefix hands over to its first alias inside
@@ -68,15 +88,18 @@ def select(contents: ZeroState, strip_prefix: str | None) -> Selection:
         buffers={names[name] for name in weights.buffers if name in names},
     )
     if outside := [every[name] for name in weights.tensors if name not in names]:
-        selection.notes.append(
+        return selection.noted(
             f"Left out {pluralize(len(outside), 'tensor')} outside {strip_prefix}: {abbreviate(outside)}."
         )
     return selection
 
 
-def add_base(
-    selection: Selection, contents: ZeroState, base: StoragePath, needed: Callable[[str], bool] = lambda _name: True
-) -> None:
+def with_base(
+    selection: Selection,
+    contents: CheckpointState,
+    base: StoragePath,
+    needed: Callable[[str], bool] = lambda _name: True,
+) -> Selection:
     """Take from the base model what the checkpoint never saved. It is an error if it lacks a name that is `needed`."""
     tensors, missing, frozen_saved = selection.tensors, selection.missing, contents.weights.frozen_saved
     if frozen_saved is None and not missing and not any(map(ADAPTER.search, tensors)):
@@ -84,11 +107,13 @@ def add_base(
     else:
         optional = [name for name in missing if not needed(name)]
         added = fill_from_base(tensors, missing, not frozen_saved, selection.tied, base, optional)
-    selection.tensors |= added
-    selection.missing = [name for name in missing if name not in added]
-    selection.nameless_missing = False
-    if added:
-        selection.notes.append(f"Took {pluralize(len(added), 'tensor')} from {base}: {abbreviate(added)}.")
+    left = [name for name in missing if name not in added]
+    selection = replace(selection, tensors=tensors | added, missing=left, nameless_missing=False)
+    return (
+        selection.noted(f"Took {pluralize(len(added), 'tensor')} from {base}: {abbreviate(added)}.")
+        if added
+        else selection
+    )
 
 
 @dataclass(frozen=True)
@@ -102,33 +127,34 @@ class Patterns:
     def wants(self, name: str) -> bool:
         return (not self.include or self._matches(name, self.include)) and not self._matches(name, self.exclude)
 
-    def apply(self, selection: Selection) -> None:
+    def apply(self, selection: Selection) -> Selection:
         names = [*selection.tensors, *selection.missing, *selection.extras]
         for pattern in (*self.include, *self.exclude):
             if not any(self._matches(name, [pattern]) for name in names):
                 advice = f"A pattern must match a whole name, as '*.bias' does. The names are {abbreviate(names)}."
                 if pattern in self.include:
                     raise UsageError(f"--include {pattern!r} matches no tensor", advice=advice)
-                selection.notes.append(f"--exclude {pattern!r} matches no tensor. {advice}")
+                selection = selection.noted(f"--exclude {pattern!r} matches no tensor. {advice}")
         if self.include or self.exclude:
-            selection.keep(self.wants)
+            selection = selection.only(self.wants)
             if not selection.tensors and not selection.missing:
                 raise UsageError("the patterns leave no tensor", advice="Loosen --include or --exclude.")
+        return selection
 
     def _matches(self, name: str, patterns: Sequence[str]) -> bool:
         whole = f"{self.prefix.rstrip('.')}.{name}" if self.prefix else name
         return any(p in (name, whole) or fnmatchcase(name, p) or fnmatchcase(whole, p) for p in patterns)
 
 
-def account_for_missing(selection: Selection, folder: StoragePath, allow_missing: bool) -> None:
+def account_for_missing(selection: Selection, folder: StoragePath, allow_missing: bool) -> Selection:
     """Weights that were left out are an error unless the user has said otherwise."""
     if selection.nameless_missing:
         cause = "was saved without its frozen parameters (exclude_frozen_parameters)"
     elif selection.missing:
         cause = f"has no data for {pluralize(len(selection.missing), 'tensor')}: {abbreviate(selection.missing)}"
     else:
-        return
+        return selection
     if not allow_missing or not selection.tensors:
         advice = "Give --base MODEL to take them from the model that the run started from"
         raise MissingWeightsError(cause, file=folder, advice=f"{advice}, or --allow-missing to export the rest.")
-    selection.notes.append(f"The export is incomplete: the checkpoint {cause}.")
+    return selection.noted(f"The export is incomplete: the checkpoint {cause}.")

@@ -9,19 +9,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwright.checkpoint import manifest
-from shardwright.checkpoint.conventions import is_checkpoint_file
+from shardwright import formats
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.manifest import OWN_FILES
 from shardwright.errors import ShardwrightError
-from shardwright.formats.deepspeed.files import SWAP_FOLDER, UNIVERSAL_FOLDER, is_shard_name
-from shardwright.runs import thinned
 from shardwright.runs.saves import Save
-
-_IN_TAG_FOLDER = (manifest.NAME, thinned.NAME, SWAP_FOLDER, UNIVERSAL_FOLDER)
+from shardwright.storage.paths import local
 
 
 @dataclass(frozen=True)
 class Holdings:
-    """`ours` ends with the tag folders, so that a checkpoint which is half removed is still seen to be one."""
+    """What a checkpoint's folder holds. `ours` ends with the tag folders, so that a checkpoint which is half removed is
+    still seen to be one.
+    """
 
     ours: list[Path]
     foreign: list[Path]
@@ -29,25 +29,25 @@ class Holdings:
 
 def holdings(saves: list[Save], listed: Iterable[str] = ()) -> Holdings:
     """`listed` are the files beside the shards that a manifest names."""
-    top, folders = Path(str(saves[0].path)), [Path(str(save.folder)) for save in saves]
+    top, folders = local(saves[0].path), [local(save.folder) for save in saves]
     ours: list[Path] = []
     foreign: list[Path] = []
     known = {*listed, "README.md"}  # PEFT writes a model card
     for entry in entries(top) if top not in folders else ():
         if entry not in folders:
-            recognised = not os.path.isdir(entry) and (entry.name in known or is_checkpoint_file(entry.name))
+            recognised = not os.path.isdir(entry) and (entry.name in known or conventions.is_auxiliary(entry.name))
             (ours if recognised else foreign).append(entry)
     for folder in folders:
         inside = entries(folder)
-        strangers = [entry for entry in inside if not (is_shard_name(entry.name) or entry.name in _IN_TAG_FOLDER)]
+        strangers = [entry for entry in inside if not (formats.role_of(entry.name) or entry.name in OWN_FILES)]
         ours += [entry for entry in inside if entry not in strangers] if strangers else [folder]
         foreign += strangers
     return Holdings(ours, foreign)
 
 
 def optimizer_shards(saves: list[Save]) -> list[Path]:
-    inside = [entry for save in saves for entry in entries(Path(str(save.folder)))]
-    return [e for e in inside if e.name == SWAP_FOLDER or (is_shard_name(e.name) and "optim_states" in e.name)]
+    inside = [entry for save in saves for entry in entries(local(save.folder))]
+    return [e for e in inside if (role := formats.role_of(e.name)) and role.optimizer]
 
 
 def entries(folder: Path, *, if_allowed: bool = False) -> list[Path]:

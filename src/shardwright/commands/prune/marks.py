@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from shardwright.checkpoint.conventions import TRAINER_STATE, read_trainer_state
 from shardwright.commands.prune.contents import entries, walk
 from shardwright.errors import DamagedError
 from shardwright.runs.saves import find_saves, read_latest
-from shardwright.runs.validation.frameworks import TRAINER_STATE, read_trainer_state
-from shardwright.runs.validation.structure import ValidationReport
+from shardwright.runs.validation.report import ValidationReport
 from shardwright.serialization.inert import Call, as_dict, dig, is_dict
-from shardwright.storage.paths import LocalPath, StoragePath
+from shardwright.storage.paths import LocalPath, StoragePath, local
 
 
 def named_by_the_run(run: StoragePath, newest: Iterable[ValidationReport]) -> dict[str, str]:
@@ -23,9 +23,9 @@ def named_by_the_run(run: StoragePath, newest: Iterable[ValidationReport]) -> di
     """
     reasons: dict[str, str] = {}
     files = [run / TRAINER_STATE]
-    for survey in newest:
-        files.append(survey.save.root / TRAINER_STATE)
-        reasons |= dict.fromkeys(_lightning_best(survey), "among the best, by Lightning's ModelCheckpoint")
+    for report in newest:
+        files.append(report.save.root / TRAINER_STATE)
+        reasons |= dict.fromkeys(_lightning_best(report), "among the best, by Lightning's ModelCheckpoint")
     for file in files:
         with contextlib.suppress(DamagedError):  # one that is whole and cannot be read just now may name the best
             state = read_trainer_state(file)
@@ -38,8 +38,8 @@ def named_by_the_run(run: StoragePath, newest: Iterable[ValidationReport]) -> di
     return reasons
 
 
-def _lightning_best(survey: ValidationReport) -> Iterator[str]:
-    callbacks = survey.model.state.get("callbacks") if survey.model else None
+def _lightning_best(report: ValidationReport) -> Iterator[str]:
+    callbacks = report.header.client_state.get("callbacks") if report.header else None
     for state in as_dict(callbacks).values() if is_dict(callbacks) else ():
         top = dig(state, "best_k_models")
         for path in (dig(state, "best_model_path"), *(as_dict(top) if is_dict(top) else ())):
@@ -50,6 +50,6 @@ def _lightning_best(survey: ValidationReport) -> Iterator[str]:
 
 def link_targets(run: Path, kept: Iterable[Path]) -> dict[Path, Path]:
     """Where each link leads: in the run folder, in a checkpoint that stays, or in one that is not the run's own."""
-    guests = [Path(str(save.root)) for save in find_saves(LocalPath(run)) if str(save.run) != str(run)]
+    guests = [local(save.root) for save in find_saves(LocalPath(run)) if local(save.run) != run]
     links = [path for path in (*entries(run), *walk([*kept, *guests])) if os.path.islink(path)]
     return {Path(os.path.realpath(link)): link for link in links}

@@ -12,7 +12,9 @@ from shardwright.commands.prune.plan import Action, Assessment, decide
 from shardwright.errors import DamagedError, UsageError
 from shardwright.runs.selection import run_saves
 from shardwright.storage.addresses import locate
-from shardwright.storage.paths import LocalPath
+from shardwright.storage.paths import LocalPath, local
+from shardwright.storage.scratch import empty_trash
+from shardwright.storage.sinks import writing
 from shardwright.text import abbreviate
 from shardwright.transfer.executor import Progress
 
@@ -68,7 +70,7 @@ def prune(
     if not isinstance(path, LocalPath):
         raise UsageError("is not on this machine", file=path, advice="Run prune where the disk is mounted.")
     checkpoints = run_saves(path)
-    folder = Path(str(checkpoints[0][0].run))
+    folder = local(checkpoints[0][0].run)
     if not Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(path.path)):
         raise UsageError("is one checkpoint, not a run", file=path, advice=f"Name the folder that holds it: {folder}")
     items = decide(checkpoints, keep, thin, progress)
@@ -78,8 +80,8 @@ def prune(
         return plan
 
     _check_unchanged([item for item in items if item.newest and plan.changes])
-    for trash in removal.trash_in(folder):
-        removal.remove(trash)
+    with writing(folder):
+        empty_trash(folder)
     for item in items:
         if item.action == "delete" and contents.last_written([item.path]) > item.written:
             decisions[item] = replace(decisions[item], action="keep", reason="written to since the plan", bytes=0)
@@ -97,7 +99,7 @@ def _describe(item: Assessment) -> Decision:
     held = item.holdings()
     going = {"keep": [], "delete": held.ours, "thin": contents.optimizer_shards(item.saves)}[item.action]
     left = tuple(map(str, held.foreign)) if item.action == "delete" else ()
-    return Decision(str(item.path), item.surveys[0].step, item.action, item.reason, contents.size_of(going), left)
+    return Decision(str(item.path), item.reports[0].step, item.action, item.reason, contents.size_of(going), left)
 
 
 def _result(folder: Path, decisions: dict[Assessment, Decision], done: bool) -> PruneResult:
@@ -106,7 +108,7 @@ def _result(folder: Path, decisions: dict[Assessment, Decision], done: bool) -> 
 
 def _check_unchanged(newest: list[Assessment]) -> None:
     """A question can wait for hours. What was to stay must still be there."""
-    if gone := [str(file) for item in newest for s in item.surveys for file in s.records if not file.is_file()]:
+    if gone := [str(file) for item in newest for s in item.reports for file in s.shards.records if not file.is_file()]:
         advice = "Nothing was removed. Prune again."
         raise DamagedError(
             f"{abbreviate(gone, 1)} went away after the plan was made", advice=advice, code="file-changed"

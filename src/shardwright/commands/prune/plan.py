@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from shardwright.checkpoint import manifest
 from shardwright.checkpoint.findings import Finding, blocking_finding
+from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.commands.prune import contents, marks
 from shardwright.commands.verify import with_data
+from shardwright.runs.commit import unfinished
 from shardwright.runs.saves import Save
-from shardwright.runs.thinned import NAME as THINNED_NAME
-from shardwright.runs.validation.structure import ValidationReport
+from shardwright.runs.validation.report import ValidationReport
+from shardwright.runs.validation.structure import validate
+from shardwright.storage.paths import local
 from shardwright.transfer.executor import Progress
 
 Action = Literal["keep", "delete", "thin"]
@@ -42,7 +44,7 @@ class Assessment:
     """
 
     saves: list[Save]
-    surveys: list[ValidationReport] = field(init=False)
+    reports: list[ValidationReport] = field(init=False)
     problem: Finding | None = field(init=False)
     written: float = field(init=False)
     action: Action = "keep"
@@ -51,18 +53,18 @@ class Assessment:
 
     def __post_init__(self) -> None:
         self.written = contents.last_written([self.path])
-        self.surveys = [ValidationReport(save) for save in self.saves]
-        self.problem = blocking_finding(finding for survey in self.surveys for finding in survey.findings)
+        self.reports = [validate(save) for save in self.saves]
+        self.problem = blocking_finding(finding for report in self.reports for finding in report.findings)
 
     @property
     def path(self) -> Path:
-        return Path(str(self.saves[0].path))
+        return local(self.saves[0].path)
 
     def holdings(self) -> contents.Holdings:
-        return contents.holdings(self.saves, [name for s in self.surveys if s.manifest for name in s.manifest.beside])
+        return contents.holdings(self.saves, [name for s in self.reports if s.manifest for name in s.manifest.beside])
 
     def has(self, *codes: str) -> bool:
-        return any(finding.code in codes for survey in self.surveys for finding in survey.findings)
+        return any(finding.code in codes for report in self.reports for finding in report.findings)
 
 
 def decide(checkpoints: list[list[Save]], keep: int, thin: bool, progress: Progress | None) -> list[Assessment]:
@@ -80,11 +82,11 @@ def decide(checkpoints: list[list[Save]], keep: int, thin: bool, progress: Progr
         return items
 
     run = items[0].saves[0].run
-    marked = marks.named_by_the_run(run, (s for item in items[items.index(kept[0]) :] for s in item.surveys))
+    marked = marks.named_by_the_run(run, (s for item in items[items.index(kept[0]) :] for s in item.reports))
     for item in older:
         item.reason = marked.get(item.path.name) or _why_kept_older(item, kept[0], thin)
     while True:  # a checkpoint that a link keeps may hold links itself
-        targets = marks.link_targets(Path(str(run)), [item.path for item in items if item.reason])
+        targets = marks.link_targets(local(run), [item.path for item in items if item.reason])
         linked = {item: link for item in older if not item.reason and (link := _link_into(item, targets))}
         if not linked:
             break
@@ -111,7 +113,7 @@ def _keep_newest(newest_first: list[Assessment], keep: int, progress: Progress |
     for position, item in enumerate(newest_first):
         if not item.problem and not kept and len(newest_first) - position > keep:
             item.problem = blocking_finding(
-                finding for survey in item.surveys for finding in with_data(survey, progress)[0]
+                finding for report in item.reports for finding in with_data(report, progress)[0]
             )
         if not item.problem:
             item.reason = f"one of the newest {keep}" if kept else "the newest whole checkpoint"
@@ -134,7 +136,7 @@ def _why_kept_incomplete(item: Assessment, any_whole: bool) -> str:
 def _why_kept_older(item: Assessment, newest: Assessment, thin: bool) -> str:
     save = item.saves[0]
     if item.has("thinned"):
-        note = Path(str(save.folder), THINNED_NAME)
+        note = local(save.folder) / THINNED_NAME
         left = contents.optimizer_shards(item.saves)
         interrupted = thin and left and contents.last_written(left) <= contents.last_written([note])
         return "" if interrupted else "thinned already"
@@ -142,7 +144,7 @@ def _why_kept_older(item: Assessment, newest: Assessment, thin: bool) -> str:
         return "Shardwright cannot read it"
     if item.has("save-only-model"):
         return "holds weights only"
-    if save.path is save.root and manifest.unfinished(save.root):
+    if save.path == save.root and unfinished(save.root):
         return "a save into it is unfinished"
     if item.problem:
         # A run that was rolled back writes low steps again. The newest save's time guards against a wrong clock.
@@ -151,7 +153,7 @@ def _why_kept_older(item: Assessment, newest: Assessment, thin: bool) -> str:
             return "not whole, and written lately: it may still be being written"
         if thin:
             return f"not whole ({item.problem.code}), so its weights cannot be exported"
-        if str(save.folder) == str(save.root):
+        if save.unstarted:
             return "holds no shards"
     if thin and not contents.optimizer_shards(item.saves):
         return "has no optimizer shards"

@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
-from shardwright.checkpoint import manifest
-from shardwright.formats.deepspeed.files import is_shard_name
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.auxiliary import best_records
+from shardwright.checkpoint.conventions import ACCELERATE, ENGINE, LATEST_FILES, TRAINER_STATE, Framework
+from shardwright.checkpoint.manifest import OWN_FILES, ManifestCheck
 from shardwright.runs.saves import Save, holds_shards
-from shardwright.runs.validation.frameworks import Framework
-from shardwright.storage.commit import SCRATCH_MARK
+from shardwright.runs.selection import names_a_save
 from shardwright.storage.paths import StoragePath
+from shardwright.storage.scratch import SCRATCH_MARK
 from shardwright.tensors import Source
 from shardwright.text import abbreviate
-from shardwright.transfer.sources import Stored
+from shardwright.transfer.sources import checked_file
 
 #: In a folder that many saves share, a larger file is taken to belong to none of them.
 SHARED_FILE = 64 << 20
 _MAX_DEPTH = 8
-_MARKERS = ("latest", "latest_universal")
-#: In a tag folder, what describes or holds the old layout.
-_OLD_LAYOUT = (manifest.NAME, "offloaded_tensors", "zero")
-_OWN = re.compile(r"trainer_state\.json|random_states_")
-_ACCELERATE_TAG = re.compile(r"pytorch_model(_\d+)?")
 
 
 @dataclass
-class Surroundings:
-    """`files` are by their path from the new `latest`."""
+class AuxiliaryFiles:
+    """What is copied. `files` are by their path from the new `latest`."""
 
     files: dict[str, Callable[[], Source]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -41,27 +36,29 @@ def new_tag(save: Save) -> str:
 
 def other_models(save: Save, framework: Framework) -> list[Save]:
     """Accelerate saves each prepared model under a tag of its own, and loads them all."""
-    if framework != "Accelerate" or not _ACCELERATE_TAG.fullmatch(save.tag):
+    if framework is not ACCELERATE or not conventions.is_model_tag(save.tag):
         return []
-    tags = [entry for entry in save.root.iterdir() if _ACCELERATE_TAG.fullmatch(entry.name) and holds_shards(entry)]
+    tags = [entry for entry in save.root.iterdir() if conventions.is_model_tag(entry.name) and holds_shards(entry)]
     return [Save(save.root, folder) for folder in tags if folder.name != save.tag]
 
 
-def surroundings(saves: list[Save], framework: Framework) -> Surroundings:
+def auxiliary_files(saves: list[Save], framework: Framework, check: ManifestCheck) -> AuxiliaryFiles:
     """A framework's folder belongs to one save, and is copied whole. A bare engine's may hold anything."""
-    found, root, left = Surroundings(), saves[0].root, []
+    found, root, left = AuxiliaryFiles(), saves[0].root, []
     for save in saves:
         for entry in save.folder.iterdir():
-            if not is_shard_name(entry.name) and entry.name not in _OLD_LAYOUT:
-                found.files |= dict(_walk(entry, f"{new_tag(save)}/{entry.name}"))
+            if not save.format.role_of(entry.name) and entry.name not in OWN_FILES:
+                found.files |= dict(_walk(entry, f"{new_tag(save)}/{entry.name}", check))
     entries = root.iterdir()
-    if not any(entry.name in _MARKERS or _OWN.match(entry.name) for entry in entries):
+    if not any(
+        entry.name in (*LATEST_FILES, TRAINER_STATE) or ACCELERATE.rng_rank(entry.name) is not None for entry in entries
+    ):
         return found  # a tag folder that was moved away from its run
     for entry in entries:
-        if entry.name in _MARKERS or entry.name.startswith(".") or holds_shards(entry):
+        if entry.name in LATEST_FILES or entry.name.startswith(".") or holds_shards(entry):
             continue
-        if framework != "DeepSpeed" or (entry.is_file() and entry.size() <= SHARED_FILE):
-            found.files |= dict(_walk(entry, entry.name))
+        if framework is not ENGINE or (entry.is_file() and entry.size() <= SHARED_FILE):
+            found.files |= dict(_walk(entry, entry.name, check))
         else:
             left.append(entry.name)
     if left:
@@ -69,13 +66,15 @@ def surroundings(saves: list[Save], framework: Framework) -> Surroundings:
     return found
 
 
-def _walk(path: StoragePath, name: str, depth: int = 0) -> Iterator[tuple[str, Callable[[], Source]]]:
+def _walk(
+    path: StoragePath, name: str, check: ManifestCheck, depth: int = 0
+) -> Iterator[tuple[str, Callable[[], Source]]]:
     if SCRATCH_MARK in path.name or depth > _MAX_DEPTH:
         return
     if not path.is_dir():
-        yield name, partial(Stored.whole, path)
+        yield name, lambda: checked_file(path, best_records(name, path, check))
         return
     entries = path.iterdir()
-    if not any(entry.name in (*_MARKERS, ".metadata") or is_shard_name(entry.name) for entry in entries):
+    if not any(names_a_save(entry.name) for entry in entries):
         for entry in entries:  # and so not another checkpoint that was put inside this one
-            yield from _walk(entry, f"{name}/{entry.name}", depth + 1)
+            yield from _walk(entry, f"{name}/{entry.name}", check, depth + 1)

@@ -5,32 +5,37 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from shardwright.checkpoint.format import WritePlan
-from shardwright.checkpoint.state import ZeroState
+from shardwright import formats
+from shardwright.checkpoint.batches import Batch
+from shardwright.checkpoint.format import Format, WriteRequest
+from shardwright.checkpoint.resume_files import trainer_micro_batch
+from shardwright.checkpoint.state import Header
 from shardwright.commands.protect import protect_checkpoints, protect_runs, protect_sources, protect_strangers
-from shardwright.errors import DamagedError, OutputError, UsageError
-from shardwright.formats.dcp.writer import plan_dcp
-from shardwright.formats.deepspeed.files import MAX_RANKS
-from shardwright.formats.deepspeed.writing.groups import refuse_split_models
-from shardwright.formats.deepspeed.writing.plan import plan_native
+from shardwright.commands.reshard.plan import ReshardPlan, plan_reshard
+from shardwright.commands.reshard.read_back import in_memory, read_back
+from shardwright.commands.reshard.recording import ManifestRecorder
+from shardwright.errors import OutputError, UsageError
 from shardwright.launch.ds_config import read_config
 from shardwright.runs.opening import naming_a_whole_save, open_save
 from shardwright.runs.saves import Save
-from shardwright.runs.validation.frameworks import framework_of, resume_findings
-from shardwright.runs.validation.structure import check_manifest
 from shardwright.storage.addresses import Target, Where, target
 from shardwright.storage.commit import check_output
-from shardwright.storage.paths import LocalPath
-from shardwright.tensors import PRECISIONS
+from shardwright.storage.paths import LocalPath, StoragePath, local
+from shardwright.storage.staging import is_marker
+from shardwright.storage.union import UnionPath
+from shardwright.tensors import PRECISIONS, Source
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.executor import Progress
-from shardwright.transfer.outputs import Folder, write_outputs
+from shardwright.transfer.outputs import Folder, LazyFiles, write_outputs
 
 #: Planning takes time for each rank, so a slip of the finger must not start it.
-MAX_NEW_RANKS = min(1 << 16, MAX_RANKS)
+MAX_NEW_RANKS = 1 << 16
+#: Warnings about the source that hold for the result too.
+_PASSED_ON = ("save-only-model", "scheduler-missing", "lightning-state-missing")
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,9 @@ class ReshardResult:
 
     source: str
     chosen: str
-    source_stage: int
-    source_world_size: int
-    step: int
+    source_stage: int | None
+    source_world_size: int | None
+    step: int | None
     output: str
     format: str
     stage: int | None
@@ -92,55 +97,53 @@ def reshard(
     """
     _check_arguments(world_size, stage, config, to)
     output, settings = target(out), None if config is None else read_config(config)
-    opened = open_save(path, tag, also=also)
-    save, contents = opened.save, opened.contents
-    refuse_split_models(contents, save.folder)
-    _protect(output, save, to, force)
+    format = formats.FORMATS[to]
+    # The result gets a manifest of its own, so damage to the source's other files must not pass into it unseen.
+    opened = open_save(path, tag, also=also, auxiliary=format.tagged)
+    save, state = opened.save, opened.state
+    _protect(output, save, format, force)
+
     with naming_a_whole_save(opened.given, save):
-        doubts = _doubts(save, contents, to)
-        if to == "native" and world_size:
-            plan = plan_native(save, contents, output, world_size, stage, settings)
-        else:
-            plan = plan_dcp(save, contents, output, world_size)
+        request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
+        plan = plan_reshard(opened, format, request)
         protect_strangers(output, plan.files, checkpoint=True)
-        sizes = {name: make().size for name, make in plan.files.items()}
-        unchecked: list[str] = []
+        sizes = {name: source.size for name, source in plan.files.items()}
         if dry_run:
             check_output(output, folder=True, size=sum(sizes.values()), force=force)
-        else:
-            folder = Folder(sizes, lambda name: plan.watch(name, plan.files[name]()))
-            written = write_outputs({output: folder}, force=force, progress=progress, last=plan.last, check=plan.prove)
-            unchecked = written.unchecked
+        unchecked = [] if dry_run else _write(plan, format, request, output, sizes, force, progress)
+
+    doubts = [each for each in opened.report.findings if each.code in _PASSED_ON]
+    notes = [*(f"{each.summary}." for each in doubts), *plan.notes]
     if unchecked:
-        plan.notes.append(f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}.")
-    job, batch = plan.job, plan.new_batch
+        notes.append(f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}.")
+    chosen, batch = plan.chosen, plan.chosen.new_batch
     return ReshardResult(
         source=str(save.folder),
         chosen=opened.reason,
-        source_stage=contents.stage,
-        source_world_size=contents.world_size,
-        step=contents.model.step,
+        source_stage=state.partitioning.stage,
+        source_world_size=state.partitioning.world_size,
+        step=state.step,
         output=str(output),
         format=to,
-        stage=job.stage if job else None,
+        stage=chosen.expected.partitioning.stage,
         world_size=world_size,
-        dtype=next((name for name, dtype in PRECISIONS.items() if job and dtype == job.precision), None),
+        dtype=next((name for name, dtype in PRECISIONS.items() if dtype == chosen.precision), None),
         files=sizes,
         bytes=sum(sizes.values()),
         dry_run=dry_run,
-        samples=_samples(contents, plan),
-        source_batch=plan.batch.total if plan.batch else None,
+        samples=_samples(state.header, chosen.batch),
+        source_batch=chosen.batch.total if chosen.batch else None,
         global_batch=batch.total if batch else None,
         micro_batch=batch.micro if batch else None,
         gradient_accumulation=batch.accumulation if batch else None,
-        keep=tuple(plan.keep),
+        keep=tuple(chosen.keep),
         unchecked=tuple(unchecked),
-        notes=(*doubts, *plan.notes),
+        notes=tuple(notes),
     )
 
 
 def _check_arguments(world_size: object, stage: object, config: object, to: object) -> None:
-    if to not in ("native", "dcp"):
+    if to not in formats.FORMATS:
         raise UsageError(f"{to!r} is not a format to reshard to", advice="Choose native or dcp.")
     if world_size is None and to == "native":
         raise UsageError("the new job's size is missing", advice="Add --world-size N: its GPUs on all nodes together.")
@@ -154,31 +157,46 @@ def _check_arguments(world_size: object, stage: object, config: object, to: obje
         raise UsageError("a DCP checkpoint has no ZeRO stage or config", advice="Leave out --stage and --config.")
 
 
-def _protect(output: Target, save: Save, to: str, force: bool) -> None:
+def _protect(output: Target, save: Save, format: Format, force: bool) -> None:
     """`--force` may replace one checkpoint, such as an earlier result, but never a run of them."""
     protect_sources(output, save)
-    inside = isinstance(output, Path) and isinstance(save.folder, LocalPath)
-    if inside and Path(os.path.realpath(str(output))).is_relative_to(os.path.realpath(str(save.folder))):
+    on_disk = isinstance(output, Path) and isinstance(save.folder, LocalPath)
+    if on_disk and Path(os.path.realpath(str(output))).is_relative_to(os.path.realpath(local(save.folder))):
         raise OutputError("is inside the source's tag folder", file=output, advice="Choose a folder outside it.")
     check_output(output, folder=True, force=force)
-    (protect_checkpoints if to == "dcp" else protect_runs)(output)
+    (protect_runs if format.tagged else protect_checkpoints)(output)
 
 
-def _doubts(save: Save, contents: ZeroState, to: str) -> list[str]:
-    """The result gets a manifest of its own, so damage to the source must not pass into it unseen."""
-    findings = check_manifest(save, ())[1]
-    if to == "native":
-        findings += resume_findings(save, framework_of(save, contents), contents, 0)
-    findings = [each for each in findings if not each.code.startswith(("latest-", "manifest-", "beside-"))]
-    for each in findings:
-        if each.severity == "error":
-            raise DamagedError(each.cause, file=each.file, advice=each.advice, code=each.code)
-    return [f"{each.summary}." for each in findings]
+def _write(
+    plan: ReshardPlan,
+    format: Format,
+    request: WriteRequest,
+    output: Target,
+    sizes: Mapping[str, int],
+    force: bool,
+    progress: Progress | None,
+) -> list[str]:
+    """Returns the source files that gave bytes which no checksum covers."""
+    steps = {tag: each.expected.step or 0 for tag, each in plan.saves.items() if tag}
+    recorder = ManifestRecorder(steps, request.world_size or 1, request.framework.key)
+
+    def watched(name: str) -> Source:
+        return recorder.watch(name, plan.files[name]) if steps else plan.files[name]
+
+    def check(staged: StoragePath) -> None:
+        # An object store is given the files that readers look for only after this.
+        held = {name: in_memory(name, plan.files[name]) for name in plan.files if is_marker(name) and not steps}
+        for tag, each in plan.saves.items():
+            read_back(staged / tag if tag else UnionPath([staged], held), format, each.expected, output)
+
+    folder = Folder(LazyFiles({name: partial(watched, name) for name in plan.files}), sizes)
+    return write_outputs(
+        {output: folder}, force=force, progress=progress, last=recorder.manifests, check=check
+    ).unchecked
 
 
-def _samples(contents: ZeroState, plan: WritePlan) -> int | None:
+def _samples(header: Header, batch: Batch | None) -> int | None:
     """Under tensor parallelism DeepSpeed counts a sample once for each rank that shares it."""
-    state = contents.model.state
-    if type(state.get("global_samples")) is int and state.get("mp_world_size", 1) == 1:
-        return int(state["global_samples"])
-    return plan.batch.total * contents.model.step if plan.batch else None
+    if header.samples is not None and header.processes == header.world_size:
+        return header.samples
+    return batch.total * (header.step or 0) if batch else None

@@ -2,59 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from shardwright.checkpoint.state import ZeroState
+from shardwright.checkpoint.format import Expected, Format
 from shardwright.errors import DamagedError, OutputError
-from shardwright.formats.dcp.writer import DcpFiles
-from shardwright.formats.deepspeed.reader import read_contents
-from shardwright.formats.deepspeed.writing.files import NativeFiles
-from shardwright.formats.deepspeed.writing.groups import MASTER, ParameterGroup
-from shardwright.formats.deepspeed.writing.target import TargetJob
-from shardwright.serialization.pickled_tensors import as_number
-from shardwright.storage.paths import StoragePath
+from shardwright.storage.paths import StoragePath, VirtualFile
 from shardwright.tensors import Source, Tensor
 from shardwright.transfer.executor import read
-from shardwright.transfer.sources import Chain, Slice, Stored
-from shardwright.transfer.verifier import Record
+from shardwright.transfer.sources import Chain, Slice
 
-_ZIP_END = 22  # the bytes of an archive's last record
 _SAMPLE = 64  # bytes: whole elements of any type
 
 
-def prove_native(
-    folder: StoragePath,
-    shown: object,
-    source: ZeroState,
-    groups: Sequence[ParameterGroup],
-    job: TargetJob,
-    files: NativeFiles,
-) -> None:
-    """The reader accepts only buffers that hold each element exactly once. The samples show that they are in place."""
+def read_back(folder: StoragePath, format: Format, expected: Expected, shown: object) -> None:
+    """Raise unless `folder` holds what was planned. `shown` is the output's name, for errors.
+
+    A reader accepts only files that hold each element exactly once. The samples show that they are in place.
+    """
     try:
-        found = read_contents(folder)
+        found = format.read(folder)
         if found.defects:
             raise found.defects[0]
     except DamagedError as error:
         raise _unproven(shown, error.summary) from error
+    trained = {name for names, _ in expected.groups for name in names}
     facts = {
-        "ranks, stage and step": (found.world_size, found.stage, found.model.step),
-        "groups": [(set(g.shapes), as_number(g.scalars.get("step"))) for g in found.optimizer.groups],
-        "ties": {alias: owner for alias, owner in found.weights.tied.items() if owner in source.optimizer.masters},
+        "ranks, stage and step": ((found.partitioning, found.step), (expected.partitioning, expected.step)),
+        "groups": ([(set(group.shapes), group.step) for group in found.optimizer.groups], list(expected.groups)),
+        "ties": ({alias: owner for alias, owner in found.weights.tied.items() if owner in trained}, expected.tied),
     }
-    wanted = (
-        (job.world_size, job.stage, source.model.step),
-        [(set(group.shapes), as_number(group.scalars.get("step"))) for group in groups],
-        {alias: owner for alias, owner in source.weights.tied.items() if owner in source.optimizer.masters},
-    )
-    for (what, value), expected in zip(facts.items(), wanted, strict=True):
-        if value != expected:
+    for what, (value, wanted) in facts.items():
+        if value != wanted:
             raise _unproven(shown, f"its {what} are not the source's")
-    old = {(key, name): t for group in groups for key, by_name in group.tensors.items() for name, t in by_name.items()}
-    old |= {(MASTER, name): source.weights.tensors[name] for name in [*files.module.frozen, *source.weights.buffers]}
-    new = {(MASTER, name): tensor for name, tensor in found.weights.tensors.items()}
-    new |= {(key, name): tensor for name, state in found.optimizer.state.items() for key, tensor in state.items()}
-    _compare(old, new, shown)
+    tensors = {("", name): tensor for name, tensor in found.weights.tensors.items()}
+    tensors |= {(key, name): tensor for name, state in found.optimizer.state.items() for key, tensor in state.items()}
+    _compare(expected.tensors, tensors, shown)
+
+
+def in_memory(name: str, source: Source) -> StoragePath:
+    """A small file of the plan, as if it had been written."""
+    data = memoryview(read(source))
+
+    def read_into(offset: int, out: memoryview) -> None:
+        out[:] = data[offset : offset + len(out)]
+
+    return VirtualFile(name, name, len(data), read_into)
 
 
 def _compare(old: Mapping[tuple[str, str], Tensor], new: Mapping[tuple[str, str], Tensor], shown: object) -> None:
@@ -70,20 +62,6 @@ def _samples(tensor: Tensor) -> Source:
     size = min(_SAMPLE, tensor.nbytes)
     last = tensor.nbytes - size
     return Chain(Slice(tensor.source, start, size) for start in (0, last // 2 // _SAMPLE * _SAMPLE, last))
-
-
-def prove_dcp(folder: StoragePath, shown: object, files: DcpFiles) -> None:
-    """Each place that the metadata names must hold one whole archive, and each tensor's chunks must add up to it."""
-    paths = {name: folder / name for name in {name for _, name, _, _ in files.stored}}
-    ends: list[Source] = []
-    left = dict(files.elements)
-    for item, name, offset, length in files.stored:
-        archive = Stored(Record(paths[name], offset, length, None, ""))
-        ends += [Slice(archive, 0, 4), Slice(archive, length - _ZIP_END, 4)]
-        for key in left.keys() & item.keys:
-            left[key] -= item.value.numel
-    if any(left.values()) or read(Chain(ends)) != b"PK\x03\x04PK\x05\x06" * len(files.stored):
-        raise _unproven(shown, "its metadata does not match its data")
 
 
 def _unproven(shown: object, why: str) -> OutputError:

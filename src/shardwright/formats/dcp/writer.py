@@ -1,4 +1,4 @@
-"""A PyTorch Distributed Checkpoint: `torch.save` archives end to end in `.distcp` files, found by `.metadata`."""
+"""Writes a PyTorch Distributed Checkpoint, with the keys that `get_state_dict` gives."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardwright.checkpoint.batches import advise, consequences, saved_batch
-from shardwright.checkpoint.format import WritePlan
+from shardwright.checkpoint.compatibility import require_recuttable
+from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
 from shardwright.checkpoint.names import own_names
-from shardwright.checkpoint.resume_files import trainer_micro_batch
-from shardwright.checkpoint.state import OptimizerGroup, ZeroState
-from shardwright.commands.reshard.read_back import prove_dcp
-from shardwright.formats.deepspeed.writing.groups import refuse_other_optimizers
-from shardwright.runs.saves import Save
+from shardwright.checkpoint.state import CheckpointState, OptimizerGroup, Partitioning
+from shardwright.formats.dcp.metadata import METADATA, KeyPath
 from shardwright.serialization import pickler
 from shardwright.serialization.inert import Call, Global, as_dict, is_dict
 from shardwright.serialization.pickled_tensors import as_view, pickled_shape, pickled_tensor
@@ -23,15 +21,14 @@ from shardwright.serialization.torch_reader import interpreting
 from shardwright.serialization.torch_writer import torch_file
 from shardwright.tensors import FP32, Shape, Source, Tensor
 from shardwright.text import abbreviate
+from shardwright.transfer.outputs import LazyFiles
 from shardwright.transfer.sources import Chain, Raw, Slice
 
-METADATA = ".metadata"
 #: A rank loads whole chunks and keeps its rows of each, so this bounds its memory and what it reads in vain.
 CHUNK = 32 << 20
 FILE = 1 << 30
 
 _PACKAGE = "torch.distributed.checkpoint"
-KeyPath = tuple[str | int, ...]
 
 
 class WriteItem(NamedTuple):
@@ -50,14 +47,12 @@ class DcpFiles:
 
     Attributes:
         stored: Each archive, with the name of its file, its offset and its length.
-        elements: Each tensor's size, by its key.
     """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._paths: dict[str, KeyPath] = {}
         self._described: dict[str, Call] = {}
         self.stored: list[tuple[WriteItem, str, int, int]] = []
-        self.elements: dict[str, int] = {}
         number = offset = 0
         for item in self._items(state):
             length = item.source().size
@@ -89,7 +84,6 @@ class DcpFiles:
                 items += chunked[id(value)]
             for item in chunked[id(value)]:
                 item.keys.append(key)
-            self.elements[key] = value.numel
             self._described[key] = _describe(value, chunked[id(value)])
         return items
 
@@ -165,11 +159,11 @@ _ADAM = dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable", "d
 _ADAM_CHOICES = dict.fromkeys(("foreach", "fused"))
 
 
-def plan_dcp(save: Save, contents: ZeroState, shown: object, world_size: int | None) -> WritePlan:
-    """`world_size` serves only to advise on the batch: the files suit any."""
-    refuse_other_optimizers(contents, save.folder)
-    model, weights, trained, names = contents.model, contents.weights, contents.optimizer, own_names(contents)
-    with interpreting(model.path):
+def plan_dcp(source: CheckpointState, request: WriteRequest) -> WritePlan:
+    """The request's world size serves only to advise on the batch: the files suit any."""
+    require_recuttable(source)
+    header, weights, trained, names = source.header, source.weights, source.optimizer, own_names(source)
+    with interpreting(header.file):
         state = {
             "model": {names[name]: value for name, value in (weights.tensors | weights.extras).items()},
             "optimizer": {
@@ -184,13 +178,14 @@ def plan_dcp(save: Save, contents: ZeroState, shown: object, world_size: int | N
                     for group in trained.groups
                 ],
             },
-            "step": model.step,
+            "step": header.step,
         }
-        if model.state.get("lr_scheduler") is not None:
-            state["lr_scheduler"] = model.state["lr_scheduler"]
+        if header.scheduler is not None:
+            state["lr_scheduler"] = header.scheduler
         files = DcpFiles(state)
-        batch = saved_batch(model, trainer_micro_batch(save.root))
-    new_batch = advise(batch, world_size) if batch and world_size else None
+        batch = saved_batch(header, request.micro_batch)
+        groups = [({names[name] for name in group.shapes}, group.step) for group in trained.groups]
+    new_batch = advise(batch, request.world_size) if batch and request.world_size else None
     notes = list(trained.notes)
     if batch and new_batch and (change := consequences(batch, new_batch)):
         notes.append(change)
@@ -198,10 +193,14 @@ def plan_dcp(save: Save, contents: ZeroState, shown: object, world_size: int | N
         notes.append("The source lacks its frozen weights. Leave them out of the state dict that you load into.")
     if any(not group.settings.keys() - {"step"} for group in trained.groups):
         notes.append("This is an elastic save, with no optimizer settings. Load only the optimizer's `state`.")
-    if model.client_state:
-        notes.append(f"The client's own state stays behind: {abbreviate(model.client_state)}.")
+    if header.client_state:
+        notes.append(f"The client's own state stays behind: {abbreviate(header.client_state)}.")
     keep = ["the same optimizer groups, in the same order", "fp32 parameters, with a MixedPrecisionPolicy for 16 bits"]
-    return WritePlan(files.files(), lambda folder: prove_dcp(folder, shown, files), notes, None, keep, batch, new_batch)
+    tensors = {("", names[name]): tensor for name, tensor in weights.tensors.items()}
+    tensors |= {(key, names[name]): t for name, named in trained.state.items() for key, t in named.items()}
+    tied = {names[alias]: names[owner] for alias, owner in weights.tied.items() if owner in trained.masters}
+    expected = Expected(Partitioning(), header.step, tensors, groups, tied)
+    return WritePlan(LazyFiles(files.files()), expected, None, keep, notes, batch, new_batch)
 
 
 def _scalars(group: OptimizerGroup) -> dict[str, Any]:

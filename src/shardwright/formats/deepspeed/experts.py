@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardwright.checkpoint.state import OptimizerState, Parallel, ZeroState
 from shardwright.errors import DamagedError
+from shardwright.formats.deepspeed.contents import Parallel, ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import MAX_RANKS, Shards, missing_files, open_shard, unknown_layout
 from shardwright.formats.deepspeed.flat import read_flat
 from shardwright.formats.deepspeed.group import optimizer_files, read_shards, uses_zero
@@ -29,7 +29,7 @@ from shardwright.transfer.samples import rounds_to
 _EXPERT = re.compile(r"(?P<layer>.*deepspeed_moe\.)experts\.deepspeed_experts\.(?P<number>\d{1,6})(?=\.)")
 
 
-def read_experts(shards: Shards, model: ModelFile, match_by_value: bool) -> ZeroState:
+def read_experts(shards: Shards, model: ModelFile, match_by_value: bool) -> ZeroContents:
     with interpreting(model.path):
         whole = model.with_module(_whole_module(shards, model))
         if not uses_zero(model, bool(optimizer_files(shards, model))):
@@ -88,7 +88,7 @@ class _FlatExperts:
 
     def read(
         self, files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]], release: tuple[int, ...]
-    ) -> OptimizerState:
+    ) -> ZeroOptimizerState:
         """Which ranks share an expert is a setting. A config that was passed as a path hides it; the values show it."""
         if is_dict(self._model.state.get("ds_config")):
             return self._read(files, shapes, release, bool(self._model.config("use_data_before_expert_parallelism")))
@@ -102,14 +102,14 @@ class _FlatExperts:
 
     def _read(
         self, files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]], release: tuple[int, ...], data_first: bool
-    ) -> OptimizerState:
-        trained, world_size = OptimizerState(wrapper=files.first.wrapper), len(files.places)
+    ) -> ZeroOptimizerState:
+        trained, world_size = ZeroOptimizerState(wrapper=files.first.wrapper), len(files.places)
         for index, (members, count) in enumerate(zip(shapes, files.first.partition_counts, strict=True)):
             size, rest = divmod(world_size, count)
             if rest:
                 raise ValueError(f"a group cut {count} ways among {world_size} ranks")
             self.largest_size = max(self.largest_size, size)
-            group = OptimizerState()
+            group = ZeroOptimizerState()
             for rank in range(size):
                 holders = range(rank * count, (rank + 1) * count) if data_first else range(rank, world_size, size)
                 named = {self._global_name(name, rank, size): shape for name, shape in members.items()}
@@ -150,7 +150,7 @@ def _part(files: OptimizerFiles, index: int, ranks: range) -> OptimizerFiles:
     return OptimizerFiles(first, [files.places[rank] for rank in ranks], [part])
 
 
-def _without_zero(shards: Shards, model: ModelFile, match_by_value: bool) -> ZeroState:
+def _without_zero(shards: Shards, model: ModelFile, match_by_value: bool) -> ZeroContents:
     """Each expert-parallel rank saved its whole optimizer."""
     saved = {}
     for rank, path in sorted(shards.expert_optimizers.items()):
@@ -163,7 +163,7 @@ def _without_zero(shards: Shards, model: ModelFile, match_by_value: bool) -> Zer
     model, parts = read_copied(
         model, list(saved.values()), match_by_value, may_tie=lambda name: not _EXPERT.match(name)
     )
-    trained, defects = OptimizerState(), []
+    trained, defects = ZeroOptimizerState(), []
     for part in parts:
         trained.add(part)
     absent = [rank for rank in range(size) if rank not in saved]
@@ -172,6 +172,6 @@ def _without_zero(shards: Shards, model: ModelFile, match_by_value: bool) -> Zer
         defects.append(missing_files(shards.folder, "optimizer file", names))
         trained.state_problem = "optimizer files are missing"
     weights = assemble(model, 0, trained.masters, {})
-    return ZeroState(
+    return ZeroContents(
         "plain", 0, model.world_size, model, weights, trained, defects, ("experts",), Parallel(expert=size)
     )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from shardwright.checkpoint.format import FileRole
 from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.serialization.torch_reader import TorchFile, open_torch_file
 from shardwright.storage.paths import StoragePath
@@ -44,6 +45,20 @@ def is_shard_name(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (_MODEL, _OPTIMIZER, _OTHER))
 
 
+def role_of(name: str) -> FileRole | None:
+    """What a relative path is in a tag folder."""
+    top, _, rest = name.partition("/")
+    if top == SWAP_FOLDER:
+        folder = re.match(r"rank(\d{1,6})/", rest)
+        return FileRole(False, True, int(folder[1]) if folder else None)
+    if top == UNIVERSAL_FOLDER:
+        return FileRole(False)
+    if not is_shard_name(name):
+        return None
+    own = _MODEL.fullmatch(name) or _OPTIMIZER.fullmatch(name)
+    return FileRole(True, "optim_states" in name, int(own["rank"]) if own and own["rank"] else None)
+
+
 @dataclass
 class Shards:
     """The files of one data-parallel group. A job with no model parallelism has one such group."""
@@ -67,7 +82,7 @@ class Shards:
 
 @dataclass
 class TagFolder:
-    """What a listing tells. No file has been opened."""
+    """A tag folder's files by kind and rank, as far as their names tell. No file has been opened."""
 
     folder: StoragePath
     groups: dict[int, Shards]  # by model-parallel rank
@@ -118,15 +133,22 @@ class TagFolder:
         experts = any(shards.experts or shards.expert_optimizers for shards in self.groups.values())
         return not (set(self.groups) - {0} or experts or self.layers or self.universal or self.offloaded)
 
+    @property
+    def stage_3(self) -> bool:
+        return any(shards.rank_models for shards in self.groups.values())
+
+    def model_files(self) -> list[StoragePath]:
+        """Rank 0's first."""
+        groups = [shards for _, shards in sorted(self.groups.items())]
+        return [
+            file for each in groups for file in (each.model, *dict(sorted(each.rank_models.items())).values()) if file
+        ]
+
     def files(self) -> list[StoragePath]:
         """Every `torch.save` file of the save that is there."""
         shards = [path for shards in self.groups.values() for path in shards.files()]
         layers = [path for layers in self.layers.values() for path in layers.values()]
         return [*shards, *layers, *_below(self.universal, ".pt")]
-
-    def swap_files(self) -> list[StoragePath]:
-        """The NVMe state. These are raw bytes, with no checksum."""
-        return _below(self.offloaded, ".swp")
 
 
 def _below(folder: StoragePath | None, suffix: str) -> list[StoragePath]:

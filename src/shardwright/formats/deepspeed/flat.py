@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from shardwright.checkpoint.state import OptimizerState
+from shardwright.formats.deepspeed.contents import ZeroOptimizerState
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFiles
 from shardwright.tensors import Shape, Source, Tensor
 from shardwright.transfer.sources import Chain, Slice, Zeros
@@ -84,7 +84,9 @@ def undo_round_robin(items: Sequence[T], world_size: int) -> list[T]:
     return [by_origin[index] for index in range(len(items))]
 
 
-def read_flat(files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]], release: tuple[int, ...]) -> OptimizerState:
+def read_flat(
+    files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]], release: tuple[int, ...]
+) -> ZeroOptimizerState:
     """`param_shapes` has the true flat order. `param_slice_mappings` ignores round robin, so it is never used."""
     gaps = files.first.wrapper.get("param_alignment_paddings") or [()] * len(shapes)
     if any(type(gap) is not int or gap < 0 for group in gaps for gap in group):

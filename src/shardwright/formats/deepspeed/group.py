@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from shardwright.checkpoint.state import Kind, Layout, OptimizerState, ZeroState
 from shardwright.errors import DamagedError, NotFoundError
 from shardwright.formats.deepspeed import early
+from shardwright.formats.deepspeed.contents import Kind, Layout, ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import (
     MAX_RANKS,
     Shards,
@@ -29,19 +29,19 @@ from shardwright.storage.paths import StoragePath
 from shardwright.tensors import BF16, Shape, Tensor
 
 #: Names what is in the flat buffers of stages 1 and 2, given each buffer's parameters and the release.
-FlatReader = Callable[[OptimizerFiles, Sequence[Mapping[str, Shape]], tuple[int, ...]], OptimizerState]
+FlatReader = Callable[[OptimizerFiles, Sequence[Mapping[str, Shape]], tuple[int, ...]], ZeroOptimizerState]
 
 
 def read_shards(
     shards: Shards, *, match_by_value: bool = True, model: ModelFile | None = None, flat: FlatReader | None = None
-) -> ZeroState:
+) -> ZeroContents:
     """`model` stands in for the group's model file, and `flat` for the arithmetic of a job without experts."""
     model = model or open_model_file(shards)
     with interpreting(model.path):
         paths = optimizer_files(shards, model)
         if not shards.rank_models and not uses_zero(model, bool(paths)):
             trained = read_plain(model, model.state.get("optimizer"), match_by_value)
-            return ZeroState("plain", 0, model.world_size, model, assemble(model, 0, trained.masters, {}), trained)
+            return ZeroContents("plain", 0, model.world_size, model, assemble(model, 0, trained.masters, {}), trained)
         if 0 not in paths:
             return _without_optimizer(shards, model, paths)
         first = OptimizerFile(paths[0])
@@ -55,12 +55,12 @@ def read_shards(
         shapes = _flat_shapes(model, files, stage)
         if stage < 3:
             trained = (flat or read_flat)(files, shapes, model.release)
-            return ZeroState(layout, stage, world_size, model, assemble(model, stage, trained.masters, {}), trained)
+            return ZeroContents(layout, stage, world_size, model, assemble(model, stage, trained.masters, {}), trained)
         kinds: tuple[Kind, ...] = ("nvme",) if swap_in(files, shapes, shards, model) else ()
         trained = read_zero3(files, shapes)
         frozen, defects = zero3_frozen(shards, model, world_size)
         weights = assemble(model, 3, trained.masters, frozen)
-        return ZeroState(layout, 3, world_size, model, weights, trained, defects, kinds)
+        return ZeroContents(layout, 3, world_size, model, weights, trained, defects, kinds)
 
 
 def zero3_frozen(shards: Shards, model: ModelFile, world_size: int) -> tuple[dict[str, Tensor], list[DamagedError]]:
@@ -90,7 +90,7 @@ def open_model_file(shards: Shards, opened: ModelFile | None = None) -> ModelFil
             advice="If the job had no shared filesystem, it is on the first node: copy it here.",
             code="shards-missing",
         )
-    return opened if opened and str(opened.path) == str(path) else ModelFile(path)
+    return opened if opened and opened.path == path else ModelFile(path)
 
 
 def optimizer_files(shards: Shards, model: ModelFile) -> dict[int, StoragePath]:
@@ -106,7 +106,7 @@ def uses_zero(model: ModelFile, has_optimizer_files: bool) -> bool:
     return model.state.get("optimizer") is None and (has_optimizer_files or bool(model.configured_stage))
 
 
-def _without_optimizer(shards: Shards, model: ModelFile, paths: dict[int, StoragePath]) -> ZeroState:
+def _without_optimizer(shards: Shards, model: ModelFile, paths: dict[int, StoragePath]) -> ZeroContents:
     """Rank 0's optimizer file is gone. Below stage 3, people delete them all and keep the 16-bit weights."""
     if paths or shards.rank_models:
         require_ranks(paths, model.world_size, shards.folder, "optimizer")
@@ -115,8 +115,8 @@ def _without_optimizer(shards: Shards, model: ModelFile, paths: dict[int, Storag
     )
     defect.advice += " The model file alone has the weights in the training precision: --allow-missing exports those."
     stage = model.configured_stage or (1 if model.state.get("frozen_param_shapes") is None else 2)
-    trained = OptimizerState(state_problem="the optimizer files are missing")
-    return ZeroState("zero12", stage, model.world_size, model, assemble(model, stage, {}, {}), trained, [defect])
+    trained = ZeroOptimizerState(state_problem="the optimizer files are missing")
+    return ZeroContents("zero12", stage, model.world_size, model, assemble(model, stage, {}, {}), trained, [defect])
 
 
 def _identify(first: OptimizerFile, model: ModelFile, shards: Shards) -> tuple[Layout, int]:

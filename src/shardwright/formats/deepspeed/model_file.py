@@ -27,7 +27,7 @@ ENGINE_KEYS = frozenset(
 
 
 class ModelFile:
-    """`state` is the whole pickled dict. The client's keys are merged over DeepSpeed's, so it may hold anything."""
+    """An opened `*_model_states.pt`. `state` is its pickled dict, in which the client's keys may replace any other."""
 
     def __init__(self, path: StoragePath) -> None:
         self.path = path

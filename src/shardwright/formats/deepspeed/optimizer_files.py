@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwright.checkpoint.state import OptimizerGroup, OptimizerState
+from shardwright.checkpoint.state import OptimizerGroup
 from shardwright.errors import DamagedError
+from shardwright.formats.deepspeed.contents import ZeroOptimizerState
 from shardwright.formats.deepspeed.files import mixed, open_shard
 from shardwright.serialization.inert import as_dict, as_int, dig
 from shardwright.serialization.pickled_tensors import as_number, as_tensor, as_view
@@ -109,7 +110,7 @@ class OptimizerFiles:
         shapes: Sequence[Mapping[str, Shape]],
         fits: Callable[[int, int, int], bool],
         split: Callable[[int, Sequence[Tensor]], dict[str, Tensor]],
-    ) -> OptimizerState:
+    ) -> ZeroOptimizerState:
         """Name what is in the buffers.
 
         Args:
@@ -120,7 +121,7 @@ class OptimizerFiles:
         first = self.first
         if len(shapes) != len(self.buffers):
             raise self._foreign(0)
-        trained = OptimizerState(wrapper=first.wrapper)
+        trained = ZeroOptimizerState(wrapper=first.wrapper)
         if len(first.states) != len(self.buffers):
             trained.state_problem = "the optimizer saved its state in a form of its own"
         for index, buffer in enumerate(self.buffers):

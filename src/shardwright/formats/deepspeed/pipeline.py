@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from shardwright.checkpoint.state import OptimizerState, Parallel, ZeroState
+from shardwright.formats.deepspeed.contents import Parallel, ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import Shards, missing_files, mixed, open_shard, require_ranks, unknown_layout
 from shardwright.formats.deepspeed.group import optimizer_files, read_shards, uses_zero
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
@@ -35,8 +35,8 @@ def read_pipeline(
     layers: Mapping[int, StoragePath],
     file_name: Callable[[int], str],
     match_by_value: bool,
-    outline: Callable[[Shards, ModelFile], ZeroState] | None = None,
-) -> ZeroState:
+    outline: Callable[[Shards, ModelFile], ZeroContents] | None = None,
+) -> ZeroContents:
     """One tensor-parallel rank of every stage. `outline` reads a universal checkpoint, which has no layer files."""
     shards, first = stages[0]
     for _, model in stages[1:]:
@@ -113,7 +113,7 @@ def _with_shapes(shards: Shards, model: ModelFile, whole: ModelFile, file_name: 
 
 def _without_zero(
     whole: ModelFile, models: Sequence[ModelFile], match_by_value: bool
-) -> tuple[ModelFile, list[ZeroState]]:
+) -> tuple[ModelFile, list[ZeroContents]]:
     """No stage names its parameters. A layer that a later stage trains too is that stage's copy of a tied one."""
     whole, found = read_copied(
         whole, [model.state.get("optimizer") for model in models], match_by_value, lambda _: True
@@ -123,11 +123,13 @@ def _without_zero(
         names = {name: f"{TIED}{name}" if name in seen else name for name in trained.masters}
         seen |= names.keys()
         trained = _renamed(trained, names)
-        parts.append(ZeroState("plain", 0, model.world_size, model, assemble(model, 0, trained.masters, {}), trained))
+        parts.append(
+            ZeroContents("plain", 0, model.world_size, model, assemble(model, 0, trained.masters, {}), trained)
+        )
     return whole, parts
 
 
-def _renamed(trained: OptimizerState, names: Mapping[str, str]) -> OptimizerState:
+def _renamed(trained: ZeroOptimizerState, names: Mapping[str, str]) -> ZeroOptimizerState:
     return replace(
         trained,
         masters={names[name]: master for name, master in trained.masters.items()},
@@ -136,9 +138,9 @@ def _renamed(trained: OptimizerState, names: Mapping[str, str]) -> OptimizerStat
     )
 
 
-def _join(parts: Sequence[ZeroState], whole: ModelFile, numbering: Numbering, trust_values: bool) -> ZeroState:
+def _join(parts: Sequence[ZeroContents], whole: ModelFile, numbering: Numbering, trust_values: bool) -> ZeroContents:
     tied = numbering.tied_layers(trust_values)
-    module, buffers, trained, saved_names = dict(whole.module), set(whole.buffer_names), OptimizerState(), {}
+    module, buffers, trained, saved_names = dict(whole.module), set(whole.buffer_names), ZeroOptimizerState(), {}
     for stage, part in enumerate(parts):
         names = {name: name for name in part.optimizer.masters}
         for name in (*names, *part.model.buffer_names):
@@ -192,7 +194,7 @@ class Numbering:
         unfiled: Of those, the ones whose module has no file on any stage.
     """
 
-    def __init__(self, parts: Sequence[ZeroState], whole: ModelFile, filed: set[int]) -> None:
+    def __init__(self, parts: Sequence[ZeroContents], whole: ModelFile, filed: set[int]) -> None:
         self._parts, self._whole, self._filed = parts, whole, filed
         self.held: list[set[int]] = []
         for part in parts:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwright.checkpoint.state import OptimizerGroup, OptimizerState
+from shardwright.checkpoint.state import OptimizerGroup
+from shardwright.formats.deepspeed.contents import ZeroOptimizerState
 from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.formats.deepspeed.optimizer_files import is_scalar
 from shardwright.serialization.inert import Storage, as_dict, dig
@@ -37,10 +38,10 @@ class _Slot:
     members: dict[str, View] = field(default_factory=dict)  # once proved
 
 
-def read_plain(model: ModelFile, saved: Any, match_by_value: bool) -> OptimizerState:
+def read_plain(model: ModelFile, saved: Any, match_by_value: bool) -> ZeroOptimizerState:
     """`saved` is the optimizer's pickled state. Only `match_by_value` reads tensor data, and names numbers."""
     wrapper = as_dict(saved)
-    trained = OptimizerState(wrapper=wrapper)
+    trained = ZeroOptimizerState(wrapper=wrapper)
     slots = _slots(wrapper, trained)
     if not slots:
         trained.state_problem = "it holds no optimizer state"
@@ -76,7 +77,7 @@ def read_plain(model: ModelFile, saved: Any, match_by_value: bool) -> OptimizerS
 
 def read_copied(
     model: ModelFile, saved: Sequence[Any], match_by_value: bool, may_tie: Callable[[str], bool]
-) -> tuple[ModelFile, list[OptimizerState]]:
+) -> tuple[ModelFile, list[ZeroOptimizerState]]:
     """Several optimizers, for a state dict whose tensors were each copied before saving, which hides the ties.
 
     Equal matrices are taken as tied if that leaves exactly one master for them in an optimizer, and none with two.
@@ -97,9 +98,14 @@ def read_copied(
         ties = proved
 
 
-def _slots(wrapper: Mapping[str, Any], trained: OptimizerState) -> list[_Slot]:
+def numbered_masters(wrapper: Mapping[str, Any]) -> list[Any]:
+    """The fp32 copies that a mixed-precision wrapper keeps, as pickled, in the optimizer's order."""
+    return [*wrapper.get("fp32_groups_flat", ()), *(x for group in wrapper.get("fp32_groups", ()) for x in group)]
+
+
+def _slots(wrapper: Mapping[str, Any], trained: ZeroOptimizerState) -> list[_Slot]:
     inner = wrapper.get("optimizer_state_dict", wrapper)
-    masters = [*wrapper.get("fp32_groups_flat", ()), *(x for group in wrapper.get("fp32_groups", ()) for x in group)]
+    masters = numbered_masters(wrapper)
     states = as_dict(dig(inner, "state"))
     slots = []
     for saved in map(as_dict, dig(inner, "param_groups") or ()):
@@ -117,7 +123,7 @@ def _slots(wrapper: Mapping[str, Any], trained: OptimizerState) -> list[_Slot]:
     return slots
 
 
-def _name_tensors(slot: _Slot, trained: OptimizerState) -> None:
+def _name_tensors(slot: _Slot, trained: ZeroOptimizerState) -> None:
     whole = slot.master.shape if slot.master else next((view.shape for view in slot.members.values()), None)
     views = {key: as_view(value) for key, value in slot.state.items() if key != "step" and as_view(value)}
     state = {key: view.tensor() for key, view in views.items() if view and (view.shape or whole == ())}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from shardwright.checkpoint.state import ZeroState
+from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import DamagedError
+from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.experts import read_experts
 from shardwright.formats.deepspeed.files import (
     MAX_RANKS,
@@ -16,8 +17,10 @@ from shardwright.formats.deepspeed.files import (
     model_file_name,
     unknown_layout,
 )
-from shardwright.formats.deepspeed.group import open_model_file, optimizer_files, read_shards
+from shardwright.formats.deepspeed.group import open_model_file, read_shards
+from shardwright.formats.deepspeed.header import header_of
 from shardwright.formats.deepspeed.model_file import ModelFile
+from shardwright.formats.deepspeed.optimizers import describe_optimizer, refuse_transposed
 from shardwright.formats.deepspeed.pipeline import read_pipeline
 from shardwright.formats.deepspeed.splits import Splits
 from shardwright.formats.deepspeed.tensor_parallel import join_ranks
@@ -26,13 +29,24 @@ from shardwright.serialization.inert import as_int, dig
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
 
-__all__ = ["open_model_file", "optimizer_files", "read_contents", "read_shards"]
+
+def read_state(folder: StoragePath, *, match_by_value: bool = True, opened: ModelFile | None = None) -> CheckpointState:
+    """The save in `folder`, with `read_contents` as its native view."""
+    contents = read_contents(folder, match_by_value=match_by_value, opened=opened)
+    refuse_transposed(contents, folder)
+    with interpreting(contents.model.path):
+        describe_optimizer(contents, folder)
+    partitioning = Partitioning(contents.world_size, contents.stage, contents.kinds)
+    header = header_of(contents.model)
+    return CheckpointState(
+        folder, header, partitioning, contents.weights, contents.optimizer, tuple(contents.defects), contents
+    )
 
 
-def read_contents(folder: StoragePath, *, match_by_value: bool = True, opened: ModelFile | None = None) -> ZeroState:
+def read_contents(folder: StoragePath, *, match_by_value: bool = True, opened: ModelFile | None = None) -> ZeroContents:
     """Find every tensor of the save in `folder`, reading pickles, and a sample of a tensor where names leave a choice.
 
-    At stage 0, naming the masters can take all of some tensors. `prove=False` goes without them.
+    At stage 0, naming the masters can take all of some tensors. `match_by_value=False` goes without them.
     `opened` is one of the folder's model files that the caller has read already.
     """
     tag = TagFolder.scan(folder)
@@ -92,7 +106,7 @@ def _model_files(tag: TagFolder, first: ModelFile, size: int) -> list[tuple[Shar
 
 def _read_ranks(
     tag: TagFolder, groups: list[tuple[Shards, ModelFile]], match_by_value: bool, universal: Universal | None
-) -> list[ZeroState]:
+) -> list[ZeroContents]:
     """What each tensor-parallel rank holds. In a pipeline, "mp" ranks count through one stage and then the next."""
     first = groups[0][1]
     if first.state.get("num_experts") and (tag.layers or first.state["module"] is None):
@@ -122,7 +136,7 @@ def _read_ranks(
     return ranks
 
 
-def _read_group(shards: Shards, model: ModelFile, match_by_value: bool, universal: Universal | None) -> ZeroState:
+def _read_group(shards: Shards, model: ModelFile, match_by_value: bool, universal: Universal | None) -> ZeroContents:
     if not model.state.get("num_experts") or not (shards.experts or _names_experts(model)):
         return (
             universal.outline(shards, model)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from shardwright.checkpoint.state import OptimizerState, ZeroState
 from shardwright.errors import DamagedError
+from shardwright.formats.deepspeed.contents import ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import mixed, unknown_layout
 from shardwright.formats.deepspeed.splits import Split, Splits, UnknownSplitError, along
 from shardwright.serialization.torch_reader import interpreting
@@ -18,7 +18,7 @@ from shardwright.transfer.sources import Zeros
 from shardwright.transfer.views import view
 
 
-def join_ranks(ranks: Sequence[ZeroState]) -> ZeroState:
+def join_ranks(ranks: Sequence[ZeroContents]) -> ZeroContents:
     """Whole tensors, from what each tensor-parallel rank holds."""
     first = ranks[0]
     for other in ranks[1:]:
@@ -26,7 +26,7 @@ def join_ranks(ranks: Sequence[ZeroState]) -> ZeroState:
     with interpreting(first.model.path):
         joiner = _Joiner(ranks)
         tensors = joiner.join([rank.weights.tensors for rank in ranks], skip=first.weights.tied)
-        trained = OptimizerState(
+        trained = ZeroOptimizerState(
             masters={name: tensors[name] for name in first.optimizer.masters if name in tensors},
             state_problem=next((rank.optimizer.state_problem for rank in ranks if rank.optimizer.state_problem), None),
             wrapper=first.optimizer.wrapper,
@@ -62,8 +62,8 @@ def join_ranks(ranks: Sequence[ZeroState]) -> ZeroState:
     )
 
 
-def _check_same_save(first: ZeroState, other: ZeroState) -> None:
-    def facts(contents: ZeroState) -> dict[str, object]:
+def _check_same_save(first: ZeroContents, other: ZeroContents) -> None:
+    def facts(contents: ZeroContents) -> dict[str, object]:
         names = {*contents.weights.tensors, *contents.weights.missing}
         return {"step": contents.model.step, "world size": contents.world_size, "number of tensors": len(names)}
 
@@ -79,7 +79,7 @@ def _check_same_save(first: ZeroState, other: ZeroState) -> None:
 
 
 class _Joiner:
-    def __init__(self, ranks: Sequence[ZeroState]) -> None:
+    def __init__(self, ranks: Sequence[ZeroContents]) -> None:
         self._ranks, self._first = ranks, ranks[0]
         self._record = Splits(self._first.model.state.get("universal_checkpoint_info"))
         self._splits: dict[str, Split] = {}

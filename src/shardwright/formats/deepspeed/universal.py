@@ -6,8 +6,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from shardwright.checkpoint.state import Layout, OptimizerGroup, OptimizerState, ZeroState
+from shardwright.checkpoint.state import OptimizerGroup
 from shardwright.errors import DamagedError
+from shardwright.formats.deepspeed.contents import Layout, ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import UNIVERSAL_FOLDER, Shards, missing_files, mixed, unknown_layout
 from shardwright.formats.deepspeed.group import zero3_frozen
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
@@ -26,7 +27,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")  # the converter knows no other state
 
 
 class _Pending(Source):
-    """Stands for a master until its whole tensor is found. To a sample, every one of them differs."""
+    """A placeholder for a master whose whole tensor is not found yet. No two give equal bytes, so none looks tied."""
 
     __slots__ = ()
 
@@ -54,12 +55,12 @@ class Universal:
             self._states = as_dict(dig(inner, "state"))
             self._stage = as_int(self._wrapper["zero_stage"]) if "zero_stage" in self._wrapper else None
 
-    def outline(self, shards: Shards, model: ModelFile) -> ZeroState:
+    def outline(self, shards: Shards, model: ModelFile) -> ZeroContents:
         with interpreting(model.path):
             if not model.state.get("param_shapes"):
                 raise unknown_layout(model.path, "a universal checkpoint that does not list its parameters")
             buffers = [shapes_of(each) for each in model.state["param_shapes"]]
-            trained = OptimizerState(wrapper=self._wrapper)
+            trained = ZeroOptimizerState(wrapper=self._wrapper)
             stage = 3 if shards.rank_models else min(self._stage or model.configured_stage or 0, 2)
             counts = [len(group["params"]) for group in self._groups]
             if sum(counts) != len(buffers):
@@ -77,9 +78,9 @@ class Universal:
             frozen, defects = zero3_frozen(shards, model, model.world_size) if in_pieces else ({}, [])
             layout: Layout = "zero3" if stage == 3 else "bf16" if self._stage is None else "zero12"
             weights = assemble(model, stage, trained.masters, frozen)
-        return ZeroState(layout, stage, model.world_size, model, weights, trained, defects, ("universal",))
+        return ZeroContents(layout, stage, model.world_size, model, weights, trained, defects, ("universal",))
 
-    def fill(self, contents: ZeroState) -> ZeroState:
+    def fill(self, contents: ZeroContents) -> ZeroContents:
         """The converter also copies buffers and frozen weights here, as fp32. The model files have the real ones."""
         trained, weights = contents.optimizer, contents.weights
         absent: dict[str, list[str]] = {key: [] for key in (_MASTER, *_MOMENTS)}
@@ -118,7 +119,7 @@ class Universal:
                 raise ValueError(f"its tensor has the shape {tensor.shape}, and the model files call for {shape}")
         return replace(tensor, shape=shape)
 
-    def _check_order(self, contents: ZeroState) -> None:
+    def _check_order(self, contents: ZeroContents) -> None:
         """The converter ignores `round_robin_gradients`, and then files each value under another parameter."""
         model = contents.model
         if is_dict(model.state.get("ds_config")) and not model.config("zero_optimization", "round_robin_gradients"):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from shardwright.checkpoint.state import OptimizerState
+from shardwright.formats.deepspeed.contents import ZeroOptimizerState
 from shardwright.formats.deepspeed.files import mixed
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFiles
@@ -112,7 +112,7 @@ def sub_groups(shapes: Mapping[str, Shape], world_size: int, sub_group_size: flo
     return [SubGroup(each, world_size) for each in members]
 
 
-def read_zero3(files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]]) -> OptimizerState:
+def read_zero3(files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]]) -> ZeroOptimizerState:
     groups = [SubGroup(each, len(files.places)) for each in shapes]
     return files.cut(
         shapes,

@@ -1,1 +1,1 @@
-"""Whether a save is whole, as far as listings and pickles can tell. No tensor data is read here."""
+"""Whether a save is whole: by its structure, by its checksums, and by its values."""

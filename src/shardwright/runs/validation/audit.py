@@ -87,7 +87,7 @@ class FileAudit:
 
 
 class Audit(ChecksumVerifier):
-    """A ledger that goes on after a mismatch, and that knows of bytes which no tensor uses."""
+    """A verifier that goes on after a mismatch, and that knows of bytes which no tensor uses."""
 
     def __init__(self, files: Sequence[FileAudit]) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class Audit(ChecksumVerifier):
             super().add(record, offset, data)
 
     def divide(self, comm: Communicator) -> None:
-        """Pool what the team has read so far. Each process keeps some of the files, to finish and to judge."""
+        """Add up what all processes have read so far. Each process keeps some of the files, to finish and to judge."""
         reports = comm.share({name: audit.seen() for name, audit in self.files.items()})
         del reports[comm.rank]
         ranks = comm.deal([audit.size for audit in self.files.values()])

@@ -6,11 +6,13 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.conventions import LIGHTNING, TRAINER, TRAINER_ARGUMENTS
 from shardwright.checkpoint.findings import Finding, finding
 from shardwright.errors import ShardwrightError
-from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.runs.history import number_in
 from shardwright.runs.saves import Save, find_saves
-from shardwright.runs.validation.structure import ValidationReport
+from shardwright.runs.validation.report import ValidationReport
 from shardwright.serialization.inert import Call, dig
 from shardwright.serialization.torch_reader import open_torch_file
 from shardwright.serialization.weights import WEIGHT_FILES, read_weights, weight_files
@@ -18,67 +20,64 @@ from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 from shardwright.text import abbreviate, command, pluralize
 
-_RNG = re.compile(r"(?:rng_state|random_states)_(\d{1,6})\.(?:pth|pkl)")
 
-
-def world_size_findings(survey: ValidationReport, expected: int | None) -> Iterator[Finding]:
+def world_size_findings(report: ValidationReport, expected: int | None) -> Iterator[Finding]:
     """`expected` counts processes. With model parallelism, the number of data-parallel ranks passes too."""
-    found, folder = survey.world_size, survey.save.folder
-    processes = survey.processes
-    if not found or survey.thinned:
+    found, folder = report.world_size, report.save.folder
+    processes = report.shards.processes
+    if not found or report.thinned:
         return
     fix = command("doctor", "--", "LAUNCH", "COMMAND")
     if expected is not None:
         if expected not in (found, processes):
             cause = f"was saved by {pluralize(processes, 'rank')}, and {expected} were expected"
-            yield finding("world-size-mismatch", folder, cause, _likely_mistake(survey, processes, expected), fix)
+            yield finding("world-size-mismatch", folder, cause, _likely_mistake(report, processes, expected), fix)
         return
-    for implied, sign in _implied(survey):
+    for implied, sign in _implied(report):
         if implied not in (found, processes):
             cause = f"was saved by {pluralize(processes, 'rank')}, but {sign} {implied}"
-            advice = f"Unless it was resized on purpose: {_likely_mistake(survey, processes, implied)}"
+            advice = f"Unless it was resized on purpose: {_likely_mistake(report, processes, implied)}"
             yield finding("world-size-mismatch", folder, cause, advice, fix, severity="warning")
             return
 
 
-def _implied(survey: ValidationReport) -> Iterator[tuple[int, str]]:
-    save, model = survey.save, survey.model
-    ranks = [int(match[1]) for entry in save.root.iterdir() if (match := _RNG.fullmatch(entry.name))]
-    if ranks and max(ranks) >= survey.world_size:
+def _implied(report: ValidationReport) -> Iterator[tuple[int, str]]:
+    save, found = report.save, report.world_size or 0
+    ranks = [rank for entry in save.root.iterdir() if (rank := conventions.rng_rank(entry.name))]
+    if ranks and max(ranks) >= found:
         yield max(ranks) + 1, "the RNG files beside it are of"
     with contextlib.suppress(ShardwrightError):
-        arguments = open_torch_file(save.root / "training_args.bin").value
+        arguments = open_torch_file(save.root / TRAINER_ARGUMENTS).value
         state = dig(arguments.state, "distributed_state") if isinstance(arguments, Call) else None
         recorded = dig(state.state, "num_processes") if isinstance(state, Call) else None
-        if isinstance(recorded, int) and not survey.manifest:  # reshard leaves this file as it was
-            yield recorded, "training_args.bin records"
-    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    batch, micro, steps = (model.config(key) if model else None for key in keys)
-    if type(batch) is int and type(micro) is int and type(steps) is int and micro > 0 and steps > 0:
+        if isinstance(recorded, int) and not report.manifest:  # reshard leaves this file as it was
+            yield recorded, f"{TRAINER_ARGUMENTS} records"
+    batch, micro, steps = report.header.batch_settings if report.header else (None, None, None)
+    if batch and micro and steps:
         yield batch // (micro * steps), "the batch sizes in its config imply"
-    if (previous := _previous(save)) and (count := _ranks_listed(previous)) > survey.world_size:
+    if (previous := _previous(save)) and (count := _ranks_listed(previous)) > found:
         yield count, f"{previous.path.name}, of the same run, has the shards of"
 
 
 def _previous(save: Save) -> Save | None:
     """By name, and only among folders that are named like this one."""
-    stem, number = re.sub(r"\d+", "", save.path.name), save.number
+    stem, number = re.sub(r"\d+", "", save.path.name), number_in(save.name) or 0
     with contextlib.suppress(ShardwrightError):
         alike = [entry for entry in save.run.iterdir() if re.sub(r"\d+", "", entry.name) == stem and entry.is_dir()]
-        earlier = [each for entry in alike for each in find_saves(entry) if (each.number or 0) < (number or 0)]
-        return max(earlier, key=lambda each: each.number or 0, default=None)
+        earlier = [each for entry in alike for each in find_saves(entry) if (number_in(each.name) or 0) < number]
+        return max(earlier, key=lambda each: number_in(each.name) or 0, default=None)
     return None
 
 
 def _ranks_listed(save: Save) -> int:
     with contextlib.suppress(ShardwrightError):
-        groups = TagFolder.scan(save.folder).groups.values()
-        return max((max(files) + 1 for shards in groups for files in shards.optimizers.values()), default=0)
+        roles = (save.format.role_of(shard.name) for shard in save.shards())
+        return max((role.rank + 1 for role in roles if role and role.optimizer and role.rank is not None), default=0)
     return 0
 
 
-def _likely_mistake(survey: ValidationReport, found: int, expected: int) -> str:
-    if found == 1 and survey.framework == "Lightning":
+def _likely_mistake(report: ValidationReport, found: int, expected: int) -> str:
+    if found == 1 and report.framework is LIGHTNING:
         return (
             "Under SLURM, Lightning starts no processes of its own, whatever `devices` says. "
             f"Launch with srun, and set --ntasks-per-node to the GPUs on a node, for {expected} tasks in all."
@@ -96,20 +95,19 @@ def _likely_mistake(survey: ValidationReport, found: int, expected: int) -> str:
     return "Check the GPUs that were visible, the hostfile's slots, and that launcher flags precede the script's name."
 
 
-def model_file_findings(survey: ValidationReport, given: StoragePath) -> Iterator[Finding]:
+def model_file_findings(report: ValidationReport, given: StoragePath) -> Iterator[Finding]:
     """Beside the shards, and in the run folder if that was named: Trainer saves the final model there."""
-    save = survey.save
-    folders = {str(folder): folder for folder in (save.root, *([given] if str(given) == str(save.run) else []))}
-    for folder in folders.values():
+    save = report.save
+    for folder in dict.fromkeys([save.root, *([given] if given == save.run else [])]):
         for file, code, cause in _model_faults(folder):
-            if survey.records or survey.good_for != "weights":
+            if report.shards.records or report.good_for != "weights":
                 advice = "The weights are in the shards. Export them; a resume does not use this file."
                 yield finding(code, file, cause, advice, _rebuild(save, file))
             else:
                 advice = "No shards are here to rebuild it from. Export another checkpoint of the run."
-                yield finding(code, file, cause, advice, survey.earlier, "nothing", "error")
+                yield finding(code, file, cause, advice, report.earlier, "nothing", "error")
     names = [entry.name for entry in save.root.iterdir()]
-    if survey.framework == "Trainer" and survey.contents and not any(name.startswith(WEIGHT_FILES) for name in names):
+    if report.framework is TRAINER and report.state and not any(name.startswith(WEIGHT_FILES) for name in names):
         cause = "is absent, as is any other model file. Older Trainers refuse to resume without one"
         advice = 'Only if a resume ends in "Can\'t find a valid checkpoint": export the weights under this name.'
         file = save.root / "pytorch_model.bin"

@@ -11,10 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.checkpoint.state import ZeroState
-from shardwright.serialization.inert import as_dict, dig
-from shardwright.serialization.pickled_tensors import as_view
-from shardwright.serialization.torch_reader import interpreting
+from shardwright.checkpoint.state import CheckpointState, OptimizerState
 from shardwright.tensors import BF16, FP16, FP32, DType, Tensor
 from shardwright.transfer.executor import CopyItem
 from shardwright.transfer.reader import huge_buffer
@@ -28,37 +25,38 @@ _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "fl
 
 
 class ValueScan:
-    """Padding is in no tensor, so it is never looked at.
+    """A plan that counts the bad values in a save. Padding is in no tensor, so it is never looked at.
 
     Attributes:
         plan: Reads each named tensor once, or this rank's part of them.
         counts: After the plan has run, the number of bad elements by kind of fault and tensor.
     """
 
-    def __init__(self, contents: ZeroState, rank: int, ranks: int) -> None:
+    def __init__(self, state: CheckpointState, rank: int, ranks: int) -> None:
         self.counts: Counter[tuple[Fault, str]] = Counter()
         self._lock, self._local = threading.Lock(), threading.local()
-        kinds = self._weights(contents), self._states(contents)
+        kinds = self._weights(state), self._states(state)
         self.plan: list[CopyItem] = [move for kind in kinds for move in watching(kind, rank, ranks)]
 
-    def _weights(self, contents: ZeroState) -> Iterator[Watched]:
-        weights = contents.weights
+    def _weights(self, state: CheckpointState) -> Iterator[Watched]:
+        weights = state.weights
         # bitsandbytes packs 4-bit weights into a float type, where any pattern of bits is valid.
-        packed = any("quant_state" in name or name.endswith(".absmax") for name in contents.model.module)
+        packed = any("quant_state" in name or name.endswith(".absmax") for name in (*weights.tensors, *weights.extras))
         for name, tensor in weights.tensors.items():
             if name in weights.tied or tensor.dtype.name not in _INFINITY or (packed and name in weights.frozen):
                 continue
             copy = weights.working.get(name)
-            if copy and copy.shape == tensor.shape and _is_copy(contents, tensor, copy):
+            if copy and copy.shape == tensor.shape and _is_copy(state, tensor, copy):
                 yield Watched([tensor, copy], partial(self._look_at_pair, name, tensor.dtype, copy.dtype))
             else:
-                fault: Fault = "buffer" if name in weights.buffers else "weights"
+                perhaps_buffer = name in weights.frozen and weights.frozen_saved is None
+                fault: Fault = "buffer" if name in weights.buffers or perhaps_buffer else "weights"
                 yield Watched([tensor], partial(self._look, fault, name, tensor.dtype))
 
-    def _states(self, contents: ZeroState) -> Iterator[Watched]:
+    def _states(self, state: CheckpointState) -> Iterator[Watched]:
         by_key: dict[str, dict[str, Tensor]] = {}  # one state after another, as they lie in the files
-        for name, state in (contents.optimizer.state | _numbered_state(contents)).items():
-            for key, tensor in state.items():
+        for name, tensors in _optimizer_tensors(state.optimizer).items():
+            for key, tensor in tensors.items():
                 by_key.setdefault(key, {})[name] = tensor
         for key, tensors in by_key.items():
             for name, tensor in tensors.items():
@@ -88,26 +86,15 @@ class ValueScan:
                 self.counts[fault, name] += count
 
 
-def _is_copy(contents: ZeroState, master: Tensor, copy: Tensor) -> bool:
+def _is_copy(state: CheckpointState, master: Tensor, copy: Tensor) -> bool:
     """Without ZeRO and without a wider master, the weight is its own master."""
     comparable = master.dtype in (FP32, BF16, FP16) and copy.dtype in (FP32, BF16, FP16)
-    return comparable and not (contents.layout == "plain" and master.dtype == copy.dtype)
+    return comparable and not (state.optimizer.numbered is not None and master.dtype == copy.dtype)
 
 
-def _numbered_state(contents: ZeroState) -> dict[str, dict[str, Tensor]]:
-    """Stage 0 keeps state by number. Where the numbers have no names, the values can still be checked."""
-    trained = contents.optimizer
-    if contents.layout != "plain" or not trained.state_problem:
-        return {}
-    with interpreting(contents.model.path):
-        numbered = as_dict(dig(trained.wrapper.get("optimizer_state_dict", trained.wrapper), "state"))
-        found = {
-            f"number {number}": {
-                key: view.tensor() for key, value in as_dict(state).items() if (view := as_view(value))
-            }
-            for number, state in numbered.items()
-        }
-    return {name: {} for name in trained.state} | found
+def _optimizer_tensors(optimizer: OptimizerState) -> dict[str, dict[str, Tensor]]:
+    """Where numbered state has got no names, its values can still be checked."""
+    return optimizer.numbered if optimizer.numbered and optimizer.state_problem else optimizer.state
 
 
 def _bits(data: memoryview, dtype: DType, kind: str = "u") -> NDArray[Any]:

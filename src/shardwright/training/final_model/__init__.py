@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import UsageError
-from shardwright.tensors import PRECISIONS, DType
+from shardwright.tensors import parse_precision
 from shardwright.text import parse_size
 
 __all__ = ["write_model"]
@@ -28,14 +28,6 @@ def write_model(
     if "://" in os.fspath(out) or not os.fspath(out):
         raise UsageError(f"{out!r} is not a local folder", advice="Write to a folder, and upload that.")
     folder = Path(out).expanduser()
-    with staged_model(engine, folder, _precision(dtype), strip_prefix, parse_size(max_shard_size), tokenizer):
+    precision = None if dtype is None else parse_precision(dtype, "save")
+    with staged_model(engine, folder, precision, strip_prefix, parse_size(max_shard_size), tokenizer):
         return folder
-
-
-def _precision(dtype: object) -> DType | None:
-    """Also takes torch's names, and its dtypes themselves."""
-    known = PRECISIONS | {precision.name: precision for precision in PRECISIONS.values()}
-    found = known.get(str(dtype).lower().removeprefix("torch."))
-    if dtype is not None and found is None:
-        raise UsageError(f"{dtype!r} is not a type to save in", advice="Choose fp32, bf16 or fp16.")
-    return found

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from shardwright.backends.deepspeed.tensors import ShardedTensor, live_tensors
 from shardwright.checkpoint.names import under_prefix, without_compile
 from shardwright.errors import UnsupportedError
-from shardwright.huggingface.diffusion import WEIGHTS_STEM, is_diffusers
+from shardwright.huggingface.diffusion import is_diffusers
 from shardwright.huggingface.files import companion_files
-from shardwright.huggingface.names import for_from_pretrained, retied
+from shardwright.huggingface.folder import ModelFolder, plan_model_folder
 from shardwright.serialization.safetensors import safetensors_file
-from shardwright.serialization.weights import sharded_files
 from shardwright.storage.paths import LocalPath
 from shardwright.tensors import DType, Source, Tensor
 from shardwright.text import abbreviate, pluralize
@@ -84,8 +83,7 @@ def make_plan(engine: Any, dtype: DType | None, strip_prefix: str | None, max_by
         ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
         weights = {new: tensors[lives[name]] for name, new in names.items() if new not in ignored}
         plan.dtype = next((tensor.dtype for tensor in weights.values() if tensor.dtype.is_float), None)
-        stem = WEIGHTS_STEM if is_diffusers(plan.config) else "model"
-        plan.files |= sharded_files(_as_published(weights, plan), max_bytes, stem)
+        plan.files |= _model_folder(weights, plan, max_bytes).files
     return plan
 
 
@@ -175,14 +173,12 @@ def _config(model: Any) -> dict[str, Any] | None:
     return config
 
 
-def _as_published(weights: dict[str, Tensor], plan: LiveModelPlan) -> dict[str, Tensor]:
-    if plan.config is None or is_diffusers(plan.config):
-        return weights
+def _model_folder(weights: dict[str, Tensor], plan: LiveModelPlan, max_bytes: int) -> ModelFolder:
     owners: dict[Tensor, str] = {}
     tied = {name: owner for name, tensor in weights.items() if (owner := owners.setdefault(tensor, name)) != name}
-    dropped = retied(tied, plan.config) if type(plan.model).__module__.startswith("transformers.models.") else set()
+    built_in = type(plan.model).__module__.startswith("transformers.models.")  # any other may not tie them again
     try:
-        return for_from_pretrained({name: weights[name] for name in weights if name not in dropped}, plan.config)
+        return plan_model_folder(weights, tied, plan.config, max_bytes, None if built_in else "copy")
     except UnsupportedError as doubt:  # the weights exist nowhere else yet, so they are written all the same
         plan.notes.append(f"from_pretrained may not load it: {doubt.cause}.")
-        return weights
+        return plan_model_folder(weights, tied, None, max_bytes)

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import logging
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +20,7 @@ from shardwright.distributed.wrapping import wrapped
 from shardwright.errors import OutputError, ShardwrightError, UnsupportedError
 from shardwright.runs.heartbeats import this_machine
 from shardwright.storage.sinks import writing
+from shardwright.storage.space import require_space
 from shardwright.tensors import DType
 from shardwright.text import abbreviate, format_size
 from shardwright.training.final_model import publishing
@@ -63,11 +63,8 @@ class StagedModel:
         size = sum(source.size for source in files.values())
 
         def describe() -> None:
+            require_space(self.folder.parent, size, self._shown)
             with writing(self._shown):
-                usage = shutil.disk_usage(self.folder.parent)
-                if usage.total and usage.free < size:
-                    cause = f"needs {format_size(size)}, and the disk has {format_size(usage.free)} of free space"
-                    raise OutputError(cause, file=self._shown, advice="Free some space.", code="disk-full")
                 self.folder.mkdir()
                 write_config(self.plan, self.folder)
                 if tokenizer is not None:

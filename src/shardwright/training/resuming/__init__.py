@@ -5,14 +5,14 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from shardwright.backends.deepspeed import engine as live
-from shardwright.cluster.replication import Copies
+from shardwright.backends.deepspeed.engine import probe_loading
+from shardwright.cluster.replication import Replicator
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import wrap
 from shardwright.training.resuming.loading import load_checkpoint
 
 
 def install(engine: Any, attachment: Attachment) -> None:
-    live.probe(engine)
-    Copies.install(attachment)
+    probe_loading(engine)
+    Replicator.install(attachment)
     wrap(engine, "load_checkpoint", partial(load_checkpoint, engine, attachment))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from shardwright.cluster.assembly import assemble
+from shardwright.cluster.assembly import INCOMPLETE, assemble
 from shardwright.cluster.discovery import list_candidates
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import job as jobs
@@ -63,7 +63,7 @@ def named(path: str | os.PathLike[str], tag: str | None = None, needs: tuple[str
 def with_whole_save(
     attachment: Attachment, request: ResumeRequest, use: Callable[[DistributedSave, bool], T]
 ) -> T | None:
-    """Collective. Returns `use(pool, last)` for the first save that is whole, or None if nothing was ever saved.
+    """Collective. Returns `use(union, last)` for the first save that is whole, or None if nothing was ever saved.
 
     `use` must raise on all ranks or on none. `last` tells it that there is no other save to go on to.
     """
@@ -83,7 +83,7 @@ def with_whole_save(
         except DamagedError as error:
             failures.append(error)
             # A name can mean an earlier save too, but only while its replacement has not reached every node.
-            if request.named and (union or error.code != "shards-missing" or candidate is candidates[-1]):
+            if request.named and (union or error.code not in INCOMPLETE or candidate is candidates[-1]):
                 raise failures[0] from None
             step = f" (step {candidate.step})" if request.named else ""
             job.say(f"Skipped {request.run / candidate.name}{step}: {error.summary}", logging.WARNING)

@@ -4,35 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 from collections.abc import Iterator
 
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.auxiliary import best_records
 from shardwright.checkpoint.batches import Batch, saved_batch
-from shardwright.checkpoint.resume_files import Changes, changes_for, trainer_micro_batch
+from shardwright.checkpoint.conventions import LATEST
+from shardwright.checkpoint.resume_files import Changes, changes_for
 from shardwright.cluster.scratch_folder import scratch_view
 from shardwright.cluster.union import DistributedSave
-from shardwright.errors import DamagedError
-from shardwright.formats.deepspeed.files import TagFolder
-from shardwright.formats.deepspeed.model_file import ModelFile
-from shardwright.serialization.torch_reader import open_torch_file
+from shardwright.storage.paths import LocalPath
 from shardwright.storage.sinks import Sink
 from shardwright.text import format_ranks
 from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.sources import Stored
 
-_RANDOM = re.compile(r"(?:rng_state|random_states)(?:_(\d+))?\.(?:pth|pkl)")
-_SCHEDULER = re.compile(r"scheduler(_\d+)?\.(pt|bin)")
-
 
 @contextlib.contextmanager
 def framework_folder(union: DistributedSave, batch: Batch | None = None, *, files: bool = True) -> Iterator[str]:
-    """Collective on entry, while the pool is served. Without `files`, the framework only looks for the tag folder."""
+    """Collective on entry, while the save is served. Without `files`, the framework only looks for the tag folder."""
     job, stack = union.job, contextlib.ExitStack()
     changes, folder = Changes(), [str(union.root)]
 
     def is_mine(name: str) -> bool:
-        match = _RANDOM.fullmatch(name)
-        return match is None or int(match[1] or 0) == job.rank
+        return conventions.rng_rank(name) in (None, job.rank)
 
     def arrange() -> bool:
         """Returns whether this rank has random generators to go back to."""
@@ -49,18 +44,17 @@ def framework_folder(union: DistributedSave, batch: Batch | None = None, *, file
                 view.add(name)
             for name, make in made.items():
                 view.write(name, make())
-            if any(str(root) == str(union.root) for root, _ in union.own.values()):  # for the script's own use
+            if any(root == LocalPath(union.root) for root, _ in union.own.values()):  # for the script's own use
                 for entry in union.root.iterdir():
-                    if entry.name not in (*names, *made, union.tag, "latest"):
+                    if entry.name not in (*names, *made, union.tag, LATEST):
                         view.link(entry.name, entry)
             folder[0] = str(view.path)
-        return not files or any(map(_RANDOM.fullmatch, [*kept, *made]))
+        return not files or any(conventions.rng_rank(name) is not None for name in (*kept, *made))
 
     with stack:
         seeded = union.channel.run(arrange, f"reading {union.shown('')}")
         for note in changes.notes:
-            if "best checkpoint" not in note:  # that one is loaded by name when its turn comes
-                job.say(note, logging.WARNING)
+            job.say(note, logging.WARNING)
         if lacking := [rank for rank, has in enumerate(seeded) if not has]:
             cause = f"{union.shown('')} has no random generators for rank {format_ranks(lacking)}"
             job.say(f"{cause}, so dropout will differ from an unbroken run.", logging.WARNING)
@@ -69,20 +63,13 @@ def framework_folder(union: DistributedSave, batch: Batch | None = None, *, file
 
 def _check(union: DistributedSave, names: list[str]) -> None:
     """Accelerate passes over a damaged file of generators in silence, and Trainer meets its own after the load."""
-    trainer_micro_batch(union.place(""))
-    for name in names:
-        if _RANDOM.fullmatch(name) or _SCHEDULER.fullmatch(name):
-            run([CopyItem(Stored(record), Sink()) for record in open_torch_file(union.place(name)).records()])
+    for name in filter(conventions.is_loaded, names):
+        run([CopyItem(Stored(record), Sink()) for record in best_records(name, union.path(name), union.check)])
 
 
 def _changes(union: DistributedSave, batch: Batch | None) -> Changes:
-    groups = TagFolder.scan(union.folder).groups.values()
-    paths = (shards.rank_models.get(union.job.rank) or shards.rank_models.get(0) or shards.model for shards in groups)
-    if (path := next(filter(None, paths), None)) is None:
-        raise DamagedError("has no model file", file=union.folder, code="shards-missing")
-    model = ModelFile(path)
-    ranks, old = model.world_size * model.state.get("mp_world_size", 1), saved_batch(model)
+    header, old = union.header, saved_batch(union.header)
     same_batch = not batch or not old or (old.micro, old.accumulation) == (batch.micro, batch.accumulation)
-    if (union.manifest.world_size if union.manifest else ranks) == union.job.world_size and same_batch:
+    if (union.manifest.world_size if union.manifest else header.processes) == union.job.world_size and same_batch:
         return Changes()
-    return changes_for(union.place(""), model, union.job.world_size, batch)
+    return changes_for(union.path(""), header, union.job.world_size, batch)

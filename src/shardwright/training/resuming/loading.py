@@ -10,17 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwright.backends.deepspeed import engine as live
-from shardwright.backends.deepspeed.direct_load import load_directly
+from shardwright.backends.deepspeed.engine import batch_of
+from shardwright.backends.deepspeed.loading import load_save
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
-from shardwright.backends.deepspeed.stock_load import load_with_deepspeed
 from shardwright.checkpoint.batches import batch_advice, saved_batch
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job as jobs
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind
 from shardwright.errors import DamagedError, UnsupportedError
-from shardwright.formats.deepspeed.files import TagFolder
 from shardwright.runs.candidates import ResumeRequest, is_plain_tag
 from shardwright.training.resuming.choosing import agree, with_good_copies, with_whole_save
 
@@ -83,30 +81,9 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
 def _load(
     engine: Any, attachment: Attachment, union: DistributedSave, wanted: LoadOptions, inner: Callable[..., Any]
 ) -> Loaded:
-    if reason := _needs_deepspeed(engine, TagFolder.scan(union.folder), wanted):
-        loaded = load_with_deepspeed(engine, union, wanted, inner, reason)
-    else:
-        loaded = load_directly(engine, union, wanted, attachment.options.fresh_state)
-    union.job.say(f"Loaded {union.folder}, saved at step {loaded.model.step:,}.")
-    if wanted.optimizer and (old := saved_batch(loaded.model)):
-        for advice in batch_advice(old, live.batch_of(engine), attachment.framework):
+    loaded = load_save(engine, union, wanted, inner, attachment.options.fresh_state)
+    union.job.say(f"Loaded {union.folder}, saved at step {union.header.step:,}.")
+    if wanted.optimizer and (old := saved_batch(union.header)):
+        for advice in batch_advice(old, batch_of(engine), attachment.framework):
             union.job.say(advice, logging.WARNING)
     return loaded
-
-
-def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: LoadOptions) -> str | None:
-    """Why DeepSpeed's own loader must do it, as in "a job with ..."."""
-    if reason := live.own_layout_only(engine) or (wanted.custom_load_fn and "a custom_load_fn"):
-        return str(reason)
-    shards = tag.groups.get(0)
-    if shards is None or shards.rank_models or not tag.plain:
-        by_name = True
-    else:  # the model file has whole weights, which may be all that is wanted or all that there is
-        by_name = not wanted.load_module_only and bool(
-            shards.optimizers or (live.flat_shapes(engine) and wanted.optimizer)
-        )
-    if engine.zero_optimization_partition_weights() or (by_name and live.flat_shapes(engine)):
-        return None
-    if by_name and (not wanted.optimizer or engine.basic_optimizer is None):
-        return None
-    return "no ZeRO optimizer"

@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shardwright.backends.deepspeed.saving import probe
+from shardwright.checkpoint.conventions import LIGHTNING
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, wrap
 from shardwright.errors import UsageError
-from shardwright.runs import commit as publishing
+from shardwright.training.saving.committing import recover
 from shardwright.training.saving.transaction import open_save, saving, saving_now
 
-__all__ = ["install", "probe", "recover_before_loads", "recover_pending", "saving", "saving_now"]
+__all__ = ["install", "recover_before_loads", "recover_pending", "saving", "saving_now"]
 
 
 def install(engine: Any, attachment: Attachment) -> None:
@@ -34,7 +34,7 @@ def install(engine: Any, attachment: Attachment) -> None:
         if save := open_save(root):
             save.add(engine, tag, save_latest, write)
         else:
-            one_save_each = attachment.framework == "lightning" and tag == "checkpoint"
+            one_save_each = attachment.framework is LIGHTNING and tag == LIGHTNING.tag
             with saving(attachment, root, "hidden" if one_save_each else "run") as save:
                 save.add(engine, tag, save_latest, write)
         return True
@@ -46,7 +46,7 @@ def recover_pending(attachment: Attachment, roots: Iterable[str | os.PathLike[st
     """Before a load, on every rank: finish this job's pending save, and commits into `roots` that a crash cut short."""
     channel = job.current().channel("main", attachment.options.timeout)
     channel.together(attachment.wait, "waiting for the last save")
-    publishing.recover([Path(os.path.expanduser(root)) for root in roots], channel)
+    recover([Path(os.path.expanduser(root)) for root in roots], channel)
 
 
 def recover_before_loads(engine: Any, attachment: Attachment) -> None:

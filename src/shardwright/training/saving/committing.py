@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import re
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from shardwright.checkpoint import manifest
+from shardwright import formats
+from shardwright.backends.deepspeed.saving import swap_folder
+from shardwright.checkpoint import conventions, manifest
+from shardwright.checkpoint.conventions import FRAMEWORKS, LATEST
 from shardwright.checkpoint.manifest import FileEntry, Manifest
 from shardwright.distributed import phases
 from shardwright.distributed.channel import Channel
-from shardwright.distributed.job import Disks
+from shardwright.distributed.job import Disks, log
 from shardwright.errors import ShardwrightError
-from shardwright.runs import commit as publishing
-from shardwright.runs import rotation
+from shardwright.runs import commit, rotation
+from shardwright.runs.commit import write_staged
 from shardwright.storage import disk
 from shardwright.storage.commit import write_file
+from shardwright.storage.renames import make_folders, sync_parents
+from shardwright.storage.scratch import relative_files
 from shardwright.storage.sinks import writing
 from shardwright.tensors import Source
 from shardwright.training.saving import files
 
-_OF_ONE_RANK = re.compile(r"(?:rng_state_|random_states_|.*/offloaded_tensors/rank)(\d+)(?:\.pth|\.pkl|/.*)")
-_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # every save in a run folder replaces them
 _SMALL = 4 << 20
 
 
@@ -64,15 +68,14 @@ class StagedSave:
         rank, mine = self.disks.rank, set(self.disks.mine)
         for folder in (self.root, self.staging) if self.in_place else (self.staging,):
             if self.disks.is_leader:
-                names = list(files.walk(folder))
+                names = list(relative_files(folder))
             else:  # by name, so that a thousand ranks do not each list a thousand files
-                names = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]
-                for offloaded in (f"{tag}/offloaded_tensors/rank{rank:02d}" for tag in self.steps):
-                    names += [f"{offloaded}/{name}" for name in files.walk(folder / offloaded)]
+                names = [each.rng.format(rank) for each in FRAMEWORKS.values() if each.rng]
+                for offloaded in (f"{tag}/{swap_folder(rank)}" for tag in self.steps):
+                    names += [f"{offloaded}/{name}" for name in relative_files(folder / offloaded)]
             for name in names:
-                match = _OF_ONE_RANK.fullmatch(name)
-                owner = int(match[1]) if match and int(match[1]) in mine else min(mine)
-                if owner == rank and name != "latest" and (folder / name).is_file():
+                writer = self._writer_of(name)
+                if (writer if writer in mine else min(mine)) == rank and name != LATEST and (folder / name).is_file():
                     self.foreign[name] = folder / name
 
     def commit(self, channel: Channel, *, background: bool) -> dict[str, Manifest]:
@@ -91,7 +94,7 @@ class StagedSave:
             except ShardwrightError as error:
                 if error.code not in ("ranks-lost", "ranks-late"):  # else the next job decides, from the markers
                     with contextlib.suppress(ShardwrightError):
-                        channel.together(lambda: publishing.withdraw(self.staging), what)
+                        channel.together(lambda: commit.withdraw(self.staging), what)
                         self.discard()
                 raise
             channel.together(lambda: self._publish() if self.disks.is_leader else None, what)
@@ -102,7 +105,7 @@ class StagedSave:
         self.waiting.clear()
         if self.disks.is_leader:
             if self.in_place:
-                rotation.delete(self.root)
+                rotation.try_to_delete(self.root)
             with contextlib.suppress(OSError):
                 disk.remove(self.staging)
 
@@ -115,19 +118,26 @@ class StagedSave:
         small = {}
         if rank == 0 and not self.disks.shared:
             for name, entry in adopted.items():
-                if entry.size <= _SMALL and not _OF_ONE_RANK.fullmatch(name) and self._tag_of(name) is None:
+                if entry.size <= _SMALL and self._writer_of(name) is None and self._tag_of(name) is None:
                     small[name] = self.foreign[name].read_bytes()
         return _RankFiles(self.written, adopted, small)
 
     def _tag_of(self, name: str) -> str | None:
         return next((tag for tag in self.steps if name.startswith(f"{tag}/")), None)
 
+    def _writer_of(self, name: str) -> int | None:
+        """The rank that writes a file, if each has its own."""
+        if (tag := self._tag_of(name)) is None:
+            return conventions.rng_rank(name)
+        role = formats.role_of(name[len(tag) + 1 :])
+        return role.rank if role else None
+
     def _manifests(self, reports: list[_RankFiles]) -> dict[str, Manifest]:
         inside: dict[str | None, dict[str, FileEntry]] = {tag: {} for tag in (*self.steps, None)}
         for report in reports:  # where two ranks wrote one name, the lower rank's stands
             for name, entry in (report.written | report.adopted).items():
                 tag = self._tag_of(name)
-                if name not in _SCRIPTS:
+                if not conventions.is_script(name):  # every save in a run folder replaces it
                     inside[tag].setdefault(name if tag is None else name[len(tag) + 1 :], entry)
         return {
             tag: Manifest(self.id, step, len(reports), self.created, inside[tag], inside[None], self.framework)
@@ -149,16 +159,32 @@ class StagedSave:
             for name, data in reports[0].small.items():
                 if name not in reports[self.disks.rank].adopted:
                     target = (self.root if self.in_place else self.staging) / name
-                    files.make_folders(target.parent)
+                    make_folders(target.parent)
                     write_file(target, data)
             if self.in_place:
-                for folder in {(self.root / name).parent for name in files.walk(self.root)} - {self.root}:
-                    files.sync_names(folder, self.root)
+                for folder in {(self.root / name).parent for name in relative_files(self.root)} - {self.root}:
+                    sync_parents(folder, self.root)
         for tag, content in manifests.items():
-            files.write_small(self.staging / tag / manifest.NAME, content.encode(), self.root / tag / manifest.NAME)
+            write_staged(self.staging / tag / manifest.NAME, content.encode(), self.root / tag / manifest.NAME)
         if self.latest is not None:
-            files.write_small(self.staging / "latest", self.latest.encode(), self.root / "latest")
-        publishing.mark_ready(self.staging, list(self.steps), self.root)
+            write_staged(self.staging / LATEST, self.latest.encode(), self.root / LATEST)
+        commit.mark_ready(self.staging, list(self.steps), self.root)
 
     def _publish(self) -> None:
-        publishing.publish_staged(self.staging, self.root, self.id)
+        commit.publish_staged(self.staging, self.root, self.id)
+
+
+def recover(roots: Iterable[Path], channel: Channel) -> None:
+    """Finish the commits into `roots` that a crash interrupted. Every rank calls it; usually nothing is written."""
+    stagings, what = commit.leftovers(roots), "finishing an interrupted save"
+    chosen, claim = channel.decide(
+        lambda: commit.readiness(stagings), lambda states: (commit.finishable(states), os.urandom(4).hex()), what
+    )
+
+    def finish() -> None:
+        for save_id in sorted(chosen & stagings.keys()):
+            if commit.finish(stagings[save_id], save_id, claim):
+                log.info("Finished the interrupted save in %s.", stagings[save_id].parent)
+
+    if chosen:
+        channel.together(finish, what)

@@ -11,21 +11,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
-from shardwright.backends.deepspeed import saving as stock
-from shardwright.checkpoint import manifest
+from shardwright.backends.deepspeed.saving import collect_files
 from shardwright.distributed import job, pending, phases
 from shardwright.distributed.attachment import Attachment, Committed
 from shardwright.errors import UsageError
-from shardwright.runs import commit as publishing
-from shardwright.runs import rotation
+from shardwright.runs import commit
 from shardwright.serialization.torch_writer import torch_zip
 from shardwright.storage import disk
+from shardwright.storage.renames import make_folders
 from shardwright.storage.sinks import writing
 from shardwright.text import format_ranks, format_size
 from shardwright.training import guards
 from shardwright.training.saving import files
 from shardwright.training.saving.buffers import Buffers
-from shardwright.training.saving.committing import StagedSave
+from shardwright.training.saving.committing import StagedSave, recover
 from shardwright.training.saving.snapshot import TensorBytes, take_apart
 
 T = TypeVar("T")
@@ -76,8 +75,8 @@ class SaveTransaction:
         def look() -> tuple[bool, bool, bool]:
             job.look_again(root)
             # Only a folder that is empty or torn can be written in place, since a failure deletes it.
-            used = self._kind == "visible" and root.is_dir() and any(root.iterdir()) and not rotation.is_torn(root)
-            left = publishing.readiness(publishing.leftovers([root]))
+            used = self._kind == "visible" and root.is_dir() and any(root.iterdir()) and not commit.is_torn(root)
+            left = commit.readiness(commit.leftovers([root]))
             return os.path.lexists(root), used or any(left.values()), bool(left)
 
         def choose(looks: list[tuple[bool, bool, bool]]) -> tuple[str, float, list[bool]]:
@@ -85,31 +84,31 @@ class SaveTransaction:
 
         save_id, created, (exists, used, interrupted) = channel.decide(look, choose, self._what)
         if interrupted:
-            publishing.recover([root], channel)
-            self.together(lambda: publishing.withdraw(*publishing.leftovers([root]).values()))
+            recover([root], channel)
+            self.together(lambda: commit.withdraw(*commit.leftovers([root]).values()))
         hidden = self._kind == "hidden" and not exists
         in_place = self._kind == "visible" and not used
-        staging = root.with_name(rotation.NEW + root.name) if hidden else root / manifest.unfinished_name(save_id)
+        staging = root.with_name(commit.NEW + root.name) if hidden else root / commit.staging_name(save_id)
         home = root.parent if hidden or (in_place and not exists) else root
         self.together(lambda: self._make(home))
         disks = self._attachment.disks = self._job.disks(home, channel)
 
         def stage() -> None:
             with writing(self._given):
-                for torn in [*(root.iterdir() if in_place and rotation.is_torn(root) else ()), staging]:
+                for torn in [*(root.iterdir() if in_place and commit.is_torn(root) else ()), staging]:
                     disk.remove(torn)
-                for leftover in publishing.leftovers([root]).values():
+                for leftover in commit.leftovers([root]).values():
                     with contextlib.suppress(OSError):  # it only takes space
                         disk.remove(leftover)
-                files.make_folders(staging / rotation.IN_PLACE if in_place else staging)
+                make_folders(staging / commit.IN_PLACE if in_place else staging)
 
         self.together(lambda: stage() if disks.is_leader else None)
         job.look_again(root)
-        return StagedSave(save_id, created, self._attachment.framework, root, staging, disks, in_place)
+        return StagedSave(save_id, created, self._attachment.framework.key, root, staging, disks, in_place)
 
     def _make(self, folder: Path) -> None:
         with writing(self._given):
-            files.make_folders(folder)
+            make_folders(folder)
 
     def add(self, engine: Any, tag: object, save_latest: bool, write: Callable[[str, str], object]) -> None:
         """Take an engine's state. `write(folder, tag)` calls DeepSpeed's own save."""
@@ -129,7 +128,7 @@ class SaveTransaction:
         self._channel.decide(check, _same_tag, self._what)
         staged.steps[str(path)] = engine.global_steps
         staged.latest = name if save_latest else staged.latest
-        self.together(lambda: stock.collect(engine, lambda: write(str(staged.staging), name), self._take))
+        self.together(lambda: collect_files(engine, lambda: write(str(staged.staging), name), self._take))
 
     def _take(self, state: Any, path: Path) -> None:
         staged = self._staged
@@ -170,7 +169,7 @@ class SaveTransaction:
         stall = time.monotonic() - self._started
         channel = self._job.channel("save", attachment.options.timeout)
 
-        def commit() -> None:
+        def finish() -> None:
             try:
                 manifests = staged.commit(channel, background=background)
             except Exception:
@@ -190,9 +189,9 @@ class SaveTransaction:
             channel.together(lambda: after_save(whole) if after_save else None, f"calling after_save for {path}")
 
         if not background:
-            return commit
+            return finish
         guards.guard_folders()
-        return lambda: pending.start(whole, commit)
+        return lambda: pending.start(whole, finish)
 
 
 def _same_tag(tags: list[str]) -> None:
@@ -218,10 +217,10 @@ def saving(attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> 
     _open.append(save)
     try:
         yield save
-        commit = save.seal()
+        finish = save.seal()
     except Exception:
         save.discard()
         raise
     finally:
         _open.remove(save)
-    commit()
+    finish()

@@ -23,8 +23,8 @@ def check_hostfile(path: str, *, launched: bool) -> Iterator[LaunchFinding]:
     except ShardwrightError as error:
         yield replace(from_error(error, "hostfile"), fix="node1 slots=8" if error.code == "hostfile" else None)
         return
-    if source.odd_encoding:
-        yield resave(path, source.odd_encoding, "deepspeed", "error" if launched else "note")
+    if source.byte_order_mark:
+        yield resave(path, "deepspeed", "error" if launched else "note")
     usual = Counter(host.slots for entry in entries for host in entry.hosts if host.slots).most_common(1)
     seen: dict[str, int] = {}
     for entry in entries:

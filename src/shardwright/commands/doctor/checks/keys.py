@@ -37,11 +37,11 @@ def setting(key: str, value: Any) -> str:
 
 def check_syntax(file: ConfigFile, reader: str | None) -> Iterator[LaunchFinding]:
     """`reader` is the program known to open the file, if any. The user's own code may read any form."""
-    path, encoding = file.source.path, file.source.odd_encoding
+    path = file.source.path
     severity: Severity = "error" if reader else "note"
     tolerant = file.is_yaml or reader == "DeepSpeed"
-    if encoding and not (tolerant and encoding.startswith("UTF-8")):
-        yield resave(path, encoding, reader or _JSON_ONLY, severity)
+    if file.source.byte_order_mark and not tolerant:
+        yield resave(path, reader or _JSON_ONLY, severity)
     if (error := file.not_json) and reader != "DeepSpeed":
         cause = f"is not strict JSON ({error.msg}). DeepSpeed reads it, but {reader or _JSON_ONLY} will not"
         advice = "Remove comments and trailing commas, and put double quotes around every key and text."

@@ -15,8 +15,8 @@ from shardwright.storage.documents import UserText
 
 def check_script(source: UserText) -> Iterator[LaunchFinding]:
     path, found = source.path, directives(source.text)
-    if source.odd_encoding and "UTF" in source.odd_encoding:
-        yield resave(path, source.odd_encoding, "the shell", "error")
+    if source.byte_order_mark:
+        yield resave(path, "the shell", "error")
     elif source.carriage_returns:
         cause = "has Windows line endings, which sbatch refuses and the shell takes for part of each line"
         yield LaunchFinding("error", "encoding", cause, f"sed -i 's/\\r$//' {shlex.quote(path)}", file=path)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from shardwright.checkpoint.state import ZeroState
 from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.files import TagFolder, mixed, model_file_name, optimizer_file_name
 from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.formats.deepspeed.optimizer_files import FLAT_MASTERS, ZERO3_MASTERS
@@ -38,6 +38,7 @@ class NativeFiles:
     """One save, cut for `job`.
 
     Args:
+        folder: The source's tag folder.
         scaler: The loss scaler to save.
         replaced: Entries of the model file that get another value.
         keep_clipping: Save the old gradient clipping, which below stage 3 overrides the job's config.
@@ -45,9 +46,10 @@ class NativeFiles:
 
     def __init__(
         self,
-        contents: ZeroState,
+        contents: ZeroContents,
         groups: Sequence[ParameterGroup],
         job: TargetJob,
+        folder: StoragePath,
         *,
         scaler: Call,
         replaced: Mapping[str, Any],
@@ -62,7 +64,7 @@ class NativeFiles:
         self.module = Module(contents, job, dtypes)
         # Readers go by the release, and before 0.6 it stands for another layout than this one.
         self._version = contents.model.version if contents.model.release >= (0, 6) else "0.6.0"
-        shards = TagFolder.scan(contents.model.path.parent).groups
+        shards = TagFolder.scan(folder).groups
         self._rank_models: Mapping[int, StoragePath] = shards[0].rank_models if len(shards) == 1 else {}
 
     def files(self) -> dict[str, Callable[[], Source]]:

@@ -1,34 +1,25 @@
-"""The optimizer's state by parameter, with nothing left in it of the layout that held it."""
+"""The optimizer's parameter groups, freed from the layout that held them and fitted to the job that will load them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwright.checkpoint.state import OptimizerGroup, ZeroState
+from shardwright.checkpoint.conventions import TRAINER, Framework
 from shardwright.errors import UnsupportedError
-from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.flat import undo_round_robin
-from shardwright.formats.deepspeed.group import optimizer_files
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFile
-from shardwright.formats.deepspeed.writing.target import offloads_optimizer
 from shardwright.launch.ds_config import DeepSpeedConfig
-from shardwright.runs.validation.frameworks import Framework
 from shardwright.serialization.inert import as_dict, is_dict
 from shardwright.serialization.pickled_tensors import as_number, as_view, pickled_tensor
-from shardwright.storage.paths import StoragePath
 from shardwright.tensors import FP16, FP32, PRECISIONS, DType, Shape, Tensor
 from shardwright.transfer.casts import cast
 
 #: Among a group's tensors, the master weights. No optimizer names a state so.
 MASTER = ""
-
-#: Scalars of torch's optimizers that depend on the step count alone.
-_COUNTERS = frozenset(("step", "mu_product", "eta", "mu"))
-#: State that gives away an optimizer which works on more than one element at a time.
-_SIGNS = {"absmax": "8-bit (bitsandbytes)", "bnb": "8-bit (bitsandbytes)", "RMS": "Adafactor", "worker_error": "1-bit"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +42,7 @@ class ParameterGroup:
         return self.scalars | {key: pickled_tensor(view.tensor()) for key, view in views.items() if view}
 
 
-def parameter_groups(contents: ZeroState, round_robin: bool) -> list[ParameterGroup]:
+def parameter_groups(contents: ZeroContents, round_robin: bool) -> list[ParameterGroup]:
     """`round_robin` is whether the save was made with it."""
     trained, groups = contents.optimizer, []
     for group in trained.groups:
@@ -66,13 +57,13 @@ def parameter_groups(contents: ZeroState, round_robin: bool) -> list[ParameterGr
     return groups
 
 
-def parameter_types(contents: ZeroState) -> dict[str, DType]:
+def parameter_types(contents: ZeroContents) -> dict[str, DType]:
     """Each trained parameter's type in the model."""
     views = contents.model.views
     return {name: views[name].dtype for name in contents.optimizer.masters if name in views}
 
 
-def precision_of(contents: ZeroState) -> DType:
+def precision_of(contents: ZeroContents) -> DType:
     """The job's precision. Frozen parameters may be narrower, and under `zero.Init` trained ones may be wider."""
     model, types = contents.model, set(parameter_types(contents).values())
     if any(model.config(key, "enabled") is True for key in ("bf16", "bfloat16", "fp16")):
@@ -80,58 +71,6 @@ def precision_of(contents: ZeroState) -> DType:
     if types == {FP32} and contents.optimizer.wrapper.get("dynamic_loss_scale") is True:
         return FP16
     return types.pop() if len(types) == 1 and types <= set(PRECISIONS.values()) else model.precision
-
-
-def rank_files(contents: ZeroState, folder: StoragePath) -> Iterator[OptimizerFile]:
-    """The optimizer files of the first data-parallel group, opened one at a time."""
-    shards = TagFolder.scan(folder).groups.get(0)
-    paths = optimizer_files(shards, contents.model) if shards else {}
-    return (OptimizerFile(paths[rank]) for rank in range(contents.world_size) if rank in paths)
-
-
-def refuse_split_models(contents: ZeroState, folder: StoragePath) -> None:
-    """Their ranks hold different parameters, so the files do not tell the groups of a job with the whole model."""
-    names = {"experts": "a mixture of experts (MoE) with expert parallelism", "pipeline": "a pipeline-parallel model"}
-    if kind := next((kind for kind in contents.kinds if kind in names), None):
-        advice = "Resume it on the ranks that wrote it, or take its weights with `shardwright export`."
-        raise UnsupportedError(f"holds {names[kind]}, which cannot be resharded", file=folder, advice=advice)
-
-
-def refuse_other_optimizers(contents: ZeroState, folder: StoragePath) -> None:
-    """Only state with one value for each element, or one for all ranks, means the same after another cut."""
-    trained = contents.optimizer
-    problem, name = trained.state_problem, contents.model.config("optimizer", "type")
-    if any(group.settings.get("use_muon") for group in trained.groups):
-        problem, name = "it works on whole matrices", "Muon"
-    elif contents.model.config("zero_optimization", "zenflow") is not None:
-        problem, name = "it holds matrices transposed, and part of its state apart", "ZenFlow"
-    elif not problem and (key := _partition_scalar(trained.groups, rank_files(contents, folder))):
-        problem = f"its state {key!r} describes one rank's partition"
-    elif not problem and sum(len(group.shapes) for group in trained.groups) != len(trained.masters):
-        problem = "its parameter groups were not saved"
-    if problem:
-        name = name or next((name for sign, name in _SIGNS.items() if sign in problem), None)
-        raise UnsupportedError(
-            f"the state of its {f'{name} ' if name else ''}optimizer cannot be cut by element: {problem}",
-            file=folder,
-            advice="Take the weights with `shardwright export`, and start a new optimizer from them.",
-            code="optimizer-unsupported",
-        )
-
-
-def _partition_scalar(groups: list[OptimizerGroup], ranks: Iterator[OptimizerFile]) -> str | None:
-    """A scalar that is not the same for every flat buffer of its group."""
-    keys = {key for group in groups for key, value in group.scalars.items() if value is not None} - _COUNTERS
-    for file in ranks if keys else ():
-        for group, (_, buffers) in zip(groups, file.groups, strict=False):
-            for key in sorted(keys & group.scalars.keys()):
-                if any(_value(file.states[index].get(key)) != _value(group.scalars[key]) for index in buffers):
-                    return key
-    return None
-
-
-def _value(scalar: Any) -> Any:
-    return as_number(scalar) if as_view(scalar) else scalar
 
 
 def plain_dict(value: Any) -> Any:
@@ -142,7 +81,7 @@ def plain_dict(value: Any) -> Any:
 Order = list[list[str]]  # each group's names
 
 
-def used_round_robin(contents: ZeroState, ranks: Iterable[OptimizerFile], configured: bool | None) -> bool:
+def used_round_robin(contents: ZeroContents, ranks: Iterable[OptimizerFile], configured: bool | None) -> bool:
     """`configured` is what the saved config says, if there is one. `ranks` are read only as far as is needed.
 
     The evidence, strongest first: the slice maps, the config, and the order of the model's own parameters.
@@ -169,12 +108,12 @@ def used_round_robin(contents: ZeroState, ranks: Iterable[OptimizerFile], config
     )
 
 
-def may_ignore_round_robin(contents: ZeroState, stage: int) -> bool:
+def may_ignore_round_robin(contents: ZeroContents, stage: int) -> bool:
     """At stage 1 the engine used to switch the setting off. The bound is a late one, to be safe."""
     return stage == 1 and contents.model.release < (0, 12)
 
 
-def _by_slice_maps(contents: ZeroState, ranks: Iterable[OptimizerFile], orders: dict[bool, Order]) -> list[bool]:
+def _by_slice_maps(contents: ZeroContents, ranks: Iterable[OptimizerFile], orders: dict[bool, Order]) -> list[bool]:
     """The maps ignore round robin, so rank after rank they name the parameters in the optimizer's own order.
 
     With gaps between the parameters the maps do follow it, and then only the order within one rank tells.
@@ -225,7 +164,7 @@ def _for_deepspeeds_adam(group: ParameterGroup) -> ParameterGroup:
 def handovers(groups: int, saved: DeepSpeedConfig, config: DeepSpeedConfig, framework: Framework) -> list[str]:
     """Notes on an optimizer or scheduler that passes between the script and the config."""
     old, new = ({name for name in ("optimizer", "scheduler") if each.get(name) is not None} for each in (saved, config))
-    if framework == "Trainer" and groups > 1 and "optimizer" in new - old:
+    if framework is TRAINER and groups > 1 and "optimizer" in new - old:
         raise UnsupportedError(
             f"names an optimizer, so Trainer would make one parameter group, and the checkpoint has {groups}",
             file=config.path,
@@ -241,3 +180,8 @@ def handovers(groups: int, saved: DeepSpeedConfig, config: DeepSpeedConfig, fram
         for name, need in needs.items()
         if name in old ^ new
     ]
+
+
+def offloads_optimizer(config: DeepSpeedConfig) -> bool:
+    device = config.get("zero_optimization.offload_optimizer.device")
+    return device in ("cpu", "nvme") or config.flag("zero_optimization.cpu_offload") is True

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardwright.checkpoint.state import ZeroState
 from shardwright.errors import MissingWeightsError
+from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.writing.target import TargetJob
 from shardwright.formats.deepspeed.zero3 import piece, piece_numel
 from shardwright.serialization.inert import Call, as_dict, is_dict, ordered_dict
@@ -30,7 +30,7 @@ class Module:
         strays: Tensors that are neither trained, frozen nor buffers. They stay whole.
     """
 
-    def __init__(self, contents: ZeroState, job: TargetJob, dtypes: Mapping[str, DType]) -> None:
+    def __init__(self, contents: ZeroContents, job: TargetJob, dtypes: Mapping[str, DType]) -> None:
         self._contents, self._job, self._dtypes = contents, job, dtypes
         weights, self._parameters = contents.weights, _frozen_parameters(contents)
         self._lost = {name for name in weights.missing if name in contents.model.views or name in weights.tied}
@@ -91,7 +91,7 @@ class Module:
         return pickled_tensor(Tensor(tensor.dtype, (piece_numel(tensor.shape, ranks),), source))
 
 
-def _frozen_parameters(contents: ZeroState) -> set[str]:
+def _frozen_parameters(contents: ZeroContents) -> set[str]:
     """Besides parameters and buffers, a state dict may hold tensors such as a quantizer's scales."""
     state, weights = contents.model.state, contents.weights
     if is_dict(state.get("frozen_param_shapes")) or contents.stage == 3:

@@ -1,105 +1,92 @@
-"""The plan for a folder that DeepSpeed, and the framework around it, resume from."""
+"""The plan of a tag folder that an unmodified DeepSpeed job resumes from."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from shardwright.checkpoint import resume_files
-from shardwright.checkpoint.batches import Batch, advise, consequences, lightning_scaling, saved_batch, saved_config
-from shardwright.checkpoint.format import WritePlan
-from shardwright.checkpoint.names import LIGHTNING_KEY
-from shardwright.checkpoint.state import ZeroState
-from shardwright.commands.reshard.auxiliary import new_tag, other_models, surroundings
-from shardwright.commands.reshard.read_back import prove_native
-from shardwright.commands.reshard.recording import Recorder
+from shardwright.checkpoint.batches import Batch, advise, consequences, lightning_scaling, saved_batch
+from shardwright.checkpoint.compatibility import require_recuttable
+from shardwright.checkpoint.conventions import ENGINE, LIGHTNING_KEY
+from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
+from shardwright.checkpoint.resume_files import lightning_loops
+from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import UnsupportedError
-from shardwright.formats.deepspeed.writing import groups as optimizers
-from shardwright.formats.deepspeed.writing import target as settings
+from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.header import saved_config
+from shardwright.formats.deepspeed.optimizers import rank_files
+from shardwright.formats.deepspeed.writing import target
 from shardwright.formats.deepspeed.writing.files import NativeFiles
 from shardwright.formats.deepspeed.writing.groups import (
+    MASTER,
+    ParameterGroup,
+    fitted,
+    handovers,
     parameter_groups,
-    rank_files,
-    refuse_other_optimizers,
     used_round_robin,
 )
 from shardwright.formats.deepspeed.writing.target import TargetJob
 from shardwright.launch.ds_config import DeepSpeedConfig
-from shardwright.runs.opening import open_save
-from shardwright.runs.saves import Save
-from shardwright.runs.validation.frameworks import framework_of
+from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import interpreting
-from shardwright.storage.paths import StoragePath
 from shardwright.text import abbreviate, pluralize
-from shardwright.transfer.sources import Raw
+from shardwright.transfer.outputs import LazyFiles
 
 
-def plan_native(
-    save: Save, contents: ZeroState, shown: object, world_size: int, stage: int | None, config: DeepSpeedConfig | None
-) -> WritePlan:
-    """`shown` is the output's name, for errors."""
-    framework = framework_of(save, contents)
-    if config and framework != "DeepSpeed":
-        config = settings.filled_in(config)
-    plan = _plan_tag(save, contents, shown, world_size, stage, config)
-    steps, proofs = {new_tag(save): contents.model.step}, [plan.prove]
-    others = other_models(save, framework)
-    for other in others:
-        its = open_save(other.folder).contents
-        part = _plan_tag(other, its, shown, world_size, None, None)
-        plan.files |= part.files
-        steps[other.tag] = its.model.step
-        proofs.append(part.prove)
-        plan.notes.append(f"The model in {other.tag} keeps its stage and settings, on {pluralize(world_size, 'rank')}.")
-
-    around = surroundings([save, *others], framework)
-    changes = resume_files.changes_for(save.root, contents.model, world_size, plan.new_batch)
-    plan.files |= {name: make for name, make in around.files.items() if name not in changes.dropped} | changes.files
-    plan.files["latest"] = partial(Raw, new_tag(save).encode("utf-8", "surrogateescape"))
-    plan.notes += changes.notes + around.notes
-    recorder = Recorder(steps, world_size, "engine" if framework == "DeepSpeed" else framework.lower())
-    plan.prove, plan.watch, plan.last = partial(_prove_all, proofs), recorder.watch, recorder.manifests
-    return plan
-
-
-def _prove_all(proofs: list[Callable[[StoragePath], None]], folder: StoragePath) -> None:
-    for prove in proofs:
-        prove(folder)
-
-
-def _plan_tag(
-    save: Save, contents: ZeroState, shown: object, world_size: int, stage: int | None, config: DeepSpeedConfig | None
-) -> WritePlan:
-    model, tag = contents.model, new_tag(save)
-    if contents.layout == "plain":
+def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
+    contents, folder, world_size, config = source.native, source.folder, request.world_size, request.config
+    if not isinstance(contents, ZeroContents):
+        advice = "Take its weights with `shardwright export`, and start a new optimizer from them."
+        raise UnsupportedError(
+            "is not a DeepSpeed checkpoint, so it cannot become ZeRO's files", file=folder, advice=advice
+        )
+    if contents.layout == "plain" and not {"experts", "pipeline"} & set(contents.kinds):
         advice = "DeepSpeed loads it on any number of ranks as it is. For the weights, use `shardwright export`."
-        raise UnsupportedError("was saved without ZeRO, so it has no partitions", file=save.folder, advice=advice)
-    refuse_other_optimizers(contents, save.folder)
+        raise UnsupportedError("was saved without ZeRO, so it has no partitions", file=folder, advice=advice)
+    require_recuttable(source)
+    assert world_size is not None
+    model, lightning = contents.model, LIGHTNING_KEY in source.header.client_state
+    if config and request.framework is not ENGINE:
+        config = target.filled_in(config)
     with interpreting(model.path):
         saved = saved_config(model)
         configured = saved.round_robin_gradients is True if saved else None
-        round_robin = used_round_robin(contents, rank_files(contents, save.folder), configured)
-        groups = optimizers.fitted(parameter_groups(contents, round_robin), config or saved)
-        batch = saved_batch(model, resume_files.trainer_micro_batch(save.root))
-        new_batch, notes = _new_batch(batch, world_size, config, LIGHTNING_KEY in model.state)
+        round_robin = used_round_robin(contents, rank_files(contents, folder), configured)
+        groups = fitted(parameter_groups(contents, round_robin), config or saved)
+        batch = saved_batch(source.header, request.micro_batch)
+        new_batch, notes = _new_batch(batch, world_size, config, lightning)
         if saved and config:
-            notes += optimizers.handovers(len(groups), saved, config, framework_of(save, contents))
-        job = settings.new_job(contents, saved, round_robin, world_size, stage, config)
-        job = settings.with_config(job, config or saved, new_batch)
-        scaler, note = settings.loss_scaler(contents, job, config or saved)
+            notes += handovers(len(groups), saved, config, request.framework)
+        job = target.new_job(contents, saved, round_robin, world_size, request.stage, config)
+        job = target.with_config(job, config or saved, new_batch)
+        scaler, note = target.loss_scaler(contents, job, config or saved)
         replaced: dict[str, Any] = {}
-        if "loops" in model.state and LIGHTNING_KEY in model.state and batch and new_batch:
-            replaced["loops"] = resume_files.lightning_loops(model.state["loops"], batch, new_batch)
-        native = NativeFiles(contents, groups, job, scaler=scaler, replaced=replaced, keep_clipping=config is None)
+        if "loops" in model.state and lightning and batch and new_batch:
+            replaced["loops"] = lightning_loops(model.state["loops"], batch, new_batch)
+        native = NativeFiles(
+            contents, groups, job, folder, scaler=scaler, replaced=replaced, keep_clipping=config is None
+        )
+        expected = _expected(source, groups, job, native)
     return WritePlan(
-        files={f"{tag}/{name}": make for name, make in native.files().items()},
-        prove=lambda folder: prove_native(folder / tag, shown, contents, groups, job, native),
+        files=LazyFiles(native.files()),
+        expected=expected,
+        precision=job.precision,
+        keep=target.must_keep(job, None if config else saved, native.elastic),
         notes=[*notes, *filter(None, [note]), *_caveats(contents, job, native)],
-        job=job,
-        keep=settings.must_keep(job, None if config else saved, native.elastic),
         batch=batch,
         new_batch=new_batch,
+    )
+
+
+def _expected(source: CheckpointState, groups: list[ParameterGroup], job: TargetJob, native: NativeFiles) -> Expected:
+    weights = source.weights
+    tensors = {(key, name): t for group in groups for key, named in group.tensors.items() for name, t in named.items()}
+    tensors |= {(MASTER, name): weights.tensors[name] for name in [*native.module.frozen, *weights.buffers]}
+    return Expected(
+        Partitioning(job.world_size, job.stage),
+        source.step,
+        tensors,
+        [(set(group.shapes), as_number(group.scalars.get("step", group.settings.get("step")))) for group in groups],
+        {alias: owner for alias, owner in weights.tied.items() if owner in source.optimizer.masters},
     )
 
 
@@ -130,7 +117,7 @@ def _new_batch(
     return new, notes
 
 
-def _caveats(contents: ZeroState, job: TargetJob, native: NativeFiles) -> list[str]:
+def _caveats(contents: ZeroContents, job: TargetJob, native: NativeFiles) -> list[str]:
     model, weights, notes = contents.model, contents.weights, list(contents.optimizer.notes)
     if native.elastic:
         notes.append(

@@ -1,4 +1,4 @@
-"""The job that a checkpoint is written for."""
+"""The job that a checkpoint is written for: its settings, from the flags, its config or the old job, and its scaler."""
 
 from __future__ import annotations
 
@@ -6,9 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from shardwright.checkpoint.batches import Batch
-from shardwright.checkpoint.state import ZeroState
 from shardwright.errors import ShardwrightError, UnsupportedError, UsageError
-from shardwright.formats.deepspeed.writing.groups import may_ignore_round_robin, plain_dict, precision_of
+from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.writing.groups import (
+    may_ignore_round_robin,
+    offloads_optimizer,
+    plain_dict,
+    precision_of,
+)
 from shardwright.formats.deepspeed.zero3 import sub_groups
 from shardwright.launch.ds_config import AUTO, Auto, DeepSpeedConfig
 from shardwright.serialization.inert import Call, Global
@@ -41,7 +46,7 @@ T = TypeVar("T")
 
 
 def new_job(
-    contents: ZeroState,
+    contents: ZeroContents,
     saved: DeepSpeedConfig | None,
     round_robin: bool,
     world_size: int,
@@ -85,7 +90,7 @@ def new_job(
     return TargetJob(world_size, stage, precision, bf16_optimizer, flat and round_robin, flat and aligned, size)
 
 
-def _stage(contents: ZeroState, stage: int | None, config: DeepSpeedConfig | None) -> int:
+def _stage(contents: ZeroContents, stage: int | None, config: DeepSpeedConfig | None) -> int:
     if config is None or config.stage == AUTO:
         return stage or max(contents.stage, 1)
     if stage and config.stage and stage != config.stage:
@@ -103,7 +108,7 @@ def filled_in(config: DeepSpeedConfig) -> DeepSpeedConfig:
     return config if "bfloat16" in config.values else replace(config, values={**config.values, **absent})
 
 
-def _precision(contents: ZeroState, config: DeepSpeedConfig | None) -> DType:
+def _precision(contents: ZeroContents, config: DeepSpeedConfig | None) -> DType:
     """With "auto" it stays as it was, if the config allows that."""
     old = precision_of(contents)
     if config is None:
@@ -126,12 +131,7 @@ def special_settings(config: DeepSpeedConfig, stage: int) -> list[str]:
     return [name for name, present in found.items() if present]
 
 
-def offloads_optimizer(config: DeepSpeedConfig) -> bool:
-    device = config.get("zero_optimization.offload_optimizer.device")
-    return device in ("cpu", "nvme") or config.flag("zero_optimization.cpu_offload") is True
-
-
-def _require_default_sub_groups(contents: ZeroState) -> None:
+def _require_default_sub_groups(contents: ZeroContents) -> None:
     groups = [group for group in contents.optimizer.groups if group.shapes]
     expected = sum(len(sub_groups(group.shapes, contents.world_size, DEFAULT_SUB_GROUP_SIZE)) for group in groups)
     if len(contents.model.state.get("param_shapes") or range(expected)) != expected:
@@ -168,7 +168,7 @@ def with_config(job: TargetJob, base: DeepSpeedConfig | None, batch: Batch | Non
     return replace(job, config=values)
 
 
-def loss_scaler(contents: ZeroState, job: TargetJob, config: DeepSpeedConfig | None) -> tuple[Call, str | None]:
+def loss_scaler(contents: ZeroContents, job: TargetJob, config: DeepSpeedConfig | None) -> tuple[Call, str | None]:
     """The saved one while the precision stays, or else as `config` would start it; and a note if it is new."""
     if job.precision != FP16:
         return static_scaler(), None
@@ -207,6 +207,7 @@ def _given(value: T | Auto | None, default: T) -> T:
     return default if value is None or isinstance(value, str) else value
 
 
+# DeepSpeed pickles the loss scaler whole, and on loading it replaces the job's own.
 _MODULE = "deepspeed.runtime.fp16.loss_scaler"
 _DYNAMIC = Global(_MODULE, "DynamicLossScaler")
 #: What later releases read, and earlier ones did not save.

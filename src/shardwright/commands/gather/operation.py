@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardwright.checkpoint import manifest
+from shardwright import formats
+from shardwright.checkpoint.conventions import LATEST
+from shardwright.commands.gather.plan import plan_gather
 from shardwright.commands.protect import protect_runs, protect_sources, protect_strangers
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
-from shardwright.formats.deepspeed.files import is_shard_name
 from shardwright.launch.hostfile import read_hostfile, slurm_hosts
 from shardwright.runs.saves import Save
-from shardwright.runs.union import find_pieces
-from shardwright.serialization.torch_reader import open_torch_file
 from shardwright.storage import disk
 from shardwright.storage.addresses import locate, target
-from shardwright.storage.commit import check_output, staged_locally
+from shardwright.storage.commit import check_output
 from shardwright.storage.paths import LocalPath, StoragePath
+from shardwright.storage.renames import staged_locally
 from shardwright.storage.shell import host_named
 from shardwright.storage.sinks import Sink, writing
 from shardwright.storage.ssh import SshPath
@@ -28,7 +28,7 @@ from shardwright.tensors import Source
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.executor import WINDOW, CopyItem, Progress, run
 from shardwright.transfer.outputs import Folder, write_outputs
-from shardwright.transfer.sources import Chain, Raw, Slice, Stored
+from shardwright.transfer.sources import Raw, checked_file
 from shardwright.transfer.verifier import Record
 
 
@@ -44,8 +44,8 @@ class GatherResult:
 
     output: str
     tag: str
-    step: int
-    world_size: int
+    step: int | None
+    world_size: int | None
     sources: tuple[str, ...]
     files: int
     bytes: int
@@ -73,46 +73,48 @@ def gather(
     check_output(output, folder=True, force=force)
     given = list(map(locate, [sources] if isinstance(sources, str | os.PathLike) else sources))
     paths, notes = _reach(given, _hosts(hostfile, slurm))
-    pieces = find_pieces(paths, tag)
-    copies, latest = pieces.copies, Raw(pieces.tag.encode("utf-8", "surrogateescape"))
-    folders = {str(copy.path.parent): copy.path.parent for copy in copies.values() if is_shard_name(copy.path.name)}
-    for folder in folders.values():
+    plan = plan_gather(paths, tag)
+    copies, latest = {name: files[0] for name, files in plan.copies.items()}, Raw(os.fsencode(plan.tag))
+    shards = [name for name, file in copies.items() if formats.is_shard(file.name)]
+    folders = list(dict.fromkeys(copies[name].parent for name in shards))
+    for folder in folders:
         protect_sources(output, Save.at(folder), [*paths, *given])  # one of the hosts may be this one
     protect_runs(output)
     protect_strangers(output, copies, checkpoint=True)
 
-    reused = 0
+    reused, spares = 0, {name: iter(files[1:]) for name, files in plan.copies.items()}
     while True:
         try:
             if isinstance(output, Path):
-                reused = _fetch(copies, latest, output, force, progress)
+                reused = _fetch(copies, plan.records, latest, output, force, progress)
             else:
-                files = {name: copy.source() for name, copy in copies.items()} | {"latest": latest}
-                write_outputs({output: Folder.of(files)}, force=force, progress=progress)
+                files = {name: checked_file(file, plan.records[name]) for name, file in copies.items()}
+                write_outputs({output: Folder.of(files | {LATEST: latest})}, force=force, progress=progress)
             break
         except DamagedError as error:
-            name = next((name for name, copy in copies.items() if str(copy.path) == error.file and copy.spares), None)
-            if name is None:
+            name = next((name for name, file in copies.items() if str(file) == error.file), "")
+            if not name or (spare := next(spares[name], None)) is None:
                 raise
-            spare, *spare.spares = copies[name].spares
-            notes.append(f"Took {spare.path}, because {error.summary}.")
+            notes.append(f"Took {spare}, because {error.summary}.")
             copies[name] = spare
+            # Without a manifest, each node's model file has checksums of its own.
+            plan = replace(plan, records={**plan.records, name: plan.records_of(name, spare)})
 
-    if unchecked := [name for name, copy in copies.items() if is_shard_name(copy.path.name) and not copy.records]:
+    if unchecked := [name for name in shards if not plan.records[name]]:
         notes.append(
             f"{pluralize(len(unchecked), 'shard')} have no checksums, and are unchecked: {abbreviate(unchecked, 1)}."
         )
     return GatherResult(
         output=str(output),
-        tag=pieces.tag,
-        step=pieces.step,
-        world_size=pieces.world_size,
-        sources=tuple(folders),
+        tag=plan.tag,
+        step=plan.report.step,
+        world_size=plan.report.world_size,
+        sources=tuple(map(str, folders)),
         files=len(copies) + 1,
-        bytes=sum(copy.size for copy in copies.values()) + latest.size,
+        bytes=sum(file.size() for file in copies.values()) + latest.size,
         reused_bytes=reused,
-        proven=pieces.proven,
-        notes=(*notes, *pieces.notes),
+        proven=plan.report.manifest is not None,
+        notes=(*notes, *plan.notes),
     )
 
 
@@ -141,24 +143,37 @@ def _reach(given: list[StoragePath], names: list[str]) -> tuple[list[StoragePath
     return list(filter(None, found)), [f"Nothing is at {abbreviate(absent)}."] if absent else []
 
 
-def _fetch(copies: Mapping[str, Copy], latest: Source, output: Path, force: bool, progress: Progress | None) -> int:
+def _fetch(
+    copies: Mapping[str, StoragePath],
+    records: Mapping[str, Sequence[Record]],
+    latest: Source,
+    output: Path,
+    force: bool,
+    progress: Progress | None,
+) -> int:
     """Returns the bytes that did not have to be fetched again."""
-    size = sum(copy.size for copy in copies.values())
+    size = sum(file.size() for file in copies.values())
     with staged_locally(output, folder=True, size=size, force=force, resumable=True) as staging:
         wanted = dict(copies)
         with writing(output):
             for path in [path for path in staging.path.rglob("*") if not path.is_dir()]:
                 name = path.relative_to(staging.path).as_posix()
-                if name in wanted and _is_whole(LocalPath(path), wanted[name]):
+                if name in wanted and _is_whole(LocalPath(path), wanted[name], records[name]):
                     del wanted[name]
                 else:
                     disk.remove(path)
             for folder, _, _ in os.walk(staging.path, topdown=False):
                 if not os.listdir(folder) and Path(folder) != staging.path:
                     disk.remove(Path(folder))
-        left = sum(copy.size for copy in wanted.values())
+        left = sum(file.size() for file in wanted.values())
         try:
-            run(_plan(wanted, latest, staging), total=left + latest.size, progress=progress, window=4 * WINDOW, lanes=8)
+            run(
+                _items(wanted, records, latest, staging),
+                total=left + latest.size,
+                progress=progress,
+                window=4 * WINDOW,
+                lanes=8,
+            )
         except ShardwrightError as error:
             if not isinstance(error, DamagedError):
                 error.advice += " The files that arrived are kept for the next attempt."
@@ -166,76 +181,31 @@ def _fetch(copies: Mapping[str, Copy], latest: Source, output: Path, force: bool
         return size - left
 
 
-def _plan(wanted: Mapping[str, Copy], latest: Source, staging: Staging) -> Iterator[CopyItem]:
+def _items(
+    wanted: Mapping[str, StoragePath], records: Mapping[str, Sequence[Record]], latest: Source, staging: Staging
+) -> Iterator[CopyItem]:
     """Each source's first file, then each one's second, so that all hosts send at once."""
-    turns: dict[str, int] = {}
+    turns: dict[StoragePath, int] = {}
     order = {}
-    for name, copy in wanted.items():
-        folder = str(copy.path.parent)
+    for name, file in wanted.items():
+        folder = file.parent
         order[name] = turns[folder] = turns.get(folder, 0) + 1
     for name in sorted(wanted, key=order.__getitem__):
-        yield CopyItem(wanted[name].source(), staging.sink(name))
-    yield CopyItem(latest, staging.sink("latest"))
+        yield CopyItem(checked_file(wanted[name], records[name]), staging.sink(name))
+    yield CopyItem(latest, staging.sink(LATEST))
 
 
-def _is_whole(kept: LocalPath, copy: Copy) -> bool:
+def _is_whole(kept: LocalPath, source: StoragePath, records: Sequence[Record]) -> bool:
     """Whether a file from an earlier attempt is the source's: its records by their checksums, the rest by its bytes."""
-    if not copy.records or kept.size() != copy.size:
+    if not records or kept.size() != source.size():
         return False
-    ends = [0, *(end for record in copy.records for end in (record.start, record.start + record.size)), copy.size]
+    ends = [0, *sorted(end for record in records for end in (record.start, record.start + record.size)), source.size()]
     between = [(start, stop - start) for start, stop in zip(ends[::2], ends[1::2], strict=True) if stop > start]
     try:
-        run([CopyItem(copy.source(kept), Sink())])
+        run([CopyItem(checked_file(kept, records), Sink())])
     except DamagedError:
         return False
-    if any(kept.read(*gap) != copy.path.read(*gap) for gap in between):
+    if any(kept.read(*gap) != source.read(*gap) for gap in between):
         return False
     disk.sync_file(kept.path)
     return True
-
-
-@dataclass(eq=False)
-class Copy:
-    """One source's copy of a file.
-
-    Attributes:
-        records: The stretches that have checksums, in order.
-        spares: Other sources' copies with the same checksums.
-    """
-
-    path: StoragePath
-    size: int
-    records: list[Record]
-    spares: list[Copy] = field(default_factory=list)
-
-    @property
-    def identity(self) -> object:
-        return self.size, [record[1:4] for record in self.records]
-
-    def source(self, path: StoragePath | None = None) -> Source:
-        """The file's bytes; or those of a supposed copy at `path`, held to this one's checksums."""
-        path = path or self.path
-        whole = Stored(Record(path, 0, self.size, None, ""))
-        parts: list[Source] = []
-        position = 0
-        for record in self.records:
-            parts += [Slice(whole, position, record.start - position), Stored(record._replace(file=path))]
-            position = record.start + record.size
-        return Chain([*parts, Slice(whole, position, self.size - position)])
-
-
-def open_copy(path: StoragePath, entry: manifest.FileEntry | None, chunk: int) -> Copy:
-    """The manifest's checksums cover every byte. Without one, a shard's own cover all but its zip headers."""
-    size = path.size()
-    records: Iterable[Record] = ()
-    if entry:
-        if error := manifest.mismatch(entry, path):
-            raise error
-        starts = enumerate(range(0, size, chunk))
-        records = (Record(path, at, min(chunk, size - at), entry.crc(n), f"chunk {n}") for n, at in starts)
-    elif is_shard_name(path.name):
-        records = (record for record in open_torch_file(path).records() if record.crc is not None)
-    ordered = sorted((record for record in records if record.size), key=lambda record: record.start)
-    if any(one.start + one.size > two.start for one, two in zip(ordered, ordered[1:], strict=False)):  # noqa: RUF007
-        raise DamagedError("its records overlap", file=path, code="file-corrupt")
-    return Copy(path, size, ordered)

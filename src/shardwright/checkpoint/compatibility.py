@@ -1,0 +1,36 @@
+"""Whether a save's optimizer state can be cut for another layout. `reshard` and a resume both ask here."""
+
+from __future__ import annotations
+
+from shardwright.checkpoint.state import CheckpointState
+from shardwright.errors import UnsupportedError
+
+_SPLIT_MODELS = {
+    "experts": "a mixture of experts (MoE) with expert parallelism",
+    "pipeline": "a pipeline-parallel model",
+}
+
+
+def require_recuttable(state: CheckpointState) -> None:
+    """Raise unless the state means the same however it is cut.
+
+    That takes one value for each element, or one for all ranks. And where ranks hold different parameters, the files
+    do not tell the groups of a job that has the whole model.
+    """
+    if kind := next((kind for kind in state.partitioning.kinds if kind in _SPLIT_MODELS), None):
+        advice = "Resume it on the ranks that wrote it, or take its weights with `shardwright export`."
+        cause = f"holds {_SPLIT_MODELS[kind]}, which cannot be resharded"
+        raise UnsupportedError(cause, file=state.folder, advice=advice)
+    optimizer = state.optimizer
+    problem = optimizer.cut_problem or optimizer.state_problem
+    if not problem and sum(len(group.shapes) for group in optimizer.groups) != len(optimizer.masters):
+        problem = "its parameter groups were not saved"
+    if problem:
+        name = f"{optimizer.name} " if optimizer.name else ""
+        raise UnsupportedError(
+            f"the state of its {name}optimizer cannot be cut by element: {problem}",
+            file=state.folder,
+            advice="Resume it at the layout that saved it. Or start a new optimizer: take the weights with "
+            "`shardwright export`, or pass load_optimizer_states=False.",
+            code="optimizer-unsupported",
+        )

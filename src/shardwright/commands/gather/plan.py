@@ -1,0 +1,128 @@
+"""Which save the sources hold, and which copy of each of its files to take."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.auxiliary import best_records
+from shardwright.checkpoint.conventions import LATEST, LATEST_FILES
+from shardwright.checkpoint.manifest import NAME as MANIFEST_NAME
+from shardwright.errors import NotFoundError
+from shardwright.runs.saves import find_saves, holds_shards, read_latest
+from shardwright.runs.selection import choose_save
+from shardwright.runs.union import files_below, unite_folders
+from shardwright.runs.validation.report import ValidationReport
+from shardwright.runs.validation.structure import validate
+from shardwright.serialization.torch_reader import zip_records
+from shardwright.storage.paths import StoragePath
+from shardwright.storage.union import UnionPath, in_parallel
+from shardwright.text import abbreviate
+from shardwright.transfer.verifier import Record
+
+#: The shards are worth bringing together even so.
+_AUXILIARY_ABSENT = ("file-missing", "trainer-state-missing", "scheduler-missing")
+_WORTH_A_NOTE = ("unsupported", "manifest-damaged", "beside-changed")
+
+
+@dataclass(frozen=True)
+class GatherPlan:
+    """One validated save.
+
+    Attributes:
+        copies: By path in the output, the equally good copies of each file.
+        records: The stretches of each file that have checksums.
+    """
+
+    tag: str
+    report: ValidationReport
+    copies: Mapping[str, Sequence[StoragePath]]
+    records: Mapping[str, Sequence[Record]]
+    notes: Sequence[str]
+
+    def records_of(self, name: str, spare: StoragePath) -> Sequence[Record]:
+        """The checksums of another of a file's copies."""
+        return self.records[name] if self.report.manifest or not self.records[name] else zip_records(spare)
+
+
+def plan_gather(sources: Sequence[StoragePath], tag: str | None) -> GatherPlan:
+    folders, roots = _tag_folders(sources, tag)
+    found = unite_folders(folders, roots, partial(_auxiliary_files, tag=folders[0].name))
+    report = validate(found.save, auxiliary=bool(roots))
+    absent = [each for each in report.findings if each.leaves == "weights" and each.code in _AUXILIARY_ABSENT]
+    if damage := replace(report, findings=[each for each in report.findings if each not in absent]).obstacle():
+        error = damage.as_error()
+        error.advice = _where_else(sources, folders) if damage.code == "shards-missing" else error.advice
+        raise error
+
+    old, (tag, *others) = f"{found.save.tag}/", {folder.name for folder in folders}
+    if others or not (roots or "step" in tag or conventions.is_fixed_tag(tag) or "checkpoint" in tag):  # loose shards
+        tag = f"global_step{report.step}"
+    manifest, copies, records = report.manifest, {}, {}
+    for name, files in found.copies.items():
+        inside = name.removeprefix(old) if name.startswith(old) else None
+        if inside == MANIFEST_NAME and not manifest:
+            continue
+        new = f"{tag}/{inside}" if inside else name
+        copies[new] = files
+        if inside and manifest and inside in manifest.files:
+            records[new] = manifest.records(manifest.files[inside], files[0])
+        elif inside:
+            records[new] = [each for each in report.shards.records.get(files[0], ()) if each.crc is not None]
+        else:
+            records[new] = best_records(name, files[0], report.check)
+
+    notes = [f"Took another copy, because {error.summary}." for error in found.passed_over]
+    if report.check.stale:
+        notes.append("The manifest describes an earlier save under the same name, and was left behind.")
+    notes += [f"{each.summary}." for each in report.findings if each.code in _WORTH_A_NOTE]
+    if named := {latest for latest in in_parallel(read_latest, roots) if latest not in (None, tag)}:
+        notes.append(f"Gathered {tag}, although `latest` on some source names {abbreviate(named)}.")
+    lacking = [*(manifest.beside if manifest else ()), *(posixpath.basename(each.file) for each in absent)]
+    if lacking := [name for name in dict.fromkeys(lacking) if name not in copies]:
+        notes.append(f"A resume may need {abbreviate(lacking)}, which no source has.")
+    if not manifest:
+        notes.append("Consistent, unproven: with no manifest, shards of two runs at the same step look alike.")
+    return GatherPlan(tag, report, copies, records, notes)
+
+
+def _auxiliary_files(root: StoragePath, tag: str) -> dict[str, StoragePath]:
+    """Folders come along only from a folder that holds just this save, or as an Accelerator's other models."""
+    files = {name: file for name, file in files_below(root, depth=0).items() if name not in LATEST_FILES}
+    for entry in root.iterdir():
+        own = conventions.is_numbered_folder(root.name) or conventions.is_model_tag(entry.name)
+        if own and entry.name != tag and not entry.name.startswith(".") and entry.is_dir():
+            files |= files_below(entry, f"{entry.name}/")
+    return files
+
+
+def _tag_folders(sources: Sequence[StoragePath], tag: str | None) -> tuple[list[StoragePath], list[StoragePath]]:
+    """Each source's folder for the save, and those of their parents that hold the framework's files."""
+    direct = in_parallel(holds_shards, sources)
+    folders = [source for source, is_tag in zip(sources, direct, strict=True) if is_tag]
+    roots = [folder.parent for folder in folders]
+    if not any((root / LATEST).is_file() for root in roots):
+        roots = []
+    above = [source for source, is_tag in zip(sources, direct, strict=True) if not is_tag and source.iterdir()]
+    if tag is not None and any(folder.name != tag for folder in folders):
+        raise NotFoundError(f"is not the save {tag!r}", file=folders[0], advice="Name the folder above it.")
+    if above:
+        save = choose_save(UnionPath(above), folders[0].name if folders else tag).save
+        folders += [layer for layer in save.folder.layers if layer.is_dir()]
+        roots += [layer for layer in save.root.layers if layer.is_dir()]
+    if not folders:
+        raise NotFoundError("holds no DeepSpeed checkpoint", file=sources[0], advice="Check the paths.")
+    return folders, roots
+
+
+def _where_else(sources: Sequence[StoragePath], folders: Sequence[StoragePath]) -> str:
+    others = [save.folder for source in sources for save in find_saves(source) if save.folder not in folders]
+    advice = "Add the nodes that hold them as sources."
+    return (
+        f"{advice} The sources have other saves too, which --tag can choose: {abbreviate(others)}."
+        if others
+        else advice
+    )
