@@ -15,11 +15,11 @@ deepspeed-0.16 := deepspeed==0.16.9
 deepspeed-0.18 := deepspeed==0.18.9
 transformers-4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.18.0 diffusers==0.35.2
 MATRIX ?= deepspeed-0.16+transformers-4 deepspeed-0.18+transformers-5 deepspeed-0.20+transformers-4
-MATRIX_TESTS ?= tests/live/test_saving.py tests/live/test_saving_background.py tests/live/test_saving_signals.py \
-	tests/live/test_saving_parallel.py tests/live/test_resume.py tests/live/test_resume_layouts.py \
-	tests/live/test_reshard.py tests/live/test_final_model.py tests/live/test_hangs.py
+MATRIX_TESTS ?= tests/live/training/test_saving.py tests/live/training/test_saving_background.py tests/live/training/test_saving_signals.py \
+	tests/live/training/test_saving_parallel.py tests/live/training/test_resume.py tests/live/training/test_resume_layouts.py \
+	tests/live/commands/test_reshard.py tests/live/training/test_final_model.py tests/live/monitor/test_hangs.py
 
-.PHONY: demo test lint bench matrix setup
+.PHONY: demo test test-fast lint bench matrix setup
 .PRECIOUS: $(RELEASES)/%/.installed
 
 demo: $(DEMO)/.installed
@@ -28,6 +28,9 @@ demo: $(DEMO)/.installed
 
 test: setup
 	$(DEV)/bin/python -m pytest -n 2 $(ARGS)
+
+test-fast: setup
+	$(DEV)/bin/python -m pytest -n 2 --no-torch $(ARGS)
 
 lint: setup
 	$(DEV)/bin/ruff check .

@@ -2,7 +2,8 @@
 
 TARGET is torch, safetensors, pickle, or save (verify and inspect, on a save with one altered pickle).
 A parser may refuse its input. Any other exception, a hang, or a large
-allocation is a fault: libFuzzer saves the input under build/fuzz/, and its kind belongs in tests/test_fuzzed.py.
+allocation is a fault: libFuzzer saves the input under build/fuzz/, and its kind belongs in
+tests/serialization/test_fuzzed.py.
 """
 
 import contextlib

@@ -7,11 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-DATA = Path(__file__).parent / "data"
-SHARED = Path(__file__).parents[2] / "shared"
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+SHARED = ROOT.parent / "shared"
 WEIGHT_KINDS = ("fp32", "frozen", "buffer")
 
 
@@ -33,6 +32,9 @@ class Case:
 
     @cached_property
     def truth(self):
+        pytest.importorskip("torch")
+        from safetensors.torch import load_file
+
         return load_file(self.folder / "truth.safetensors")
 
     def has(self, *words):
@@ -42,8 +44,9 @@ class Case:
     def lacks_frozen(self):
         return not self.facts.get("frozen_saved", True) or self.name == "ds0.8.3-z3-fp16-w2-frozen"
 
-    def weights(self, dtype=torch.float32):
+    def weights(self, dtype=None):
         """The state dict that the files hold, aliases included."""
+        dtype = dtype or pytest.importorskip("torch").float32
         kinds = ("fp32", "buffer") if self.lacks_frozen else WEIGHT_KINDS
         found = {key.partition("/")[2]: value for key, value in self.truth.items() if key.partition("/")[0] in kinds}
         found |= {alias: found[owner] for alias, owner in self.facts["tied"].items() if owner in found}
@@ -79,6 +82,7 @@ def each_case(cases):
 
 def assert_identical(found, expected):
     """The same names, types, shapes and bits."""
+    torch = pytest.importorskip("torch")
     assert sorted(found) == sorted(expected)
     for name, value in expected.items():
         assert (found[name].dtype, found[name].shape) == (value.dtype, value.shape), name

@@ -1,3 +1,7 @@
+import re
+import sys
+from pathlib import Path
+
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
@@ -5,12 +9,37 @@ from hypothesis import HealthCheck, settings
 from shardwright.cli.main import cli as command_line
 from tests import servers
 
+ROOT = Path(__file__).parents[1]
+
 pytest.register_assert_rewrite("tests.cases")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-torch", action="store_true", help="run only the tests that need no torch, and hide it")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-torch"):
+        sys.modules["torch"] = None
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--no-torch") and (collection_path.name == "live" or _needs_torch(collection_path)):
+        return True
+    return None
+
+
+def _needs_torch(path):
+    """By its own imports, and by those of the test modules that it takes helpers from."""
+    text = path.read_text() if path.suffix == ".py" else ""
+    helpers = re.findall(r"^from (tests[.\w]*\.test_\w+) import", text, re.MULTILINE)
+    direct = re.search(r"^(import|from) (torch|safetensors\.torch|transformers)\b", text, re.MULTILINE)
+    return bool(direct) or any(_needs_torch(ROOT / f"{name.replace('.', '/')}.py") for name in helpers)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shutil
 import struct
 import zipfile
 
-import torch
+import pytest
 
 from tests.cases import case
 
@@ -64,13 +64,14 @@ def resave(file, change):
 
 
 def as_bytes(tensor):
-    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+    return tensor.contiguous().view(pytest.importorskip("torch").uint8).numpy().tobytes()
 
 
 def poke(files, tensor, value):
     """Save `value` in place of the first element of `tensor`, which is found by its first three."""
     old = tensor.flatten()[:3]
-    new = torch.cat([torch.tensor([value], dtype=old.dtype), old[1:]])
+    new = old.clone()
+    new[0] = value
     assert any([resave(file, lambda _, data: data.replace(as_bytes(old), as_bytes(new))) for file in files])  # noqa: C419
 
 

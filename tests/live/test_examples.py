@@ -15,9 +15,10 @@ import tokenizers
 import torch
 import transformers as hf
 
+from tests.cases import ROOT
 from tests.live.mounts import private_mount, require_mounts
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 REAL = {"with_trainer": "google/flan-t5-small", "with_lightning": "distilbert/distilgpt2"}
 CLASSES = {"with_trainer": hf.AutoModelForSeq2SeqLM, "with_lightning": hf.AutoModelForCausalLM}
 NODES = ["node0", "node1"]

@@ -67,6 +67,7 @@ class Weights:
         working: The copies that the forward pass used, for trained parameters whose files hold them.
         missing: Names that the files mention but have no readable data for.
         frozen_saved: Whether frozen parameters were saved. None if the files cannot tell.
+        buffers_known: False if the files do not tell buffers from frozen parameters, and `frozen` has both.
         extras: State dict entries that are not tensors, as pickled.
     """
 
@@ -77,6 +78,7 @@ class Weights:
     working: dict[str, Tensor] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     frozen_saved: bool | None = None
+    buffers_known: bool = True
     extras: dict[str, Any] = field(default_factory=dict)
 
 

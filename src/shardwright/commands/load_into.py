@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardwright.backends.deepspeed.parameters import is_partitioned
+from shardwright.backends.deepspeed.facts import is_partitioned
 from shardwright.checkpoint.names import without_compile
 from shardwright.commands.export.selection import select
 from shardwright.errors import DamagedError, MissingWeightsError, UsageError

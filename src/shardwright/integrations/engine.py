@@ -10,11 +10,11 @@ import torch
 
 from shardwright import monitor
 from shardwright.backends.deepspeed.engine import DeepSpeedEngine
+from shardwright.backends.deepspeed.facts import trains
 from shardwright.backends.deepspeed.saving import probe_saving
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import wrap
-from shardwright.monitor.targets import trains
 from shardwright.training import resuming, saving
 from shardwright.training.preemption import Preemption
 

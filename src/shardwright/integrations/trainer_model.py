@@ -29,7 +29,6 @@ from shardwright.training import saving
 from shardwright.training.final_model.staging import StagedModel, staged_model
 
 _SHARD_SIZE = parse_size("5GB")
-_GATHER = "_zero3_consolidated_16bit_state_dict"
 
 
 @functools.cache
@@ -104,7 +103,7 @@ def _let_trainer_save(trainer: Any, engine: Any, staged: StagedModel, save_model
     before = _weights_in(staged.out)
     _open.append(handover)
     try:
-        with wrapped(trainer.accelerator, "get_state_dict", answer), wrapped(engine, _GATHER, answer):
+        with wrapped(trainer.accelerator, "get_state_dict", answer), wrapped(engine, GATHER_METHOD, answer):
             save_model()
     finally:
         _open.remove(handover)

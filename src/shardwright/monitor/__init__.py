@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from shardwright.backends.deepspeed.facts import trains
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment, Options
 from shardwright.distributed.wrapping import wrap
@@ -26,7 +27,7 @@ _RANK_VARIABLES = (
 _ENGINE_CALLS = (
     ("save_checkpoint", "save_checkpoint", "saving"),
     ("load_checkpoint", "load_checkpoint", "loading"),
-    ("_zero3_consolidated_16bit_state_dict", "the ZeRO-3 gather (get_state_dict, save_16bit_model)", "gathering"),
+    (GATHER_METHOD, "the ZeRO-3 gather (get_state_dict, save_16bit_model)", "gathering"),
 )
 #: These start with a barrier or broadcast of their own, ahead of the engine's call.
 _FRAMEWORK_CALLS = {
@@ -61,7 +62,7 @@ def install(engine: Any, attachment: Attachment) -> None:
     for method, name, phase in _ENGINE_CALLS:
         _gated(engine, method, name, phase)
     with collective("shardwright.attach", "starting"):
-        if targets.trains(engine):
+        if trains(engine):
             startup.announce(engine, attachment, current)
 
 

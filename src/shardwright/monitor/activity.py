@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from shardwright.backends.deepspeed.facts import trains
 from shardwright.distributed import phases
 from shardwright.distributed.attachment import Attachment, Options
 from shardwright.distributed.job import log, started
@@ -79,9 +80,9 @@ class Activity:
 
     def follow(self, engine: Any, attachment: Attachment) -> None:
         """A reference or reward model's engine makes no steps, so it does not displace one that does."""
-        if targets.trains(engine) or self._followed is None:
+        if trains(engine) or self._followed is None:
             self._followed = weakref.ref(engine), weakref.ref(attachment)
-            self.thread, self.idle = threading.get_ident(), not targets.trains(engine)
+            self.thread, self.idle = threading.get_ident(), not trains(engine)
             self.restart_rate()
         self.sample()
 

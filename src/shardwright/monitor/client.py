@@ -1,4 +1,4 @@
-"""One rank's place among the watchdogs: posting its sign, looking after its neighbours, and leaving in order."""
+"""A watchdog's side of the job's store: it posts this rank's state, reads the others', and leaves in order."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardwright.backends.deepspeed.facts import whole_numel
 from shardwright.distributed.attachment import Attachment, Committed
 from shardwright.distributed.job import Disks, Job
 from shardwright.errors import OutputError
@@ -115,7 +116,7 @@ def _save_size(engine: Any, weights_only: bool) -> int:
     for parameter in engine.module.parameters():
         trained = parameter.requires_grad and not weights_only
         copied = not (trained and engine.zero_optimization_stage() == 3)
-        size += getattr(parameter, "ds_numel", parameter.numel()) * (12 * trained + parameter.element_size() * copied)
+        size += whole_numel(parameter) * (12 * trained + parameter.element_size() * copied)
     return size
 
 

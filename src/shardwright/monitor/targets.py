@@ -18,10 +18,6 @@ class OutputFolder(NamedTuple):
     weights_only: bool = False
 
 
-def trains(engine: Any) -> bool:
-    return engine.basic_optimizer is not None
-
-
 def total_steps(engine: Any, attachment: Attachment) -> int | None:
     target, found = attachment.target, [attachment.options.total_steps]
     if attachment.framework is TRAINER:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine as DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 
-from shardwright.backends.deepspeed.parameters import is_partitioned
+from shardwright.backends.deepspeed.facts import is_partitioned
 from shardwright.checkpoint.batches import Batch
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 
-from shardwright.backends.deepspeed.parameters import is_partitioned
+from shardwright.backends.deepspeed.facts import is_partitioned
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
 from shardwright.tensors import DTYPES, PRECISIONS, DType, Source, Tensor

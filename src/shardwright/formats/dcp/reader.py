@@ -124,7 +124,7 @@ def _interpret(folder: StoragePath, saved: dict[Any, Any]) -> CheckpointState:
         raise UnsupportedError(
             cause, file=folder, advice="Load it in the job that wrote it, and save the weights there."
         )
-    weights = Weights()
+    weights = Weights(buffers_known=False)
     for name, value in model.items():
         if isinstance(value, Tensor):
             weights.tensors[name] = value
@@ -135,7 +135,7 @@ def _interpret(folder: StoragePath, saved: dict[Any, Any]) -> CheckpointState:
     for name, tensor in weights.tensors.items():
         if owners.setdefault(tensor, name) != name:
             weights.tied[name] = owners[tensor]
-        elif optimizer.groups and name not in optimizer.masters:  # the files do not tell buffers from frozen weights
+        elif optimizer.groups and name not in optimizer.masters:
             (weights.frozen if tensor.dtype.is_float else weights.buffers).add(name)
     rest = {key: _inert(value) for key, value in saved.items()}
     step = rest.pop("step") if type(rest.get("step")) is int else None

@@ -49,7 +49,7 @@ class ValueScan:
             if copy and copy.shape == tensor.shape and _is_copy(state, tensor, copy):
                 yield Watched([tensor, copy], partial(self._look_at_pair, name, tensor.dtype, copy.dtype))
             else:
-                perhaps_buffer = name in weights.frozen and weights.frozen_saved is None
+                perhaps_buffer = name in weights.frozen and not weights.buffers_known
                 fault: Fault = "buffer" if name in weights.buffers or perhaps_buffer else "weights"
                 yield Watched([tensor], partial(self._look, fault, name, tensor.dtype))
 

@@ -1,0 +1,24 @@
+"""What can be asked of an engine or a parameter without importing DeepSpeed, and from any thread."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def is_partitioned(parameter: Any) -> bool:
+    """Whether ZeRO-3 has left only a placeholder of it on this rank."""
+    return hasattr(parameter, "ds_id")
+
+
+#: The engine's method that gathers a ZeRO-3 model on one rank.
+GATHER_METHOD = "_zero3_consolidated_16bit_state_dict"
+
+
+def whole_numel(parameter: Any) -> int:
+    """A parameter's number of elements, partitioned or not."""
+    return int(getattr(parameter, "ds_numel", parameter.numel()))
+
+
+def trains(engine: Any) -> bool:
+    """Whether it has an optimizer, as a teacher or a reward model does not."""
+    return engine.basic_optimizer is not None

@@ -1,0 +1,152 @@
+"""The ways in: `attach` at any time, `shardwright.run`, and what each refuses."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.live.rank import as_main
+from tests.live.recipe import FRAMEWORKS, Recipe
+from tests.live.runs import build
+from tests.live.saving import check_manifest, scratch
+from tests.live.training.test_saving import tag_folder
+
+SCRIPT = """
+import os, sys
+from tests.live.recipe import Recipe
+from tests.live.runs import train
+
+assert __name__ == "__main__" and os.path.isabs(__file__)
+print(sys.argv)
+train(Recipe(sys.argv[2], steps=1, save_at=(1,)))
+"""
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_run_attaches_to_an_unchanged_script(jobs, framework):
+    (jobs.folder / "train.py").write_text(SCRIPT)
+    (jobs.folder / "hooks.py").write_text("def tell(path):\n    print('told of', path.name)\n")
+    ours = ["--local_rank=0", "--background", "--after-save", "hooks:tell"]
+    outcome = jobs.attempt(as_main, 1, "-m", "shardwright.run", *ours, "train.py", framework, "--timeout", "x")[0]
+    assert outcome.status == 0, outcome.describe()
+    assert str(["train.py", "--local_rank=0", framework, "--timeout", "x"]) in outcome.stdout
+    assert outcome.stdout.count("told of") == 1
+    assert "training waited" in outcome.stderr
+    assert check_manifest(jobs.folder / tag_folder(Recipe(framework), 1))["framework"] == framework
+
+
+def test_run_under_torchrun_lets_the_script_import_torch_first(jobs):
+    script = """
+import sys
+assert not {"deepspeed", "torch", "numpy"} & sys.modules.keys()
+from tests.live import cpu
+cpu.start(frameworks=False)
+from tests.live.recipe import Recipe
+from tests.live.runs import train
+train(Recipe(steps=1, save_at=(1,)))
+"""
+    (jobs.folder / "train.py").write_text(script)
+    jobs.torchrun(["-m", "shardwright.run", "--background", "train.py"], 1).results()
+    check_manifest(jobs.folder / "run/global_step1")
+
+
+def test_the_ranks_that_lightning_starts_are_attached_too(jobs):
+    script = (
+        "from lightning.pytorch.strategies.launchers import subprocess_script as s; print(s._basic_subprocess_cmd())"
+    )
+    (jobs.folder / "train.py").write_text(script)
+    outcome = jobs.attempt(as_main, 1, "-m", "shardwright.run", "--timeout", "9", "train.py", "--lr", "1")[0]
+    command = [sys.executable, "-m", "shardwright.run", "--timeout", "9", str(jobs.folder / "train.py"), "--lr", "1"]
+    assert outcome.stdout.strip() == str(command)
+    assert "Nothing was attached" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [([], "name the script"), (["absent.py"], "no script named absent.py"), (["--backgrond", "x.py"], "--backgrond")],
+)
+def test_run_refuses_a_wrong_command_line(words, message):
+    done = subprocess.run([sys.executable, "-m", "shardwright.run", *words], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_attach_after_the_engine_is_built_and_twice(jobs, framework):
+    def run():
+        import shardwright
+
+        run = build(Recipe(framework, 3, steps=1))
+        run.train()
+        attachment = shardwright.attach(run.target, background=True)
+        assert shardwright.attach(run.target) is attachment
+        assert shardwright.attach(run.engine) is attachment
+        assert attachment.options.background
+        run.save("saved")
+
+    jobs.run(run, 1)
+    check_manifest(jobs.folder / "saved" / ("checkpoint" if framework == "lightning" else "pytorch_model"))
+
+
+def test_refusals_say_why_on_every_rank(jobs):
+    def run():
+        from deepspeed import DeepSpeedEngine
+        from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+
+        import shardwright
+
+        def refusal(call, *args, **kwargs):
+            with pytest.raises(shardwright.ShardwrightError) as raised:
+                call(*args, **kwargs)
+            return str(raised.value)
+
+        run = build(Recipe())
+        engine, stock = run.engine, run.engine.checkpoint_engine
+        assert "cannot attach to a TinyLM" in refusal(shardwright.attach, run.model)
+        assert "replicas is 0" in refusal(shardwright.attach, engine, replicas=0)
+        engine.checkpoint_engine = type("OtherWriter", (TorchCheckpointEngine,), {})()
+        assert "with OtherWriter" in refusal(shardwright.attach, engine)
+        engine.checkpoint_engine, method = stock, DeepSpeedEngine._save_zero_checkpoint
+        del DeepSpeedEngine._save_zero_checkpoint
+        assert "has no DeepSpeedEngine._save_zero_checkpoint" in refusal(shardwright.attach, engine)
+        DeepSpeedEngine._save_zero_checkpoint = method
+
+        shardwright.attach(engine)
+        save = engine.save_checkpoint
+        assert "rank 1 with 'tag1'" in refusal(save, "run", f"tag{run.rank}")
+        assert "not a folder's name" in refusal(save, "run", "../out")
+        assert "on rank 0" in refusal(save, "run", client_state={"call": lambda: 0})
+        (jobs_folder / "file").touch()
+        assert "cannot be written" in refusal(save, "file/run")
+        save("run", "nested/tag é")
+        engine.load_checkpoint("run", "nested/tag é")
+
+    jobs_folder = jobs.folder
+    jobs.run(run, 2)
+    assert scratch(jobs.folder) == []
+    check_manifest(jobs.folder / "run/nested/tag é")
+
+
+def test_a_stock_save_over_ours_does_not_pass_for_ours(jobs):
+    from shardwright.checkpoint import manifest
+    from shardwright.storage.paths import LocalPath
+
+    def mismatches():
+        folder = LocalPath("run/same")
+        return {name: error.code for name, error in manifest.mismatches(manifest.read(folder), folder).items()}
+
+    def run():
+        import shardwright
+
+        run = build(Recipe())
+        stock = run.engine.save_checkpoint
+        shardwright.attach(run.engine)
+        run.train_step()
+        run.engine.save_checkpoint("run", "same")
+        assert mismatches() == {}
+        run.train_step()
+        stock("run", "same")
+        return mismatches()
+
+    assert len(jobs.run(run, 1)[0]) == 2
