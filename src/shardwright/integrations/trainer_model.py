@@ -17,6 +17,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers import trainer as library
 
+from shardwright.backends.deepspeed.facts import GATHER_METHOD
 from shardwright.backends.deepspeed.tensors import why_unsupported
 from shardwright.distributed import job
 from shardwright.distributed.wrapping import bind, require, wrap, wrapped

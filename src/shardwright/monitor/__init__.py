@@ -8,11 +8,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from shardwright.backends.deepspeed.facts import trains
+from shardwright.backends.deepspeed.facts import GATHER_METHOD, trains
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment, Options
 from shardwright.distributed.wrapping import wrap
-from shardwright.monitor import startup, targets
+from shardwright.monitor import startup
 from shardwright.monitor.process import Process
 
 __all__ = ["collective", "guard", "install", "start"]

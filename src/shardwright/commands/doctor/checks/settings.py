@@ -16,7 +16,7 @@ from shardwright.launch.ds_config import AUTO, DeepSpeedConfig
 from shardwright.text import pluralize
 
 _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-GATHER_METHOD = "stage3_gather_16bit_weights_on_model_save"
+_GATHER = "stage3_gather_16bit_weights_on_model_save"
 _TRAINER_FLAGS = {_MICRO: "per_device_train_batch_size", _STEPS: "gradient_accumulation_steps"}
 
 
@@ -148,7 +148,7 @@ def _saving(use: Use) -> Iterator[LaunchFinding]:
         return
     key = "zero3_save_16bit_model" if use.inline else f"zero_optimization.{_GATHER}"
     gathers = use.config.gathers_on_save is True
-    fix = f"{key}: {json.dumps(not gathers)}" if use.inline else setting(GATHER_METHOD, not gathers)
+    fix = f"{key}: {json.dumps(not gathers)}" if use.inline else setting(_GATHER, not gathers)
     if gathers:
         cause = (
             "every save of the model gathers all of it into rank 0's memory, and Trainer does so at every checkpoint"
