@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright.checksums import PartialCrc, crc32
 from shardwright.errors import DamagedError, ShardwrightError
@@ -50,6 +50,21 @@ class FileEntry:
 
 
 @dataclass(frozen=True)
+class Lineage:
+    """Where a save stands among the others of its folder, each given by its key: see `Save.key`.
+
+    Attributes:
+        follows: The saves that it continues, its parent last. Empty after a fresh start.
+        abandoned: Saves with no lineage of their own that the run had made, and then went back from.
+        unrelated: Such saves that another run had left in the folder.
+    """
+
+    follows: tuple[str, ...] = ()
+    abandoned: tuple[str, ...] = ()
+    unrelated: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The record of one save. It is the same on every disk of the job, and so lists files that only others may hold.
 
@@ -58,6 +73,10 @@ class Manifest:
         created: Seconds since 1970, by rank 0's clock.
         files: What is in the tag folder, by relative path.
         beside: The auxiliary files, by their path from the folder that has `latest`.
+        lineage: None if the job could not tell what it continued, and in the manifests of release 0.1.
+        tags: Those of all the engines that were saved together.
+        made_by: "job" or "reshard".
+        recorded: What only the live job knew, by topic. Each topic has a version of its own.
     """
 
     id: str
@@ -68,6 +87,10 @@ class Manifest:
     beside: dict[str, FileEntry] = field(default_factory=dict)
     framework: str = "engine"
     chunk: int = CHUNK
+    lineage: Lineage | None = None
+    tags: tuple[str, ...] = ()
+    made_by: str = "job"
+    recorded: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not re.fullmatch("[0-9a-f]{32}", self.id) or not _in_range(

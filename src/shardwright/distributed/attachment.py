@@ -78,6 +78,9 @@ class Attachment:
         self.engine: Any = None
         #: Run on every rank by the thread that wrote the save, before older saves are rotated away.
         self.on_commit: list[Callable[[Committed], None]] = []
+        #: By topic: called with the engine on every rank as a save begins. Rank 0's result goes into the manifest's
+        #: `recorded`, unless it is None. It must be plain JSON data.
+        self.recorders: dict[str, Callable[[Any], Any]] = {}
         #: Run with each engine once it is hooked.
         self.on_engine: list[Callable[[Any], None]] = []
         #: The checkpoint that was last saved or loaded, and the engine's step then.

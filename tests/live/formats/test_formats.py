@@ -5,6 +5,7 @@ import json
 import pytest
 
 from shardwright import UnsupportedError
+from shardwright.checkpoint import manifest
 from shardwright.storage.paths import LocalPath
 
 pytest.importorskip("torch")
@@ -18,9 +19,9 @@ def from_a_later_release(file):
 
 
 def test_the_origin_of_a_mirrored_save(tmp_path):
-    (tmp_path / stores.ORIGIN).write_bytes(stores.encode_origin(tmp_path / "run"))
+    (tmp_path / manifest.ORIGIN_NAME).write_bytes(stores.encode_origin(tmp_path / "run"))
     assert stores.read_origin(LocalPath(tmp_path)) == "run"
-    from_a_later_release(tmp_path / stores.ORIGIN)
+    from_a_later_release(tmp_path / manifest.ORIGIN_NAME)
     with pytest.raises(UnsupportedError, match="format version 2"):
         stores.read_origin(LocalPath(tmp_path))
 

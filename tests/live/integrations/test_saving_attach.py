@@ -134,7 +134,8 @@ def test_a_stock_save_over_ours_does_not_pass_for_ours(jobs):
 
     def mismatches():
         folder = LocalPath("run/same")
-        return {name: error.code for name, error in manifest.mismatches(manifest.read(folder), folder).items()}
+        errors = {name: manifest.mismatch(entry, folder / name) for name, entry in manifest.read(folder).files.items()}
+        return {name: error.code for name, error in errors.items() if error}
 
     def run():
         import shardwright

@@ -97,7 +97,7 @@ def test_shards_of_two_saves_under_one_name_are_refused_and_a_stale_manifest_is_
     turns += [on_rank_0(mix, "ours"), on_rank_0(mix, "stock"), attached(older), stock(recipe.but(steps=3))]
     turns += [attached(recipe.but(resume=f"{run}/global_step", steps=3)) for run in ("ours", "stock", "run")]
     ranks = jobs.run(in_turn, 2, *turns)
-    assert the_error(ranks, 7).code == "file-replaced"
+    assert the_error(ranks, 7).code == "shards-mixed"
     assert the_error(ranks, 8).code == "shards-mixed"
     assert_continues(ranks[0][9], ranks[0][6], 2)
     assert "manifest is out of date" in ranks[0][9].log

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
 from shardwright.checkpoint.format import Format, WritePlan, WriteRequest
@@ -24,11 +25,13 @@ class ReshardPlan:
     Attributes:
         files: By path in the output.
         saves: By tag, with the chosen save first. A format without tags has one, under "".
+        recorded: By tag, what the new manifest carries over of the live job's knowledge.
     """
 
     files: LazyFiles
     saves: Mapping[str, WritePlan]
     notes: Sequence[str]
+    recorded: Mapping[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def chosen(self) -> WritePlan:
@@ -59,4 +62,5 @@ def plan_reshard(opened: Opened, format: Format, request: WriteRequest) -> Resha
     files = {name: make for tag, each in saves.items() for name, make in each.files.makers(tag).items()}
     files |= {name: make for name, make in around.files.items() if name not in changes.dropped} | changes.files
     files[LATEST] = partial(Raw, os.fsencode(new_tag(save)))
-    return ReshardPlan(LazyFiles(files), saves, [*notes, *changes.notes, *around.notes])
+    recorded = {new_tag(each): each.manifest.recorded for each in (save, *others) if each.manifest}
+    return ReshardPlan(LazyFiles(files), saves, [*notes, *changes.notes, *around.notes], recorded)

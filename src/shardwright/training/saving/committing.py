@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright import formats
 from shardwright.backends.deepspeed.saving import swap_folder
@@ -46,7 +46,7 @@ class StagedSave:
     Attributes:
         root: Absolute, like `staging`, in case the script changes folder meanwhile.
         in_place: The framework's own files are already in `root`, which held no save before.
-        steps: The engine's step for each tag.
+        steps: The engine's step for each tag, and `recorded` what the attachment's recorders gave for it.
         waiting: Files that are copied to host memory and not yet written.
     """
 
@@ -59,6 +59,7 @@ class StagedSave:
     in_place: bool = False
     latest: str | None = None
     steps: dict[str, int] = field(default_factory=dict)
+    recorded: dict[str, dict[str, Any]] = field(default_factory=dict)
     waiting: dict[str, Source] = field(default_factory=dict)
     written: dict[str, FileEntry] = field(default_factory=dict)
     foreign: dict[str, Path] = field(default_factory=dict)
@@ -140,7 +141,17 @@ class StagedSave:
                 if not conventions.is_script(name):  # every save in a run folder replaces it
                     inside[tag].setdefault(name if tag is None else name[len(tag) + 1 :], entry)
         return {
-            tag: Manifest(self.id, step, len(reports), self.created, inside[tag], inside[None], self.framework)
+            tag: Manifest(
+                self.id,
+                step,
+                len(reports),
+                self.created,
+                inside[tag],
+                inside[None],
+                self.framework,
+                tags=tuple(self.steps),
+                recorded=self.recorded.get(tag, {}),
+            )
             for tag, step in self.steps.items()
         }
 
