@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import dataclasses
+import functools
 import io
 import os
 import pkgutil
@@ -11,10 +13,14 @@ import runpy
 import sys
 import types
 from collections.abc import Sequence
+from typing import Any
 
+from shardwright import monitor
 from shardwright.distributed.attachment import Options
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, UsageError
 from shardwright.integrations import everywhere
+from shardwright.integrations.attach import wait
+from shardwright.integrations.handover import Handover
 from shardwright.text import printable
 
 
@@ -39,7 +45,12 @@ def _parser() -> argparse.ArgumentParser:
     option("log-dir", "write each node's log and heartbeats here", metavar="FOLDER")
     option("log-each-rank", "write a log for each rank too")
     option("hang-report", "say who is waiting for whom after this long (default: 20)", type=float, metavar="SECONDS")
-    option("timeout", "fail after waiting this long for another rank (default: 1800)", type=float, metavar="SECONDS")
+    option(
+        "timeout",
+        "fail after waiting this long for another rank (default: 1800, or the process group's if longer)",
+        type=float,
+        metavar="SECONDS",
+    )
     option("total-steps", "the job's length, for the time left", type=int, metavar="N")
     option("local_rank", argparse.SUPPRESS, type=int)  # the deepspeed launcher puts it before our arguments
     option("local-rank", argparse.SUPPRESS, type=int, dest="dashed_local_rank")
@@ -62,22 +73,50 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.argv = [script, *arguments]
     if not as_module:
         sys.path[0] = os.path.dirname(os.path.realpath(script))  # as `python SCRIPT` has it
-    if name := given.get("after_save"):
-        try:
-            given["after_save"] = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            parser.error(f"--after-save: cannot import {printable(name)}: {error}")
-
     try:
-        options = Options(**given)
+        options = _options(given)
     except ShardwrightError as error:
         parser.error(str(error))
-    everywhere.install(options, [flag for flag in argv[: -len(words)] if flag not in ("-m", "--module")])
+    monitor.start(options)
+    flags = [flag for flag in argv[: -len(words)] if flag not in ("-m", "--module")]
+    everywhere.install(Handover.new(flags), lambda: options)
     if as_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
         _run_script(os.path.abspath(script))
-    everywhere.finish()
+    wait()
+
+
+def inherit() -> None:
+    """In a process that the script of another `shardwright.run` started: attach with the options of that one."""
+    handover = Handover.inherited()
+    if handover is None or everywhere.installed():
+        return
+
+    @functools.cache
+    def options() -> Options:
+        """Not before they are needed, since `--after-save` may import the framework that is being imported now."""
+        known = {field.name for field in dataclasses.fields(Options)}
+        given = {name: value for name, value in vars(_parser().parse_args(handover.flags)).items() if name in known}
+        for name in ("log_dir", "save_on_signal"):
+            if isinstance(given.get(name), str):
+                given[name] = os.path.join(handover.folder, os.path.expanduser(given[name]))
+        sys.path.insert(0, handover.imports)
+        try:
+            return _options(given)
+        finally:
+            sys.path.remove(handover.imports)
+
+    everywhere.install(handover, options)
+
+
+def _options(given: dict[str, Any]) -> Options:
+    if name := given.get("after_save"):
+        try:
+            given = given | {"after_save": pkgutil.resolve_name(name)}
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UsageError(f"--after-save: cannot import {printable(name)}: {error}") from None
+    return Options(**given)
 
 
 def _run_script(path: str) -> None:

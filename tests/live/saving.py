@@ -4,6 +4,7 @@ import json
 import threading
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHUNK = 8 << 20
@@ -33,6 +34,12 @@ def hold_writes():
 
     disk.create = held
     return release
+
+
+def peek(look, *args):
+    """What another process would see now. The script's own look would wait for the pending save."""
+    with ThreadPoolExecutor(1, thread_name_prefix="shardwright-test") as pool:
+        return pool.submit(look, *args).result()
 
 
 def scratch(folder):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.manifest import Manifest
 from shardwright.distributed import pending
-from shardwright.distributed.job import Disks
+from shardwright.distributed.job import DEFAULT_TIMEOUT, Disks
 from shardwright.errors import UsageError
 
 
@@ -29,7 +29,7 @@ class Options:
     log_dir: str | os.PathLike[str] | None = None
     log_each_rank: bool = False
     hang_report: float = 20.0
-    timeout: float = 1800.0
+    timeout: float = DEFAULT_TIMEOUT
     total_steps: int | None = None
 
     def __post_init__(self) -> None:
@@ -47,7 +47,10 @@ class Options:
     def updated(self, other: Options) -> Options:
         """These options, with those that `other` changes from their defaults."""
         given = {field.name: getattr(other, field.name) for field in fields(other)}
-        return replace(self, **{name: value for name, value in given.items() if value != getattr(Options, name)})
+        changed = {name: value for name, value in given.items() if value != getattr(Options, name)}
+        if other.timeout is not DEFAULT_TIMEOUT:
+            changed["timeout"] = other.timeout
+        return replace(self, **changed)
 
 
 class Committed(NamedTuple):

@@ -23,13 +23,23 @@ from shardwright.storage.sinks import writing
 
 Groups = tuple[tuple[int, ...], ...]
 
-_TIMEOUT = 1800.0
+
+class _DefaultTimeout(float):
+    """Seconds that nobody chose, which give way to a process group that allows more."""
+
+
+DEFAULT_TIMEOUT: float = _DefaultTimeout(1800)
 
 
 class _Console(logging.Handler):
-    """Writes to whatever `sys.stderr` is at the time."""
+    """Writes to whatever `sys.stderr` is at the time, unless a handler of the script's will print the record."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        consoles = sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__
+        for handler in logging.root.handlers if log.propagate else ():
+            prints = isinstance(handler, logging.StreamHandler) and any(handler.stream is each for each in consoles)
+            if prints and record.levelno >= handler.level and handler.filter(record):
+                return
         with contextlib.suppress(OSError, ValueError):
             sys.stderr.write(f"[shardwright] {self.format(record)}\n")
             sys.stderr.flush()
@@ -39,7 +49,6 @@ class _Console(logging.Handler):
 log = logging.getLogger("shardwright")
 log.addHandler(_Console())
 log.setLevel(log.level or logging.INFO)
-log.propagate = False
 
 
 class Disks(NamedTuple):
@@ -77,18 +86,23 @@ class Job:
         # This also keeps rank 0's server alive, if the script destroys its process group early.
         self._store = dist.distributed_c10d._get_default_store()
         self._connection = self._connect()  # torch's own is held for as long as training waits in the store
+        self._group_timeout = _group_timeout(dist.group.WORLD, self._store)
         self._attempt = ""
         self._probed: tuple[object, Groups | None] = (None, None)
         self._channels: dict[str, Channel] = {}
         self._nodes: Groups | None = None
 
+    def patience(self, timeout: float = DEFAULT_TIMEOUT) -> float:
+        """How many seconds a rank waits for the others, given the `timeout` option."""
+        return max(float(timeout), self._group_timeout) if isinstance(timeout, _DefaultTimeout) else timeout
+
     def store(self, name: str) -> Any:
         """A key space in the job's store, on a new connection, for code that blocks in the store."""
-        return self._prefixed(self._prefix(name, _TIMEOUT), self._connect())
+        return self._prefixed(self._prefix(name, self.patience()), self._connect())
 
-    def keys(self, name: str, timeout: float = _TIMEOUT) -> Any:
+    def keys(self, name: str, timeout: float = DEFAULT_TIMEOUT) -> Any:
         """The same for code that never blocks there. All share one connection: each costs the host a descriptor."""
-        return self._prefixed(self._prefix(name, timeout), self._connection)
+        return self._prefixed(self._prefix(name, self.patience(timeout)), self._connection)
 
     def _connect(self) -> Any:
         return self._store.clone() if hasattr(self._store, "clone") else self._store
@@ -102,10 +116,10 @@ class Job:
     def channel(self, name: str = "main", timeout: float | None = None) -> Channel:
         """The channel of this name. "main" is the training thread's; other threads must use names of their own."""
         if name not in self._channels:
-            keys = self.keys(name, timeout or _TIMEOUT)
-            self._channels[name] = Channel(keys, self.rank, self.world_size, _TIMEOUT, self.gone)
+            keys = self.keys(name, timeout or DEFAULT_TIMEOUT)
+            self._channels[name] = Channel(keys, self.rank, self.world_size, self.patience(), self.gone)
         if timeout is not None:
-            self._channels[name].timeout = timeout
+            self._channels[name].timeout = self.patience(timeout)
         return self._channels[name]
 
     def say(self, message: str, level: int = logging.INFO) -> None:
@@ -158,6 +172,15 @@ class Job:
             with contextlib.suppress(OSError):
                 (token / str(self.rank)).rmdir()
                 token.rmdir()  # succeeds for the last rank on each disk
+
+
+def _group_timeout(group: Any, store: Any) -> float:
+    """The longest that the job's own collectives wait. torch gives the store the same, unless the script made that."""
+    allowed = [store.timeout]
+    for device in getattr(group, "_device_types", ()):
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend shows its options
+            allowed.append(group._get_backend(device).options._timeout)
+    return float(max(allowed).total_seconds())
 
 
 def launcher_hosts_store() -> bool:

@@ -12,8 +12,8 @@ from shardwright.errors import ShardwrightError
 
 
 class _Task:
-    def __init__(self, path: Path, work: Callable[[], None]) -> None:
-        self.path = path
+    def __init__(self, path: Path, work: Callable[[], None], over: Callable[[], None]) -> None:
+        self.path, self.over = path, over
         self.steps = [work]
         self.lock = threading.Lock()
         self.done = threading.Event()  # Thread.join is not safe to interrupt
@@ -25,6 +25,7 @@ class _Task:
             while True:
                 with self.lock:
                     if not self.steps:
+                        self.over()
                         self.done.set()
                         return
                     step = self.steps.pop(0)
@@ -40,15 +41,19 @@ class _Task:
 _task: _Task | None = None
 
 
-def start(path: Path, work: Callable[[], None]) -> None:
-    """Finish the save of `path` in a thread. A failure is logged at once, and raised by the next `wait`."""
+def start(path: Path, work: Callable[[], None], over: Callable[[], None] = lambda: None) -> None:
+    """Finish the save of `path` in a thread. A failure is logged at once, and raised by the next `wait`.
+
+    `over` is called once the save has succeeded, or `wait` has raised its error for the last time.
+    """
     global _task
     wait()
-    _task = _Task(path, work)
+    _task = _Task(path, work, over)
     try:
         _task.thread.start()
     except RuntimeError:  # no more threads, as while Python exits
         _task = None
+        over()
         work()
 
 
@@ -64,12 +69,6 @@ def then(step: Callable[[], None]) -> None:
     step()
 
 
-def path() -> Path | None:
-    """Where a save is being written, or has failed without anyone being told."""
-    task = _task
-    return task.path if task and (task.error or not task.done.is_set()) else None
-
-
 def wait(*, forget: bool = True) -> None:
     """Wait for the background save and raise its error. Unless `forget`, the next call raises it again."""
     global _task
@@ -79,6 +78,7 @@ def wait(*, forget: bool = True) -> None:
     task.done.wait()
     if forget:
         _task = None
+        task.over()
     if task.error:
         raise task.error
 

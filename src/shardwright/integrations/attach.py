@@ -14,6 +14,7 @@ from shardwright import monitor
 from shardwright.checkpoint.conventions import FRAMEWORKS
 from shardwright.distributed import pending
 from shardwright.distributed.attachment import Attachment, Options
+from shardwright.distributed.job import DEFAULT_TIMEOUT
 from shardwright.errors import UsageError
 from shardwright.training import final_model, guards
 
@@ -43,7 +44,7 @@ def attach(
     log_dir: str | os.PathLike[str] | None = None,
     log_each_rank: bool = False,
     hang_report: float = 20.0,
-    timeout: float = 1800.0,
+    timeout: float = DEFAULT_TIMEOUT,
     total_steps: int | None = None,
 ) -> Attachment:
     """Make a job's own saves durable and its resumes agreed and elastic. Call it on every rank.
@@ -53,7 +54,7 @@ def attach(
     Args:
         x: A DeepSpeed engine, a Hugging Face `Trainer`, an `Accelerator` or a Lightning `Trainer`, before or after it
             has built its engine.
-        background: Return from a save once the state is copied to host memory. Use `wait` before reading its files.
+        background: Return from a save once the state is copied to host memory. Code that uses its files waits.
         after_save: Called on every rank with a checkpoint's path once it is durable, by the thread that wrote it.
         save_on_signal: On SIGTERM or SIGUSR1, save at the end of the step and exit. A path says where.
         fresh_state: On resume, give new optimizer state to parameters for which none was saved.
@@ -62,7 +63,7 @@ def attach(
         log_dir: Where to write each node's log and heartbeats.
         log_each_rank: Write a log for each rank too.
         hang_report: Seconds after which ranks that wait for others say so.
-        timeout: Seconds after which they fail.
+        timeout: Seconds after which they fail. Unless it is given, a process group's longer timeout holds.
         total_steps: How many steps the job will take, for the time left, where the framework does not know.
     """
     options = Options(

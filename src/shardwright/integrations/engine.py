@@ -11,7 +11,7 @@ import torch
 from shardwright import monitor
 from shardwright.backends.deepspeed.engine import DeepSpeedEngine
 from shardwright.backends.deepspeed.facts import trains
-from shardwright.backends.deepspeed.saving import probe_saving
+from shardwright.backends.deepspeed.saving import can_save, probe_saving
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import wrap
@@ -40,8 +40,9 @@ def install(engine: Any, attachment: Attachment) -> None:
     """Hook an engine. Each layer wraps the one before, so the watchdog sees a call first."""
     engine._shardwright, attachment.engine = attachment, first_engine(engine, attachment.engine)
     job.current().channel("main", attachment.options.timeout)
-    saving.install(engine, attachment)
-    resuming.install(engine, attachment)
+    if can_save(engine):
+        saving.install(engine, attachment)
+        resuming.install(engine, attachment)
     saving.recover_before_loads(engine, attachment)
     monitor.install(engine, attachment)
     for hook in attachment.on_engine:
@@ -74,10 +75,13 @@ def before_training(engine: Any, check: Callable[[], None]) -> None:
         return inner(*args, **kwargs)
 
     pipeline = hasattr(type(engine), "train_batch")
-    wrap(engine, "train_batch" if pipeline else "forward", around)
+    if trains(engine):  # a teacher may be left in training mode
+        wrap(engine, "train_batch" if pipeline else "forward", around)
 
 
 def save_on_signal(engine: Any, attachment: Attachment) -> None:
+    if not trains(engine):
+        return
     preemption = Preemption(attachment)
 
     def save() -> None:

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from shardwright.distributed import job, pending
+from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, require, wrap
 from shardwright.errors import UsageError
@@ -16,7 +16,7 @@ from shardwright.runs import rotation
 from shardwright.storage import disk
 from shardwright.storage.scratch import scratch_name
 from shardwright.storage.sinks import writing
-from shardwright.training import preemption, saving
+from shardwright.training import guards, preemption, saving
 
 
 def uses_deepspeed(trainer: Any) -> bool:
@@ -29,7 +29,7 @@ def probe(trainer: Any) -> None:
         raise UsageError("this Trainer does not use DeepSpeed", advice=advice)
     engine.probe()
     require(trainer.strategy, "lightning", "init_deepspeed", "remove_checkpoint")
-    require(_library(trainer).callbacks.ModelCheckpoint, "lightning", "_link_checkpoint", "file_exists")
+    require(_library(trainer).callbacks.ModelCheckpoint, "lightning", "_link_checkpoint")
 
 
 def _library(trainer: Any) -> Any:
@@ -53,9 +53,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
     def adopt() -> None:
         engine.adopt(attachment, strategy.model)
         for callback in _savers(trainer):
-            if vars(callback).get("_link_checkpoint") is not _link_later:
-                callback._link_checkpoint = _link_later
-                wrap(callback, "file_exists", _file_exists)
+            callback._link_checkpoint = _link_later
 
     def load_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> Any:
         if job.started():
@@ -67,7 +65,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
             inner(filepath)
         elif attachment.disks.is_leader:
             path = Path(os.path.abspath(filepath))
-            pending.then(lambda: rotation.try_to_delete(path))
+            guards.after_save(lambda: rotation.try_to_delete(path), path)
 
     def run(inner: Any, *args: Any, **kwargs: Any) -> Any:
         attachment.wait()
@@ -89,13 +87,6 @@ def _savers(trainer: Any) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
 
 
-def _file_exists(inner: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    """Lightning asks before it takes a name, and would take that of a pending save a second time."""
-    if pending.path() == Path(os.path.abspath(filepath)):
-        pending.wait()
-    return inner(filepath, *args, **kwargs)
-
-
 def _link_later(trainer: Any, filepath: str, linkpath: str) -> None:
     """`save_last="link"`: on every disk, in one step, and only to a save that is durable."""
     target, link = Path(os.path.abspath(filepath)), Path(os.path.abspath(linkpath))
@@ -112,7 +103,7 @@ def _link_later(trainer: Any, filepath: str, linkpath: str) -> None:
             disk.sync_folder(link.parent)
 
     if target != link and (disks.is_leader if disks else trainer.is_global_zero):
-        pending.then(point)
+        guards.after_save(point, link)
     trainer.strategy.barrier()
 
 

@@ -19,11 +19,12 @@ from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, require, wrap, wrapped
 from shardwright.errors import UsageError
 from shardwright.integrations import accelerate, engine, trainer_model, trainer_resume
-from shardwright.runs import rotation
+from shardwright.runs import commit, rotation
 from shardwright.training import saving
 from shardwright.training.preemption import Preemption
 from shardwright.training.saving.transaction import SaveTransaction
 
+_RESUME = "resume_from_checkpoint"
 #: Each takes the checkpoint's folder first.
 _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
@@ -56,11 +57,15 @@ def engine_of(trainer: Any) -> Any:
 
 def install(trainer: Any, attachment: Attachment) -> None:
     def train(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        named = args[0] if args else kwargs.get("resume_from_checkpoint")
-        if named and job.started():
-            run = Path(trainer.args.output_dir)
-            saving.recover_pending(attachment, run.glob("checkpoint-*") if named is True else [named])
-        result = inner(*args, **kwargs)
+        named = args[0] if args else kwargs.get(_RESUME)
+
+        def resume_from(checkpoint: bool | None) -> Any:
+            return inner(checkpoint, *args[1:], **kwargs) if args else inner(**kwargs | {_RESUME: checkpoint})
+
+        if job.started() and _meets_torn_save(trainer, attachment, named):
+            result = _resume_or_start(trainer, resume_from)
+        else:
+            result = inner(*args, **kwargs)
         attachment.wait()
         _keep_only_the_best(trainer, attachment)
         return result
@@ -87,6 +92,36 @@ def install(trainer: Any, attachment: Attachment) -> None:
     wrap(trainer, "create_accelerator_and_postprocess", follow)
     accelerate.follow_engines(trainer.accelerator, attachment)
     trainer_model.install()
+
+
+def _meets_torn_save(trainer: Any, attachment: Attachment, named: Any) -> bool:
+    """Collective: whether the script asks to resume because it found a `checkpoint-N` that a kill left unfinished."""
+    run, channel = Path(trainer.args.output_dir), job.current().channel("main", attachment.options.timeout)
+    channel.together(attachment.wait, "waiting for the last save")
+    given = [Path(named)] if named and isinstance(named, str | os.PathLike) else []
+    folders = sorted(run.glob("checkpoint-*")) if named is True else given
+    saving.recover_pending(attachment, folders)
+
+    def look() -> list[bool]:
+        torn = [commit.is_torn(path) and path.resolve().parent == run.resolve() for path in folders if path.is_dir()]
+        return [True for each in torn if each] if named is True else torn
+
+    def judge(looks: list[list[bool]]) -> bool:
+        return any(looks) and all(map(all, looks))
+
+    return channel.decide(look, judge, "looking for an unfinished save")
+
+
+def _resume_or_start(trainer: Any, resume_from: Callable[[bool | None], Any]) -> Any:
+    say, run, step = job.current().say, trainer.args.output_dir, trainer.state.global_step
+    say(f"A save in {run} was never finished, so the job resumes from the newest whole one.", logging.WARNING)
+    try:
+        return resume_from(True)
+    except UsageError as error:
+        if error.code != "not-found" or trainer.state.global_step != step:
+            raise
+    say(f"No save in {run} was ever finished, so the job starts from the beginning.", logging.WARNING)
+    return resume_from(None)
 
 
 @functools.cache

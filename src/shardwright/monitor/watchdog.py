@@ -33,6 +33,7 @@ class Watchdog:
         self.ended = threading.Event()
         self._store, self._activity, self._abort = job.keys("watch"), activity, abort
         self._client = WatchdogClient(job, activity, nccl)
+        self._patience = job.patience
         self._stop = threading.Event()
         self._broken_link = False
         self._loss = False  # whether the last report was of a lost rank
@@ -131,7 +132,9 @@ class Watchdog:
 
     def _investigate(self, sample: Sample) -> None:
         options, call, now = self._activity.options, self._activity.waiting, time.monotonic()
-        hopeless = call is not None and (self._client.someone_left or now - call.since > options.timeout)
+        hopeless = call is not None and (
+            self._client.someone_left or now - call.since > self._patience(options.timeout)
+        )
         if call and hopeless and self._store.add(f"judge/{call.number}", 1) <= _JUDGES:
             survey = self._client.roll_call()
             if self._store.add(call.key, 0) < survey.world_size and self._activity.waiting is call:
@@ -151,7 +154,7 @@ class Watchdog:
             self._drop_inquiry()
 
     def _explain(self, survey: RankStates, earlier: dict[int, RankState], sample: Sample) -> None:
-        timeout, waited = self._activity.options.timeout, sample.beat.time - sample.beat.advanced
+        timeout, waited = self._patience(self._activity.options.timeout), sample.beat.time - sample.beat.advanced
         callers = [sign for rank, sign in survey.signs.items() if sign.call and not survey.is_absent(rank)]
         if (len(callers) == survey.world_size and len(survey.calls) == 1) or (survey.winding_down and not callers):
             return

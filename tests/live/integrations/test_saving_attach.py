@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from tests.live.harness import reserve_port
 from tests.live.rank import as_main
 from tests.live.recipe import FRAMEWORKS, Recipe
 from tests.live.runs import build
 from tests.live.saving import check_manifest, scratch
+from tests.live.server import environment
 from tests.live.training.test_saving import tag_folder
 
 SCRIPT = """
@@ -151,3 +153,93 @@ def test_a_stock_save_over_ours_does_not_pass_for_ours(jobs):
         return mismatches()
 
     assert len(jobs.run(run, 1)[0]) == 2
+
+
+def test_an_engine_with_no_optimizer_runs_beside_the_one_that_trains(jobs):
+    def run():
+        import deepspeed
+        import torch
+
+        import shardwright
+
+        run = build(Recipe("engine", 3))
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+        teacher = deepspeed.initialize(model=torch.nn.Linear(2, 2), config=config)[0]
+        before = teacher(torch.ones(2)).tolist()
+        for engine in (run.engine, teacher):
+            shardwright.attach(engine, background=True, save_on_signal=True)
+        run.train_step()
+        run.save()
+        assert teacher(torch.ones(2)).tolist() == before
+
+    jobs.run(run, 2)
+    check_manifest(jobs.folder / "run/global_step1")
+
+
+@pytest.mark.parametrize(
+    ("group", "given", "seconds"), [(60, {}, 1800), (7200, {}, 7200), (7200, {"timeout": 1800}, 1800)]
+)
+def test_the_default_timeout_is_no_shorter_than_the_process_groups(jobs, group, given, seconds):
+    def run():
+        import shardwright
+        from shardwright.distributed import job
+
+        run = build(Recipe())
+        shardwright.attach(run.engine)
+        shardwright.attach(run.engine, **given)
+        run.save()
+        return {job.current().channel(name).timeout for name in ("main", "save")}
+
+    assert jobs.run(run, 1, group_timeout=group) == [{seconds}]
+
+
+LAUNCHER = """
+import subprocess, sys
+torchrun = f"{sys.executable} -m torch.distributed.run --master-addr 127.0.0.1 --master-port {sys.argv[1]} ../train.py"
+sys.exit(subprocess.run(torchrun, shell=True, cwd="work").returncode)
+"""
+RANK = """
+import os, sitecustomize, sys
+assert sitecustomize.THEIRS and "shardwright" not in sys.modules
+from tests.live import cpu
+cpu.start(frameworks=False)
+from tests.live.recipe import Recipe
+from tests.live.runs import train
+train(Recipe(steps=1, save_at=(1,)))
+assert "startup" not in os.environ["PYTHONPATH"]
+"""
+
+
+def test_the_ranks_that_a_launcher_starts_are_attached_with_its_options(jobs):
+    files = {"launch.py": LAUNCHER, "train.py": RANK, "site/sitecustomize.py": "THEIRS = True", "work/x": ""}
+    for name, text in (files | {"hooks.py": "def tell(path):\n    print('told of', path.name)\n"}).items():
+        (jobs.folder / name).parent.mkdir(exist_ok=True)
+        (jobs.folder / name).write_text(text)
+    variables = environment()
+    variables["PYTHONPATH"] += f":{jobs.folder / 'site'}"
+    with reserve_port() as port:
+        words = ["--background", "--after-save", "hooks:tell", "--log-dir", "logs", "launch.py", port.getsockname()[1]]
+        command = [sys.executable, "-m", "shardwright.run", *map(str, words)]
+        done = subprocess.run(command, cwd=jobs.folder, env=variables, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert "told of global_step1" in done.stdout
+    assert "training waited" in done.stderr
+    assert "Nothing was attached" not in done.stderr
+    assert list((jobs.folder / "logs").glob("*.log"))
+    check_manifest(jobs.folder / "work/run/global_step1")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "pass",
+        "sys.exit(0)",
+        "os.system(sys.executable + ' -c pass')",
+        "os.execl(sys.executable, sys.executable, '-c', '1')",
+    ],
+)
+def test_a_run_that_attached_nothing_says_so_once(tmp_path, ending):
+    (tmp_path / "script.py").write_text(f"import os, sys; {ending}")
+    command = [sys.executable, "-m", "shardwright.run", tmp_path / "script.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("Nothing was attached")) == (0, 1)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.live.recipe import Recipe
 from tests.live.runs import build, train
-from tests.live.saving import attached, check_manifest, hold_writes, scratch, visible
+from tests.live.saving import attached, check_manifest, hold_writes, peek, scratch, visible
 
 
 def test_training_goes_on_and_changes_nothing_in_a_save_that_is_not_yet_visible(jobs):
@@ -31,7 +31,7 @@ def test_training_goes_on_and_changes_nothing_in_a_save_that_is_not_yet_visible(
         run.engine.config["changed"] = True
         run.train_step()
         run.train_step()
-        assert (visible("run"), told) == ([], [])
+        assert (peek(visible, "run"), told) == ([], [])
         dist.barrier()
         release.set()
         run.engine.save_checkpoint("run", save_latest=False)  # waits for the first
@@ -105,8 +105,8 @@ def test_the_scripts_own_files_stay_and_its_copies_and_moves_wait(jobs, exchange
             release.clear()
             run.train_step()
             run.engine.save_checkpoint("run", "tag")
-            Path("run/tag/after.json").touch()
-            assert all(map(os.path.exists, own))
+            peek(Path("run/tag/after.json").touch)
+            assert peek(all, map(os.path.exists, own))
             threading.Timer(0.05, release.set).start()
             then()
         shutil.unpack_archive("archive.tar", "unpacked/tag")
@@ -222,8 +222,8 @@ def test_no_framework_rotates_away_the_last_durable_save(jobs, framework):
                 shardwright.wait()
                 releases.append(hold_writes())
             if run.step == 3:  # the framework has saved step 2 and asked for step 1 to go
-                assert Path(recipe.checkpoint(1), "latest").exists()
-                assert not Path(recipe.checkpoint(2), "latest").exists()
+                assert peek(Path(recipe.checkpoint(1), "latest").exists)
+                assert not peek(Path(recipe.checkpoint(2), "latest").exists)
                 releases[0].set()
 
         train(recipe, before=attached(background=True), on_step=on_step)
@@ -245,7 +245,7 @@ def test_lightnings_link_moves_only_to_a_durable_save(jobs):
                 shardwright.wait()
                 releases.append(hold_writes())
             if run.step == 3:
-                assert os.readlink("run/last.ckpt") == "step=1.ckpt"
+                assert peek(os.readlink, "run/last.ckpt") == "step=1.ckpt"
                 releases[0].set()
 
         run.on_step = on_step
@@ -310,7 +310,7 @@ def test_trainer_keeps_an_earlier_checkpoint_of_the_same_name_until_the_new_one_
 
         def on_step(run):
             if run.step == 2:
-                assert check_manifest(folder / "global_step1") == old
+                assert peek(check_manifest, folder / "global_step1") == old
                 release.set()
 
         train(recipe.but(seed=7), before=attached(background=True), on_step=on_step)

@@ -19,6 +19,11 @@ from shardwright.formats.deepspeed.files import SWAP_FOLDER
 _EPILOGUE = "checkpoint_event_epilogue"
 
 
+def can_save(engine: Any) -> bool:
+    """At stage 3, DeepSpeed gives an engine with no optimizer no writer at all."""
+    return engine.checkpoint_engine is not None
+
+
 def probe_saving(engine: Any) -> None:
     """Refuse a release, or a configured writer, that we cannot stand in for. `engine` may be the class."""
     require(engine, "deepspeed", "save_checkpoint", "load_checkpoint", "_save_checkpoint", "_save_zero_checkpoint")
@@ -28,7 +33,7 @@ def probe_saving(engine: Any) -> None:
     if isinstance(engine, type):
         return
     require(engine, "deepspeed", "checkpoint_engine", "global_steps")
-    if type(engine.checkpoint_engine) is not TorchCheckpointEngine:
+    if can_save(engine) and type(engine.checkpoint_engine) is not TorchCheckpointEngine:
         raise UnsupportedError(
             f"this engine writes its checkpoints with {type(engine.checkpoint_engine).__name__}",
             advice="Remove checkpoint.writer, nebula and datastates from the DeepSpeed config. "

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
 from shardwright.backends.deepspeed.saving import collect_files
-from shardwright.distributed import job, pending, phases
+from shardwright.distributed import job, phases
 from shardwright.distributed.attachment import Attachment, Committed
 from shardwright.errors import UsageError
 from shardwright.runs import commit
@@ -173,6 +173,8 @@ class SaveTransaction:
         stall = time.monotonic() - self._started
         channel = self._job.channel("save", attachment.options.timeout)
 
+        guard = guards.FolderGuard(whole, self.root, staged.staging, staged.steps)
+
         def finish() -> None:
             try:
                 manifests = staged.commit(channel, background=background)
@@ -180,6 +182,7 @@ class SaveTransaction:
                 attachment.saved_step = None
                 raise
             job.look_again(self.root)
+            guard.published()
             size = sum(entry.size for content in manifests.values() for entry in content.files.values())
             waited = f"; training waited {stall:.2f} s" if background else ""
             amount = f" ({format_size(size)})" if size else ""
@@ -192,10 +195,7 @@ class SaveTransaction:
                 channel.together(lambda: rotate() if staged.disks.is_leader else None, f"rotating after {path}")
             channel.together(lambda: after_save(whole) if after_save else None, f"calling after_save for {path}")
 
-        if not background:
-            return finish
-        guards.guard_folders()
-        return lambda: pending.start(whole, finish)
+        return partial(guard.run, finish) if background else finish
 
 
 def _same_tag(tags: list[str]) -> None:
