@@ -21,7 +21,7 @@ from shardwright.tensors import FP32, Tensor
 from shardwright.transfer import joins, low_rank
 from shardwright.transfer.executor import read
 from shardwright.transfer.sources import Raw, Slice
-from tests.cases import assert_identical, case
+from tests.cases import DATA, assert_identical, case
 
 AUTOTP, MOE, PIPE, NVME = (
     f"ds0.20-{n}" for n in ("z2-bf16-w4-autotp", "z2-bf16-w4-moe", "z1-bf16-w4-pipe", "z3-bf16-w2-nvme")
@@ -203,3 +203,12 @@ def test_any_stretch_of_a_low_rank_sum_equals_torch(rows, rank, columns, data):
             low_rank.add_product(*(tensor(t.numpy()) for t in (base, left, right)), 0.7).source, data
         )
     assert np.allclose(found, (base + 0.7 * left @ right).flatten()[where], atol=1e-5)
+
+
+def test_a_universal_pipeline_that_lists_the_groups_of_every_stage(tmp_path):
+    """As DeepSpeed 0.20.4 converts one."""
+    source = case("ds0.20-z1-bf16-w4-pipe")
+    shardwright.export(DATA / "universal-0.20.4", tmp_path / "model.safetensors")
+    got, truth = load_file(tmp_path / "model.safetensors"), source.weights()
+    assert {name.partition(".")[0] for name in got} >= {"0", "1", "2", "3"}
+    assert_identical(got, {name: truth[name] for name in got})

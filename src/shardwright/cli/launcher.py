@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -54,10 +55,14 @@ def _inherited(setting: str) -> bool:
 @contextlib.contextmanager
 def _process_group(rank: int, size: int) -> Iterator[Communicator]:
     try:
+        import torch
         import torch.distributed as dist
     except ImportError:
         cause = f"was started as {size} processes, and sharing the work takes torch"
         raise ShardwrightError(cause, file="shardwright", advice="Install torch, or start one process.") from None
+
+    from shardwright.cluster import network
+    from shardwright.distributed.channel import Channel
 
     if "MASTER_ADDR" not in os.environ:
         from shardwright.launch.hostfile import expand_hosts
@@ -66,19 +71,33 @@ def _process_group(rank: int, size: int) -> Iterator[Communicator]:
     step = 31 * int(os.environ.get("SLURM_JOB_ID", 0)) + int(os.environ.get("SLURM_STEP_ID", 0))
     os.environ.setdefault("MASTER_PORT", str(20_000 + step % 10_000))
 
-    def exchange(value: Any) -> list[Any]:
-        values = [None] * size
-        with _talking():
-            dist.all_gather_object(values, value, group=group)
-        return values
-
     with _talking():
-        dist.init_process_group("gloo", rank=rank, world_size=size, timeout=_TO_MEET)
-        group = dist.new_group(timeout=_TO_FINISH)
+        store = next(dist.rendezvous("env://", rank, size, timeout=_TO_MEET))[0]
+        store = dist.PrefixStore(f"shardwright/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        channel = Channel(dist.PrefixStore("addresses", store), rank, size, _TO_MEET.total_seconds())
+        address = network.own_address(channel)
+        # A group has one timeout, so the first only shows that the processes can connect.
+        groups = [
+            network.gloo_group(dist.PrefixStore(name, store), rank, size, address, timeout)
+            for name, timeout in (("meet", _TO_MEET), ("work", _TO_FINISH))
+        ]
+
+    def gather(mine: Any) -> list[Any]:
+        each = [torch.empty_like(mine) for _ in range(size)]
+        groups[-1].allgather([each], [mine]).wait()
+        return each
+
+    def exchange(value: Any) -> list[Any]:
+        data = pickle.dumps(value)
+        with _talking():
+            longest = int(max(gather(torch.tensor([len(data)]))))
+            padded = gather(torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8))
+        return [pickle.loads(each.numpy()) for each in padded]
+
     try:
         yield Communicator(rank, size, exchange)
     finally:
-        dist.destroy_process_group()
+        groups.clear()
 
 
 @contextlib.contextmanager

@@ -102,11 +102,16 @@ def _folders(seen: Location, request: ResumeRequest, mirror: str | None) -> tupl
 
 
 def _mark(listing: dict[str, StoragePath]) -> bytes:
+    """The same on nodes that mount one filesystem.
+
+    A mounted bucket numbers its inodes anew on each node. A copy can be given a file's mtime, but not its ctime.
+    """
+
     def identity(file: StoragePath) -> object:
         if not isinstance(file, LocalPath):
             return str(file)
         status = file.path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     return hashlib.sha256(pickle.dumps([(name, identity(file)) for name, file in listing.items()])).digest()
 

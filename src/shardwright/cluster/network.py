@@ -22,27 +22,28 @@ WHAT = "connecting the ranks"
 
 def connect(job: Job, channel: Channel) -> Any:
     """Collective. The group has `send`, `recv` and `recv_anysource`, for tensors on the CPU."""
-    gloo: Any = dist.ProcessGroupGloo
-    require(gloo, "torch", "_Options", "create_device", "create_default_device")
-    _allow_descriptors(2 * job.world_size + 1024)
     store = job.store("link-" + channel.decide(lambda: os.urandom(8).hex(), lambda names: names[0], WHAT))
-    address = own_address(channel)
-
-    def join() -> Any:
-        options = gloo._Options()
-        try:
-            options._devices, options._timeout = _devices(gloo, address), timedelta(seconds=channel.timeout)
-            return gloo(store, job.rank, job.world_size, options)
-        except RuntimeError as error:
-            raise ShardwrightError(
-                f"the ranks cannot reach each other over gloo: {reason(error)}",
-                advice="Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes.",
-                code="link-lost",
-            ) from error
-
-    group = channel.together(join, WHAT)
+    address, timeout = own_address(channel), timedelta(seconds=channel.timeout)
+    group = channel.together(lambda: gloo_group(store, job.rank, job.world_size, address, timeout), WHAT)
     store.delete_key(f"0/{job.rank}")  # gloo leaves its addresses in the store, and replicas connect at each save
     return group
+
+
+def gloo_group(store: Any, rank: int, size: int, address: str | None, timeout: timedelta) -> Any:
+    """Every rank calls this, with its `own_address`."""
+    gloo: Any = dist.ProcessGroupGloo
+    require(gloo, "torch", "_Options", "create_device", "create_default_device")
+    _allow_descriptors(2 * size + 1024)
+    options = gloo._Options()
+    try:
+        options._devices, options._timeout = _devices(gloo, address), timeout
+        return gloo(store, rank, size, options)
+    except RuntimeError as error:
+        raise ShardwrightError(
+            f"the ranks cannot reach each other over gloo: {reason(error)}",
+            advice="Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes.",
+            code="link-lost",
+        ) from error
 
 
 def own_address(channel: Channel) -> str | None:

@@ -23,7 +23,7 @@ def staged(output: Target, *, folder: bool, size: int = 0, force: bool = False) 
     """Make `output` appear whole when the block ends, or not at all. `size` is the free space it needs."""
     if isinstance(output, Path):
         return staged_locally(output, folder=folder, size=size, force=force)
-    return uploading(output, check_upload(output, folder=folder, force=force))
+    return uploading(output, folder=folder, force=force)
 
 
 def join(output: Target, ticket: str) -> Staging:

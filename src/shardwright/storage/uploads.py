@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardwright.errors import OutputError
+from shardwright.storage.leases import LEASE_NAME, Lease
 from shardwright.storage.objects import ObjectPath
 from shardwright.storage.sinks import Sink
 from shardwright.storage.staging import Staging, already_exists, is_marker, wrong_kind
@@ -23,8 +24,8 @@ class _Upload(Sink):
 
     ordered = True
 
-    def __init__(self, path: ObjectPath, eager: bool) -> None:
-        self.path, self._eager = path, eager
+    def __init__(self, path: ObjectPath, eager: bool, allowed: Callable[[], None]) -> None:
+        self.path, self._eager, self._allowed = path, eager, allowed
         self.committed = False
         self._file: Any = None
 
@@ -36,13 +37,27 @@ class _Upload(Sink):
         self.path.call(lambda: self._file.write(data), retry=False)  # the driver retries each part
 
     def close(self) -> None:
-        self.path.call(self._file.close, retry=False)
         if self._eager:
             self.commit()
+        else:
+            self.path.call(self._send_the_rest, retry=False)
+
+    def _send_the_rest(self) -> None:
+        """S3's driver keeps a closed file back when told to. Azure's publishes it, so the others' stay open."""
+        from fsspec.spec import AbstractBufferedFile
+
+        file = self._file
+        if type(file).__module__.startswith("s3fs.") or not isinstance(file, AbstractBufferedFile):
+            file.close()
+        elif rest := file.buffer.tell():
+            file.blocksize = rest  # a driver sends nothing less than a block
+            file.flush()
 
     def commit(self) -> None:
         if self._file is not None:
+            self._allowed()
             self.committed = True  # even a request that fails may have arrived
+            self.path.call(self._file.close, retry=False)
             self.path.call(self._file.commit, retry=False)
             self._file = None
 
@@ -55,8 +70,9 @@ class _Upload(Sink):
 
 
 class ObjectStaging(Staging):
-    def __init__(self, output: ObjectPath, old: list[str]) -> None:
-        self._output, self._old = output, old
+    def __init__(self, output: ObjectPath, old: list[str], allowed: Callable[[], None] = lambda: None) -> None:
+        """`allowed` raises if the output has become another writer's."""
+        self._output, self._old, self._allowed = output, old, allowed
         self._uploads: list[_Upload] = []
         # One object is replaced in one step. Whichever of the two is there after a failure, it is whole.
         self._replaced_file = output.path if output.path in old else None
@@ -68,7 +84,7 @@ class ObjectStaging(Staging):
     def sink(self, name: str | None = None) -> Sink:
         path = self._output if name is None else self._output / self._inside(name, self._output)
         # What is being replaced stays whole until all of the new data has been sent.
-        upload = _Upload(path, eager=name is not None and not self._old and not is_marker(name))
+        upload = _Upload(path, eager=name is not None and not self._old and not is_marker(name), allowed=self._allowed)
         self._uploads.append(upload)
         return upload
 
@@ -87,6 +103,7 @@ class ObjectStaging(Staging):
         self.reopen()
         for upload in sorted(self._uploads, key=lambda upload: upload.path.name == "latest"):
             upload.commit()
+        self._allowed()
 
     def discard(self) -> None:
         for upload in self._uploads:
@@ -96,6 +113,8 @@ class ObjectStaging(Staging):
             self._remove([path for path in paths if path != self._replaced_file])
 
     def _remove(self, paths: list[str]) -> None:
+        if paths:
+            self._allowed()
         for path in paths:  # one by one, because `rm` would take brackets in a name for a pattern
             self._output.call(lambda path=path: self._output.fs.rm_file(path), absent=lambda: None)  # type: ignore[misc]
 
@@ -105,7 +124,8 @@ def check_upload(output: ObjectPath, *, folder: bool, force: bool) -> list[str]:
     if "/" not in output.path.strip("/"):
         raise OutputError("is a whole bucket", file=output, advice="Name a folder or a file inside it.")
     found: list[str] = output.call(lambda: output.fs.find(output.path), absent=list)
-    old = [path for path in found if not path.endswith("/")]  # consoles and mounts mark a folder with such an object
+    # Consoles and mounts mark a folder with an object whose name ends in a slash.
+    old = [path for path in found if not path.endswith(("/", LEASE_NAME))]
     if old and (old == [output.path]) == folder:
         raise wrong_kind(output, folder)
     if old and not force:
@@ -114,14 +134,19 @@ def check_upload(output: ObjectPath, *, folder: bool, force: bool) -> list[str]:
 
 
 @contextlib.contextmanager
-def uploading(output: ObjectPath, old: list[str]) -> Iterator[Staging]:
-    staging = ObjectStaging(output, old)
-    try:
-        yield staging
-        staging.publish()
-    except BaseException:
-        staging.discard()
-        raise
+def uploading(output: ObjectPath, *, folder: bool, force: bool) -> Iterator[Staging]:
+    staging = ObjectStaging(output, check_upload(output, folder=folder, force=force))
+    with contextlib.ExitStack() as stack:
+        if folder or not force:  # one object that may replace another needs no lease
+            lease = Lease(output, folder=folder)
+            stack.enter_context(lease.held())
+            staging = ObjectStaging(output, check_upload(output, folder=folder, force=force), lease.require)
+        try:
+            yield staging
+            staging.publish()
+        except BaseException:
+            staging.discard()
+            raise
 
 
 def join_upload(output: ObjectPath, ticket: str) -> Staging:

@@ -73,3 +73,21 @@ def test_reshard(jobs, cli, request, tmp_path, to, store):
         manifests = [json.loads(each.pop("global_step3/shardwright.json")) for each in written]
         assert (manifests[0]["files"], manifests[0]["beside"]) == (manifests[1]["files"], manifests[1]["beside"])
     assert written[0] == written[1]
+
+
+def test_the_processes_listen_where_they_reach_the_first_node(jobs):
+    """gloo's own choice is the address of the host's name, which other nodes may be unable to reach."""
+
+    def listening():
+        import psutil
+
+        from shardwright.cli.launcher import launched_together
+        from shardwright.cluster import network
+
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        network._source_address = lambda host: "127.0.0.7"
+        with launched_together() as team:
+            assert team.share("x" * team.rank) == ["", "x"]
+            return {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    assert jobs.run(listening, 2, join_group=False)[1] == {"127.0.0.7"}

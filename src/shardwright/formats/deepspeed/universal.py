@@ -52,6 +52,7 @@ class Universal:
             self._wrapper = as_dict(open_torch_file(settings).value)
             inner = self._wrapper.get("optimizer_state_dict")
             self._groups = [as_dict(each) for each in self._wrapper.get("param_groups") or dig(inner, "param_groups")]
+            self._members = [set(names) for names in self._wrapper.get("param_group_param_names") or ()]
             self._states = as_dict(dig(inner, "state"))
             self._stage = as_int(self._wrapper["zero_stage"]) if "zero_stage" in self._wrapper else None
 
@@ -62,11 +63,12 @@ class Universal:
             buffers = [shapes_of(each) for each in model.state["param_shapes"]]
             trained = ZeroOptimizerState(wrapper=self._wrapper)
             stage = 3 if shards.rank_models else min(self._stage or model.configured_stage or 0, 2)
-            counts = [len(group["params"]) for group in self._groups]
+            groups = self._groups_of(buffers)
+            counts = [len(group["params"]) for group in groups]
             if sum(counts) != len(buffers):
                 raise mixed(self._folder / _SETTINGS, "number of flat buffers", sum(counts), len(buffers), model.path)
             remaining = iter(buffers)
-            for saved in self._groups:
+            for saved in groups:
                 shapes = {name: shape for _ in saved["params"] for name, shape in next(remaining).items()}
                 states = [as_dict(self._states.get(key)) for key in saved["params"]]
                 scalars = {key: value for state in states for key, value in state.items() if is_scalar(key, value)}
@@ -79,6 +81,17 @@ class Universal:
             layout: Layout = "zero3" if stage == 3 else "bf16" if self._stage is None else "zero12"
             weights = assemble(model, stage, trained.masters, frozen)
         return ZeroContents(layout, stage, model.world_size, model, weights, trained, defects, ("universal",))
+
+    def _groups_of(self, buffers: list[dict[str, Shape]]) -> list[dict[Any, Any]]:
+        """One stage's optimizer groups. From 0.20.4 on, the converter lists every stage's, with the names in each."""
+        if len(self._members) != len(self._groups):
+            return self._groups
+        names = [{name for name, shape in each.items() if all(shape)} for each in buffers]
+        for start in range(len(self._groups) - len(buffers) + 1):
+            members = self._members[start : start + len(buffers)]
+            if all(least <= saved <= most.keys() for least, saved, most in zip(names, members, buffers, strict=True)):
+                return self._groups[start : start + len(buffers)]
+        return self._groups
 
     def fill(self, contents: ZeroContents) -> ZeroContents:
         """The converter also copies buffers and frozen weights here, as fp32. The model files have the real ones."""

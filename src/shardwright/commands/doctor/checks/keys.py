@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardwright.commands.doctor.checks.known_keys import ACCELERATE, BESIDE_A_FILE, LENIENT, REMOVED, STRICT
+from shardwright.commands.doctor.checks.known_keys import ACCELERATE, BESIDE_A_FILE, LENIENT, REMOVED, SPELLINGS, STRICT
 from shardwright.commands.doctor.findings import LaunchFinding, Severity, nearest, resave
 from shardwright.commands.doctor.reading.flags import LAUNCHERS
 from shardwright.launch.config_files import ConfigFile
@@ -64,6 +64,9 @@ def check_keys(file: ConfigFile, deepspeed: str | None) -> Iterator[LaunchFindin
             if key in REMOVED.get(section, ()):
                 cause = f"DeepSpeed 0.20 refuses {dotted}, which earlier releases took"
                 yield at_key(file, dotted, "error" if recent else "warning", "removed-key", cause, None, "Remove it.")
+            elif section == "zero_optimization" and SPELLINGS.get(key) in (values or {}):
+                cause = f"{key} and {SPELLINGS[key]} are one setting, and DeepSpeed refuses both together"
+                yield at_key(file, dotted, "error", "config-clash", cause, None, f"Remove {key}.")
             elif key not in known and (section in STRICT or not re.match(r"_|//|#|\$|comment|description", key)):
                 yield _unknown(file, section, key, value)
 

@@ -12,6 +12,8 @@ _STAGE3 = _names(
     max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold use_all_reduce_for_fetch_params
     allgather_sequential"""
 )
+#: Each of these is one setting with two spellings.
+SPELLINGS = {name: f"stage3_{name}" for name in _STAGE3}
 _BF16 = _names("enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states")
 _FP16 = _names(
     """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
