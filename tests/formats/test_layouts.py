@@ -210,5 +210,5 @@ def test_a_universal_pipeline_that_lists_the_groups_of_every_stage(tmp_path):
     source = case("ds0.20-z1-bf16-w4-pipe")
     shardwright.export(DATA / "universal-0.20.4", tmp_path / "model.safetensors")
     got, truth = load_file(tmp_path / "model.safetensors"), source.weights()
-    assert {name.partition(".")[0] for name in got} >= {"0", "1", "2", "3"}
-    assert_identical(got, {name: truth[name] for name in got})
+    for name in (key.removeprefix("fp32/") for key in source.truth if key.startswith("fp32/")):
+        assert torch.equal(got[name.replace("tied_modules.embed.", "0.")], truth[name]), name
