@@ -9,18 +9,28 @@ ARGS ?=
 DEV := .venv
 DEMO := .venv-demo
 
-# Older releases for `make matrix`, each a folder of packages that goes in front of the development environment's.
+# Other releases for `make matrix`, each a folder of packages that goes in front of the development environment's.
 RELEASES := build/releases
 deepspeed-0.16 := deepspeed==0.16.9
 deepspeed-0.18 := deepspeed==0.18.9
+deepspeed-newest := deepspeed==0.20.4
+torch-newest := torch==2.16.0
 transformers-4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.18.0 diffusers==0.35.2
-MATRIX ?= deepspeed-0.16+transformers-4 deepspeed-0.18+transformers-5 deepspeed-0.20+transformers-4
+MATRIX ?= deepspeed-0.16+transformers-4 deepspeed-0.18+transformers-5 deepspeed-0.20+transformers-4 \
+	deepspeed-newest+torch-newest
 MATRIX_TESTS ?= tests/live/training/test_saving.py tests/live/training/test_saving_background.py tests/live/training/test_saving_signals.py \
 	tests/live/training/test_saving_parallel.py tests/live/training/test_resume.py tests/live/training/test_resume_layouts.py \
 	tests/live/commands/test_reshard.py tests/live/training/test_final_model.py tests/live/monitor/test_hangs.py
 
-.PHONY: demo test test-fast lint bench matrix setup
-.PRECIOUS: $(RELEASES)/%/.installed
+# Training stacks for `make stacks`, each with the packages that it wants in place of the development environment's.
+STACK_HOME := build/stacks
+trl := trl==1.20.0
+llamafactory := llamafactory==0.9.5 kernels~=0.12.0
+STACKS ?= trl llamafactory
+site = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+
+.PHONY: demo test test-fast lint bench matrix stacks setup
+.PRECIOUS: $(RELEASES)/%/.installed $(STACK_HOME)/%/.installed
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/shardwright export examples/tiny-run build/demo --force
@@ -43,6 +53,12 @@ bench: setup
 
 matrix: $(addprefix matrix-,$(MATRIX))
 
+stacks: $(addprefix stack-,$(STACKS))
+
+stack-%: setup $(STACK_HOME)/%/.installed
+	STACK=$* PYTHONPATH=$(call site,$(STACK_HOME)/$*) \
+		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(DEV)/bin/python -m pytest tests/stacks/test_stacks.py::test_$* $(ARGS)
+
 .SECONDEXPANSION:
 # pytest must not look for plug-ins: it would find those of the releases that are hidden.
 matrix-%: setup $$(foreach release,$$(subst +, ,$$*),$(RELEASES)/$$(release)/.installed)
@@ -54,7 +70,16 @@ setup: $(DEV)/.installed
 # A release with no packages listed above is the development environment's own.
 $(RELEASES)/%/.installed: | $(DEV)/.installed
 	rm -rf $(@D) && mkdir -p $(@D)
-	$(if $($*),DS_ACCELERATOR=cpu $(DEV)/bin/python -m pip install --quiet --no-deps --target $(@D) $($*))
+	$(if $($*),DS_ACCELERATOR=cpu $(DEV)/bin/python -m pip install --quiet --target $(@D) $($*) \
+		$(if $(filter torch-%,$*),$(TORCH_PIP_FLAGS),--no-deps))
+	touch $@
+
+# The compiled parts of torchvision and torchaudio may be built for CUDA, and training on text needs neither.
+$(STACK_HOME)/%/.installed: | $(DEV)/.installed
+	$(DEV)/bin/python -m venv --clear --without-pip $(@D)
+	echo $(call site,$(DEV)) > $(call site,$(@D))/development.pth
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts $($*) $(shell grep '^torch==' requirements-dev.txt)
+	cd $(call site,$(@D)) && rm -rf torchvision* torchaudio/lib/*.so
 	touch $@
 
 $(DEMO)/.installed: pyproject.toml
