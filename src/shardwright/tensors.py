@@ -73,6 +73,11 @@ class Source(ABC):
     __slots__ = ("size",)
     size: int
 
+    @property
+    def mode(self) -> int:
+        """The most that a file of these bytes may allow."""
+        return 0o666
+
     @abstractmethod
     def fill(self, start: int, out: memoryview, reader: Reader) -> None:
         """Arrange for `out` to hold the bytes from `start` on, once `reader` has been flushed."""

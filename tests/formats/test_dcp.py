@@ -82,3 +82,9 @@ def test_what_fsdp_wrote(name):
     assert_identical(state, {key: value for key, value in truth.items() if key.startswith("exp_avg")})
     masters = {key.removeprefix("fp32/"): value for key, value in truth.items() if key.startswith("fp32/")}
     assert_identical({name: weights[name] for name in masters}, masters)
+
+
+def test_it_remembers_that_frozen_weights_were_left_out(tmp_path):
+    shardwright.reshard(case("ds0.20-z2-bf16-w2-exclfrozen").checkpoint, tmp_path / "dcp", to="dcp")
+    with pytest.raises(shardwright.ShardwrightError, match="--base"):
+        shardwright.export(tmp_path / "dcp", tmp_path / "out.safetensors")

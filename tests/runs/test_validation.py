@@ -10,7 +10,7 @@ import pytest
 import shardwright
 from shardwright.runs import saves
 from tests.cases import DATA
-from tests.damage import codes, flip_bit, make_run, only
+from tests.damage import codes, flip_bit, make_run, only, optimizer_file
 
 TRAINER = DATA / "released-1/trainer/checkpoint-3"
 
@@ -79,3 +79,32 @@ def test_a_search_that_reaches_its_limit_is_an_error(tmp_path, monkeypatch):
     for command in (shardwright.latest, shardwright.open_checkpoint, shardwright.verify):
         with pytest.raises(shardwright.UnsupportedError, match="more than 50 folders"):
             command(tmp_path)
+
+
+def test_gather_does_not_excuse_a_shard_that_is_a_dead_link(save, tmp_path):
+    (save / "global_step3/shardwright.json").unlink()
+    shard = optimizer_file(save, 1)
+    shard.unlink()
+    shard.symlink_to("gone")
+    with pytest.raises(shardwright.DamagedError):
+        shardwright.gather(save, tmp_path / "out")
+
+
+def test_a_manifest_that_is_cut_is_noted_and_one_of_a_later_version_refused(save, tmp_path):
+    (save / "global_step3/shardwright.json").write_text("{")
+    assert "not a manifest" in shardwright.export(save, tmp_path / "x.pt").notes[0]
+    (save / "global_step3/shardwright.json").write_text('{"version": 99}')
+    with pytest.raises(shardwright.UnsupportedError, match="version 99"):
+        shardwright.export(save, tmp_path / "y.pt")
+
+
+def test_a_flipped_bit_near_the_end_of_a_shard_is_not_taken_for_another_save(save, tmp_path):
+    flip_bit(optimizer_file(save, 1))
+    with pytest.raises(shardwright.DamagedError) as caught:
+        shardwright.export(save, tmp_path / "x.pt")
+    assert [caught.value.code] == codes(shardwright.verify(save)) == ["checksum-mismatch"]
+
+
+def test_a_stray_file_of_another_format_hides_no_save(save):
+    (save / "__0_0.distcp").write_text("x")
+    assert shardwright.verify(save).consistency == "proven"

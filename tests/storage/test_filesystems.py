@@ -95,7 +95,7 @@ def test_a_quota_that_shows_only_at_close(cli, tmp_path, monkeypatch):
             written.remove(descriptor)
             raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
-    monkeypatch.setattr(disk, "create", lambda path: written.add(descriptor := create(path)) or descriptor)
+    monkeypatch.setattr(disk, "create", lambda path, mode: written.add(descriptor := create(path, mode)) or descriptor)
     monkeypatch.setattr(os, "close", closing)
     error = json.loads(cli("export", ZERO2.checkpoint, tmp_path / "out", "--json", status=1).stdout)["error"]
     assert (error["code"], list(tmp_path.iterdir())) == ("disk-full", [])

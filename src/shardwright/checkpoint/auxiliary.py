@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import TRAINER_STATE, read_trainer_state
 from shardwright.checkpoint.manifest import ManifestCheck
+from shardwright.errors import DamagedError
 from shardwright.serialization.torch_reader import open_torch_file, zip_records
 from shardwright.storage.paths import StoragePath
 from shardwright.transfer.verifier import Record
@@ -24,4 +27,6 @@ def best_records(name: str, file: StoragePath, check: ManifestCheck) -> list[Rec
     """What to check an auxiliary file's bytes against: the manifest's checksums, or if it was edited, its own."""
     if check.manifest and (entry := check.vouches_for(name)):
         return check.manifest.records(entry, file)
-    return [record for record in own_records(file) if record.crc is not None] if conventions.is_loaded(name) else []
+    with contextlib.suppress(DamagedError):  # validation has said so, if a resume loads it
+        return [record for record in own_records(file) if record.crc is not None] if conventions.is_loaded(name) else []
+    return []

@@ -51,7 +51,7 @@ class FileEntry:
 
 @dataclass(frozen=True)
 class Lineage:
-    """Where a save stands among the others of its folder, each given by its key: see `Save.key`.
+    """Where a save stands among the others of its folder, each given by its key: see `key_of`.
 
     Attributes:
         follows: The saves that it continues, its parent last. Empty after a fresh start.
@@ -62,6 +62,11 @@ class Lineage:
     follows: tuple[str, ...] = ()
     abandoned: tuple[str, ...] = ()
     unrelated: tuple[str, ...] = ()
+
+
+def key_of(save_id: str) -> str:
+    """The short form of an id, by which a lineage names a save."""
+    return save_id[:12]
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import Job
 from shardwright.errors import DamagedError
 from shardwright.runs.candidates import Candidate, Location, ResumeRequest
+from shardwright.runs.history import continued
 from shardwright.runs.saves import Save
 from shardwright.runs.union import DiskReport, check_disk, files_below, read_manifest, unite
 from shardwright.runs.validation.structure import validate
@@ -81,7 +82,7 @@ def assemble(
 
     with union.serving():
         header, notes = channel.decide(lambda: _validate(union, request) if job.rank == 0 else None, _first, what)
-    union.header = header
+    union.header, union.lineage = header, continued(candidate.lineage, candidate.keys)
     for name in found.check.mismatches:  # damage that this load can do without
         for piece in pieces if name.startswith(f"{tag}/") else ():
             piece.files.pop(name, None)

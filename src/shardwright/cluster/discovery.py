@@ -15,7 +15,7 @@ from shardwright.errors import NotFoundError, ShardwrightError
 from shardwright.runs.candidates import Candidate, Location, ResumeRequest, Store, is_plain_tag, rank_candidates
 from shardwright.runs.saves import Save, holds_shards, read_latest
 from shardwright.runs.union import read_manifest
-from shardwright.storage.paths import StoragePath
+from shardwright.storage.paths import DeniedError, StoragePath
 from shardwright.storage.union import in_parallel
 from shardwright.text import abbreviate
 
@@ -107,13 +107,18 @@ def _locations(base: StoragePath, request: ResumeRequest, store: Store, ranks: t
     def in_root(names: tuple[str, str]) -> list[Location]:
         stored_root, root = names
         parent = base / stored_root if root else base
-        tags = folders(parent, request.tag)
-        all_facts = in_parallel(lambda tag: _facts(parent / tag[0], tag[1], expected=tag[1] == request.tag), tags)
-        found = [
-            Location(root, tag, *facts, store, ranks, (stored_root, stored_tag))
-            for (stored_tag, tag), facts in zip(tags, all_facts, strict=True)
-            if facts
-        ]
+        try:
+            tags = folders(parent, request.tag)
+        except DeniedError:
+            if not root or request.named:
+                raise
+            tags = []  # it is reported if its turn comes
+
+        def look(tag: tuple[str, str]) -> Location | None:
+            blank = Location(root, tag[1], None, None, 0, False, store, ranks, (stored_root, tag[0]))
+            return _described(blank, Save.at(parent / tag[0]), expected=tag[1] == request.tag)
+
+        found = list(filter(None, in_parallel(look, tags)))
         return (
             found if found or not root else [Location(root, "", None, None, 0, True, store, ranks, (stored_root, ""))]
         )
@@ -122,15 +127,20 @@ def _locations(base: StoragePath, request: ResumeRequest, store: Store, ranks: t
     return [seen for found in in_parallel(in_root, roots) for seen in found]
 
 
-def _facts(folder: StoragePath, tag: str, expected: bool) -> tuple[str | None, int | None, float, bool] | None:
-    """(id, step, created, empty), or None for a folder that has nothing to do with saves."""
-    save = Save.at(folder)
+def _described(location: Location, save: Save, expected: bool) -> Location | None:
+    """The location with what its folder tells of the save. None if it has nothing to do with saves."""
     # Nodes that hold parts of one save must agree on its id, even one whose own shards are all damaged.
-    if found := save.manifest or read_manifest([folder]).manifest:
-        return found.id, save.step, save.created or found.created, False
-    expected = expected or bool(STEP_TAG.fullmatch(tag))
-    try:
-        empty = not holds_shards(folder)
-    except ShardwrightError:  # such as lost+found
-        empty = not expected
-    return None if empty and not expected else (None, save.step, 0, empty)
+    if found := save.manifest or read_manifest([save.folder]).manifest:
+        location = location._replace(id=found.id)
+    else:
+        expected = expected or bool(STEP_TAG.fullmatch(location.tag))
+        try:
+            empty = not holds_shards(save.folder)
+        except ShardwrightError:  # such as lost+found
+            empty = not expected
+        if empty and not expected:
+            return None
+        location = location._replace(empty=empty)
+    return location._replace(
+        keys=save.keys, step=save.step, created=save.created, lineage=save.lineage, thinned=save.thinned
+    )

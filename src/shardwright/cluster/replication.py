@@ -28,7 +28,7 @@ from shardwright.storage.sinks import writing
 from shardwright.tensors import Source
 from shardwright.text import pluralize
 from shardwright.transfer.executor import CopyItem, run
-from shardwright.transfer.sources import Raw, Stored
+from shardwright.transfer.sources import Raw, Stored, restricted
 
 
 class Replicator:
@@ -152,15 +152,23 @@ def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
     def send(output: Target, source: Source) -> None:
         whole = staged(output, folder=False, size=source.size, force=True)
         with whole as staging, phases.phase(what, background=True) as phase:
-            run([CopyItem(source, staging.sink())], progress=phase.progress)
+            run([CopyItem(source, staging.sink(mode=source.mode))], progress=phase.progress)
 
     def send_mine() -> None:
         for file, entry in content.files.items():
             if entry.rank == job.rank:
-                send(folder / file, content.source(entry, LocalPath(save.folder / file)))
+                send(
+                    folder / file,
+                    restricted(
+                        content.source(entry, LocalPath(save.folder / file)), LocalPath(save.folder / file).mode(2)
+                    ),
+                )
         for file, entry in content.beside.items() if nested else ():
             if entry.rank == job.rank and (save.root / file).is_file():  # scripts edit and delete these
-                send(root / file, Stored.whole(LocalPath(save.root / file)))
+                send(
+                    root / file,
+                    restricted(Stored.whole(LocalPath(save.root / file)), LocalPath(save.root / file).mode(1)),
+                )
 
     def finish() -> None:
         send(folder / ORIGIN_NAME, Raw(encode_origin(save.root.parent if nested else save.root)))

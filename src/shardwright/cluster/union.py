@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright import formats
-from shardwright.checkpoint.manifest import ManifestCheck
+from shardwright.checkpoint.manifest import Lineage, ManifestCheck
 from shardwright.checkpoint.state import Header
 from shardwright.cluster.link import Link, linked, pull
 from shardwright.distributed import phases
@@ -49,9 +49,11 @@ class DistributedSave:
         root: Where the save would be on a shared disk, as the user spelled it. It need not exist on this one.
         own: For each piece that this rank can read: its root and its tag folder.
         header: Set once the save has passed validation. It has no client state and no scheduler.
+        lineage: Likewise: that of a save which continues this one.
     """
 
     header: Header
+    lineage: Lineage
 
     def __init__(
         self,

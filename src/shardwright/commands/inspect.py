@@ -51,7 +51,7 @@ class InspectResult:
         learning_rates: One for each of the optimizer's groups.
         good_for: By structure alone. `verify` checks the bytes.
         tensors: Only on request.
-        checkpoints: Every save under the path given, oldest first, if there are several.
+        checkpoints: Every save under the path given, by step, if there are several.
     """
 
     path: str
@@ -87,6 +87,7 @@ def inspect(
     report = validate(chosen.save)
     header, state = report.header, report.state
     findings = [*report.findings, *world_size_findings(report, None), *model_file_findings(report, chosen.given)]
+    findings += [each for save in chosen.other_models(tag) for each in validate(save).findings]
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
     return InspectResult(
         path=str(chosen.save.folder),

@@ -10,11 +10,11 @@ from shardwright.checkpoint.findings import Finding, blocking_finding
 from shardwright.commands.verify import with_data
 from shardwright.errors import NotFoundError, ShardwrightError
 from shardwright.runs.saves import Save, read_latest
-from shardwright.runs.selection import Paths, run_saves
+from shardwright.runs.selection import Paths, following_a_job, run_history
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import StoragePath
-from shardwright.text import command
+from shardwright.text import abbreviate, command
 from shardwright.transfer.executor import Progress
 
 
@@ -46,21 +46,29 @@ class LatestResult:
 def latest(
     run: str | os.PathLike[str], *, quick: bool = False, also: Paths = (), progress: Progress | None = None
 ) -> LatestResult:
-    """Find the whole checkpoint with the highest step under `run`, and raise if there is none.
+    """Find the newest whole checkpoint of the line that was trained last under `run`, and raise if there is none.
 
     Every byte of it is checked, unless `quick`.
     """
     path = locate(run, also)
+    return following_a_job(path, None, lambda: _latest(path, quick, progress))
+
+
+def _latest(path: StoragePath, quick: bool, progress: Progress | None) -> LatestResult:
+    history = run_history(path)
     skipped: list[Skipped] = []
-    for saves in reversed(run_saves(path)):
-        save = saves[0]
-        if found := first_blocking_finding(saves, quick, progress):
+    for save in reversed(history.line):
+        if found := first_blocking_finding(save.models(), quick, progress):
             skipped.append(Skipped(str(save.path), save.step, found))
-        else:
-            return LatestResult(str(_path(save)), str(save.root), save.tag, save.step, tuple(skipped), _notes(save))
+            continue
+        notes = _notes(save)
+        if history.abandoned:
+            notes += (f"The run went back from {abbreviate([each.path.name for each in history.abandoned])}.",)
+        return LatestResult(str(_path(save)), str(save.root), save.tag, save.step, tuple(skipped), notes)
     reasons = "; ".join(each.finding.summary for each in skipped[:5])
     advice = f"{reasons}{'; and more' if skipped[5:] else ''}. For the whole run: {command('inspect', path)}"
-    raise NotFoundError("holds no whole checkpoint", file=path, advice=advice, code="nothing-whole")
+    which = " that its newest save continues" if history.abandoned or history.others else ""
+    raise NotFoundError(f"holds no whole checkpoint{which}", file=path, advice=advice, code="nothing-whole")
 
 
 def first_blocking_finding(saves: list[Save], quick: bool, progress: Progress | None) -> Finding | None:

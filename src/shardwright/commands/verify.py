@@ -58,6 +58,9 @@ def verify(
     chosen = choose(path, tag, also)
     report = validate(chosen.save, match_by_value=not quick)
     findings, size, unchecked = (list(report.findings), 0, []) if quick else with_data(report, progress)
+    for other in (validate(save, match_by_value=not quick) for save in chosen.other_models(tag)):
+        more, read, uncovered = (other.findings, 0, []) if quick else with_data(other, progress)
+        findings, size, unchecked = findings + more, size + read, unchecked + uncovered
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
     findings += [*world_size_findings(report, expect_world_size), *model_file_findings(report, chosen.given)]
     return VerifyResult(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwright.checkpoint.conventions import Framework
-from shardwright.checkpoint.manifest import Manifest
+from shardwright.checkpoint.manifest import Lineage, Manifest
 from shardwright.distributed import pending
 from shardwright.distributed.job import DEFAULT_TIMEOUT, Disks
 from shardwright.errors import UsageError
@@ -91,6 +91,10 @@ class Attachment:
         #: The step that was last saved or loaded, and which ranks share its disk.
         self.saved_step: int | None = None
         self.disks: Disks | None = None
+        #: That of the next save. None while it is not known what the engine has been loaded from.
+        self.lineage: Lineage | None = Lineage()
+        #: The run folders whose earlier saves it accounts for.
+        self.surveyed: set[Path] = set()
         #: Run by `wait`, for work that outlasts a save.
         self.on_wait: list[Callable[[], None]] = []
 

@@ -17,6 +17,7 @@ from types import TracebackType
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Options
 from shardwright.errors import ShardwrightError
+from shardwright.monitor import exits
 from shardwright.monitor.activity import Activity
 from shardwright.monitor.barrier import MonitoredBarrier
 from shardwright.monitor.heartbeat_writer import HeartbeatWriter, say
@@ -39,6 +40,7 @@ class Process:
         self._error: BaseException | None = None
         self._closed = False
         self._excepthook, sys.excepthook = sys.excepthook, self._note_error
+        exits.watch(self.note_exit)
         atexit.register(self.close)
         if multiprocessing.parent_process():  # a forked worker ends without running atexit
             multiprocessing.util.Finalize(None, self.close, exitpriority=-100)
@@ -81,6 +83,8 @@ class Process:
             return
         self._closed = True
         error = self._error or getattr(sys, "last_value", None)
+        if isinstance(ending := sys.exc_info()[1], SystemExit):  # a worker of multiprocessing, which catches it itself
+            self.note_exit(ending.code)
         if error:
             first = str(error).strip().partition("\n")[0][:300].rstrip(":")
             self.activity.error = first if isinstance(error, ShardwrightError) else f"{type(error).__name__}: {first}"
@@ -90,6 +94,12 @@ class Process:
         self._pulse.close()
         if self._capture:
             self._capture.drain()
+
+    def note_exit(self, code: object) -> None:
+        """`code` is as `sys.exit` takes it. Anything but a number is a message, and stands for 1."""
+        status = code & 0xFF if isinstance(code, int) else int(code is not None)
+        if status and not self.activity.error:
+            self.activity.error = f"exit status {status}"
 
     def _abort(self) -> None:
         threading.Timer(20, os._exit, (1,)).start()

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shardwright.runs.history import likely_step, number_in, oldest_first
+from shardwright.checkpoint.manifest import Lineage
+from shardwright.runs.history import likely_step, number_in, oldest_first, trace
 
 #: Where a save can be: a node's run folder, the links that it keeps for replicas, or the mirror.
 Store = Literal["disk", "kept", "mirror"]
@@ -70,6 +71,9 @@ class Location(NamedTuple):
     store: Store
     ranks: tuple[int, ...]
     stored: tuple[str, str]
+    keys: frozenset[str] = frozenset()
+    lineage: Lineage | None = None
+    thinned: bool = False
 
 
 @dataclass(eq=False)
@@ -91,12 +95,24 @@ class Candidate:
 
     @property
     def created(self) -> float:
-        """Zero without a manifest."""
-        return self.locations[0].created
+        """Zero without a manifest that describes it."""
+        return max(seen.created for seen in self.locations)
 
     @property
     def step(self) -> int | None:
         return max((seen.step for seen in self.locations if seen.step is not None), default=None)
+
+    @property
+    def keys(self) -> frozenset[str]:
+        return frozenset(key for seen in self.locations for key in seen.keys)
+
+    @property
+    def lineage(self) -> Lineage | None:
+        return next((seen.lineage for seen in self.locations if seen.lineage), None)
+
+    @property
+    def thinned(self) -> bool:
+        return any(seen.thinned for seen in self.locations)
 
     def is_in(self, store: Store) -> bool:
         return any(seen.store == store for seen in self.locations)
@@ -129,19 +145,31 @@ def rank_candidates(
     if request.named:
         return _of_one_name(saves, visible) if visible else _one_tag([*mirrored, *torn]), notes
     if not visible:
-        return [*torn, *mirrored], notes
+        return [*torn, *_line_to(mirrored[0], saves)] if mirrored else torn, notes
 
     pointed = [each for each in saves if each.tag in latest]
     pointed = _recent_first([each for each in pointed if each.is_in("disk")] or pointed)
     last = [each for each in visible if request.last and request.last.fullmatch(each.root)]
-    top = (pointed or _recent_first(sorted(last, key=lambda each: -(number_in(each.name) or 0))) or visible)[0]
+    history = trace(visible)
+    if not pointed and (not last or request.last is request.root):  # nothing settles which run is meant
+        history.require_one_run(request.run)
+    if request.last is request.root and all(each.created for each in last):
+        last = []  # every save counts as the last one, so the history decides
+    top = (pointed or _recent_first(sorted(last, key=lambda each: -(number_in(each.name) or 0))) or history.line[-1:])[
+        0
+    ]
     rolled_back = any(likely_step(each) > likely_step(top) and each.created >= top.created for each in visible)
     newest = max(each.created for each in visible)
     ahead = [each for each in mirrored if each.created > newest and not rolled_back]
     if not ahead:
         notes += _passed_over(top, visible, request)
     ahead += [each for each in torn if not pointed and saves.index(each) < saves.index(top)]
-    return list(dict.fromkeys([*ahead, top, *(each for each in saves if likely_step(each) <= likely_step(top))])), notes
+    return list(dict.fromkeys([*ahead, top, *_line_to(top, saves)])), notes
+
+
+def _line_to(top: Candidate, saves: list[Candidate]) -> list[Candidate]:
+    """What a resume may fall back on, newest first: never a save that the run went back from, or another run's."""
+    return trace(saves, tip=top).line[::-1]
 
 
 def _recent_first(saves: list[Candidate]) -> list[Candidate]:
@@ -163,7 +191,7 @@ def _one_tag(saves: list[Candidate]) -> list[Candidate]:
 
 
 def _passed_over(top: Candidate, visible: list[Candidate], request: ResumeRequest) -> Iterator[str]:
-    """A run that went back has two branches, and only its owner knows which is meant."""
+    """Notes on the saves that a user might have expected in place of `top`."""
     further = [each for each in visible if likely_step(top) < likely_step(each) < math.inf]
     later = [each for each in visible if likely_step(each) < likely_step(top) and top.id and each.created > top.created]
     for others, how in ((further, "is at a later step"), (later, "was saved more recently")):

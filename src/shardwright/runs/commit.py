@@ -19,18 +19,20 @@ from shardwright.checkpoint import manifest
 from shardwright.checkpoint.conventions import LATEST
 from shardwright.checkpoint.manifest import OWN_FILES
 from shardwright.errors import DamagedError, ShardwrightError
+from shardwright.runs import owners
 from shardwright.runs.saves import holds_shards
 from shardwright.storage import disk
 from shardwright.storage.documents import JsonFormat
 from shardwright.storage.paths import LocalPath, StoragePath
-from shardwright.storage.renames import make_folders, rename_all, swap_in, sync_parents, sync_tree
-from shardwright.storage.scratch import SCRATCH_MARK, relative_files
+from shardwright.storage.renames import inherit_access, make_folders, rename_all, swap_in, sync_parents, sync_tree
+from shardwright.storage.scratch import SCRATCH_MARK, discard, relative_files
 from shardwright.storage.sinks import FileSink, writing
 from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.sources import Raw
 
 _READY = f"{SCRATCH_MARK}ready"
 _REPLACED = f"{SCRATCH_MARK}replaced"
+_LINKED = f"{SCRATCH_MARK}linked-"
 _STAGING = re.compile(re.escape(SCRATCH_MARK) + "save-([0-9a-f]{32})")
 #: In a staging folder: the files around it belong to its save.
 IN_PLACE = f"{SCRATCH_MARK}in-place"
@@ -57,6 +59,34 @@ def unfinished(root: StoragePath) -> dict[str, StoragePath]:
     return {match[1]: entry for match, entry in matches if match}
 
 
+def stage_tag(staging: Path, root: Path, tag: str, save_id: str) -> None:
+    """Make the folder for a tag's files, as private as the one that it will replace. Every rank calls it.
+
+    Where the tag is a link, the files must end on the disk that it leads to. So they are staged there too.
+    """
+    folder, target = staging / tag, Path(os.path.realpath(root / tag))
+    if target != Path(os.path.realpath(root), tag):
+        beside = target.with_name(f".{target.name[:40]}{_LINKED}{save_id}")
+        os.makedirs(folder.parent, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.symlink_to(beside)
+        folder = beside
+    os.makedirs(folder, exist_ok=True)
+    if target.is_dir():
+        disk.copy_access(target, folder)
+
+
+def _linked(staging: Path) -> list[Path]:
+    """The links in a staging folder that `stage_tag` has made."""
+    return [path for path in staging.rglob("*") if path.is_symlink() and _LINKED in os.readlink(path)]
+
+
+def remove_staging(staging: Path) -> None:
+    for link in _linked(staging):
+        disk.remove(link.resolve())
+    disk.remove(staging)
+
+
 def write_staged(path: Path, data: bytes, shown: Path) -> None:
     """Write and sync a small file in a folder that nobody reads yet."""
     with writing(shown):
@@ -68,6 +98,9 @@ def mark_ready(staging: Path, tags: Sequence[str], shown: Path) -> None:
     """Make the staged names durable, then say so. Its files must be synced already."""
     with writing(shown):
         sync_tree(staging)
+        for linked in _linked(staging):
+            sync_tree(linked.resolve())
+            disk.sync_folder(linked.resolve().parent)
         draft = staging / f"{_READY}-draft"
         write_staged(draft, _READY_MARKER.encode(_Ready(list(tags))), shown)
         disk.rename(draft, staging / _READY)
@@ -90,21 +123,7 @@ def publish_staged(staging: Path, root: Path, save_id: str) -> None:
         if not os.path.lexists(root) and _becomes(staging, root):
             return
         for index, tag in enumerate(marker.tags):
-            aside = staging / f"{_REPLACED}{index}-{os.urandom(4).hex()}"
-            if _id_in(staging / tag) == save_id:
-                make_folders((root / tag).parent)
-                if os.path.lexists(root / tag):
-                    swap_in(staging / tag, root / tag, aside)
-                else:
-                    disk.rename(staging / tag, root / tag)
-            elif _id_in(root / tag) != save_id:
-                advice = f"Try again. If it is lost, delete {staging} to go on from the save before."
-                raise DamagedError("the new save's manifest cannot be read", file=root / tag, advice=advice)
-            sync_parents((root / tag).parent, root)
-            if os.path.lexists(staging / tag):
-                disk.rename(staging / tag, aside)
-            for replaced in staging.glob(f"{_REPLACED}{index}-*"):
-                _carry_over(replaced, root / tag)
+            _publish_tag(staging, root, tag, save_id, index)
         moved = sorted(set(relative_files(staging)) - {LATEST})
         rename_all([(staging / name, root / name) for name in moved], root)
         if (staging / LATEST).exists():
@@ -113,6 +132,33 @@ def publish_staged(staging: Path, root: Path, save_id: str) -> None:
         for replaced in staging.glob(f"{_REPLACED}*"):  # NFS refuses while anything has one of its files open
             disk.remove(replaced)
         disk.remove(staging)
+
+
+def _publish_tag(staging: Path, root: Path, tag: str, save_id: str, index: int) -> None:
+    new, target, home, replaced = staging / tag, root / tag, staging, f"{_REPLACED}{index}-"
+    if linked := new.is_symlink():
+        new, target, replaced = new.resolve(), target.resolve(), f"{_REPLACED}{index}-{save_id}-"
+        home = new.parent
+    aside = home / f"{replaced}{os.urandom(4).hex()}"
+    if _id_in(new) == save_id:
+        make_folders(target.parent)
+        if os.path.lexists(target):
+            inherit_access(target, new)
+            swap_in(new, target, aside)
+        else:
+            disk.rename(new, target)
+    elif _id_in(target) != save_id:
+        advice = f"Try again. If it is lost, delete {staging} to go on from the save before."
+        raise DamagedError("the new save's manifest cannot be read", file=root / tag, advice=advice)
+    sync_parents(target.parent, target.parent if linked else root)
+    if os.path.lexists(new):
+        disk.rename(new, aside)
+    for old in home.glob(f"{replaced}*"):
+        _carry_over(old, target)
+        if linked:
+            discard(old)
+    if linked:
+        disk.remove(staging / tag)
 
 
 def _becomes(staging: Path, root: Path) -> bool:
@@ -153,12 +199,21 @@ def _id_in(folder: Path) -> str | None:
 
 
 def leftovers(roots: Iterable[Path]) -> dict[str, Path]:
-    """The staging folders in `roots`, by the id of their save."""
+    """The staging folders in `roots` that no live job is writing, by the id of their save."""
     found: dict[str, Path] = {}
     for root in roots:
         with contextlib.suppress(ShardwrightError):  # whoever reads or writes there will say why it cannot be listed
             found |= {key: root / path.name for key, path in unfinished(LocalPath(root)).items()}
-    return found
+    return {key: staging for key, staging in found.items() if not owners.is_owned(staging)}
+
+
+def sweep(root: Path) -> None:
+    """Give back the space of the saves into `root` that will never be finished."""
+    for staging in leftovers([root]).values():
+        if not owners.may_be_owned(staging):
+            with contextlib.suppress(OSError):  # it only takes space
+                remove_staging(staging)
+    owners.sweep(root)
 
 
 def readiness(stagings: dict[str, Path]) -> dict[str, bool]:

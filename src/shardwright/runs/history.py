@@ -1,17 +1,31 @@
-"""The order of a run's saves. Commands, rotation and a job's resume all take it from here."""
+"""The history of a run: which save is the newest, and which others it continues.
+
+Commands, rotation and a job's resume all take it from here. Steps alone cannot tell, since a run may go back to an
+earlier save, and another run may share its folder. A file's own time is lost in a copy, so it is never used.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Generic, Protocol, TypeVar
 
 from shardwright.checkpoint import conventions
+from shardwright.checkpoint.manifest import Lineage
+from shardwright.errors import NotFoundError
 
 
 class Ranked(Protocol):
-    """What ordering needs to know of a save. `created` is its manifest's time, or 0."""
+    """What the history needs to know of a save.
+
+    Attributes:
+        created: When a job saved it. 0 without a manifest, and for what `reshard` made of an earlier save.
+        keys: What later saves know it by. One without a manifest has a key for each disk that holds part of it.
+        thinned: It has lost its manifest with its optimizer state, and so is no run's newest.
+    """
 
     @property
     def name(self) -> str: ...
@@ -19,6 +33,12 @@ class Ranked(Protocol):
     def step(self) -> int | None: ...
     @property
     def created(self) -> float: ...
+    @property
+    def keys(self) -> frozenset[str]: ...
+    @property
+    def lineage(self) -> Lineage | None: ...
+    @property
+    def thinned(self) -> bool: ...
 
 
 S = TypeVar("S", bound=Ranked)
@@ -49,4 +69,160 @@ def oldest_first(saves: Iterable[S]) -> list[S]:
     numbers = {save.name: number_in(save.name) for save in saves}
     if any(save.step is None for save in saves) and None not in numbers.values():
         return sorted(saves, key=lambda save: (numbers[save.name], save.step or 0, save.name))
-    return sorted(saves, key=lambda save: (likely_step(save), save.created, numbers[save.name] or 0, save.name))
+    return sorted(saves, key=lambda save: (likely_step(save), numbers[save.name] or 0, save.created, save.name))
+
+
+@dataclass(frozen=True)
+class History(Generic[S]):
+    """The saves of one folder, each part oldest first.
+
+    Attributes:
+        line: The newest save, last, and those that it continues.
+        abandoned: Those that the run went back from. Each shares an ancestor with the line.
+        others: Those of other runs, and those that cannot be shown to be this run's.
+        rival: Another run's save that is at a higher step than the newest, so that either could be meant.
+    """
+
+    line: list[S]
+    abandoned: list[S]
+    others: list[S]
+    rival: S | None
+
+    def require_one_run(self, folder: object) -> None:
+        if self.rival:
+            tip, rival = self.line[-1], self.rival
+            cause = f"holds two runs: {tip.name} was saved most recently, and {rival.name} is at a higher step"
+            advice = "Name the checkpoint that you mean, or move the other run's to another folder."
+            raise NotFoundError(cause, file=folder, advice=advice, code="several-runs")
+
+
+def trace(saves: Iterable[S], *, tip: S | None = None, named: S | None = None) -> History[S]:
+    """The line that leads to `tip`, or else to the newest save. `named` is the one in `latest`, which picks the run."""
+    ordered = oldest_first(saves)
+    if not ordered:
+        return History([], [], [], None)
+    history = _from(tip or _newest(ordered), ordered)
+    if named is None or tip:
+        return history
+    if any(named is each for each in history.others):
+        own = _from(named, ordered)
+        history = _from(_newest(oldest_first([*own.line, *own.abandoned])), ordered)
+    return replace(history, rival=None)
+
+
+def _newest(ordered: Sequence[S]) -> S:
+    """The one saved last, unless a save without a time is at a higher step and may have come after it."""
+    ordered = [each for each in ordered if not each.thinned] or ordered
+    timed = sorted((each for each in ordered if each.created), key=lambda each: each.created)
+    if not timed:
+        return ordered[-1]
+    recent = timed[-1]
+    for each in timed:  # another node's clock may be behind
+        recent = each if each.lineage and not recent.keys.isdisjoint(each.lineage.follows) else recent
+    lineage = recent.lineage or Lineage()
+    earlier = {*lineage.follows, *lineage.abandoned, *lineage.unrelated}
+    untimed = [each for each in ordered if not each.created and each.keys.isdisjoint(earlier)]
+    # What `reshard` made of an abandoned save is no newer than that.
+    untimed = [each for each in untimed if not each.lineage or not recent.keys.isdisjoint(each.lineage.follows)]
+    return max(
+        [recent, *untimed[-1:]],
+        key=lambda each: (likely_step(each), not each.lineage or each is recent, number_in(each.name) or 0),
+    )
+
+
+def _from(tip: S, ordered: Sequence[S]) -> History[S]:
+    line = _line(tip, ordered)
+    on_line = {id(each) for each in line}
+    lineages = [each.lineage for each in line if each.lineage]
+    ancestors = {key for each in line for key in each.keys} | set(lineages[-1].follows if lineages else ())
+    left = set(lineages[-1].abandoned if lineages else ())
+
+    def is_abandoned(save: S) -> bool:
+        if save.lineage:
+            return bool(save.created) and not ancestors.isdisjoint(save.lineage.follows)
+        if not save.keys.isdisjoint(left):
+            return True
+        # With only times to go by, it shares the saves that came before it at lower steps.
+        return any(
+            not each.lineage and 0 < each.created < save.created and likely_step(each) < likely_step(save)
+            for each in line
+        )
+
+    rest = [each for each in ordered if id(each) not in on_line]
+    abandoned = [each for each in rest if is_abandoned(each)]
+    gone = {id(each) for each in abandoned}
+    others = [each for each in rest if id(each) not in gone]
+    unrelated = set(lineages[-1].unrelated if lineages else ())
+    rivals = [
+        each
+        for each in others
+        if likely_step(each) > likely_step(tip) and each.step is not None and not each.thinned
+        if (each.created and (tip.lineage or each.lineage)) or not each.keys.isdisjoint(unrelated)
+    ]
+    return History(line, abandoned, others, rivals[-1] if rivals else None)
+
+
+def _line(tip: S, ordered: Sequence[S]) -> list[S]:
+    """What a save continues: as its manifest has it, or else what came before it at no higher step."""
+    position = {id(each): index for index, each in enumerate(ordered)}
+    line, rest, save = [tip], [each for each in ordered if each is not tip], tip
+    while rest:
+        if save.lineage:
+            known = {*save.lineage.follows, *save.keys}
+            found = [each for each in rest if not each.keys.isdisjoint(known)]
+            line += found
+            # Where its record starts at a save that could not tell its own past, that one's is inferred.
+            starts = [each for each in found if each.created and not each.lineage]
+            if not starts:
+                break
+            known |= {*save.lineage.abandoned, *save.lineage.unrelated}
+            save, rest = starts[0], [each for each in rest if each.keys.isdisjoint(known)]
+        rest = [each for each in rest if position[id(each)] < position[id(save)] and _may_precede(each, save)]
+        if not any(each.created for each in rest):
+            line += rest
+            break
+        save = _newest(rest)
+        line.append(save)
+        rest = [each for each in rest if each is not save]
+    return [*sorted(line[1:], key=lambda each: position[id(each)]), tip]
+
+
+def _may_precede(earlier: Ranked, save: Ranked) -> bool:
+    if earlier.lineage and not save.keys.isdisjoint((*earlier.lineage.abandoned, *earlier.lineage.unrelated)):
+        return False  # `save` was there before it
+    return not 0 < save.created < earlier.created
+
+
+def continued(lineage: Lineage | None, keys: Iterable[str]) -> Lineage:
+    """The lineage of a save that comes next after one with this lineage and these keys."""
+    lineage = lineage or Lineage()
+    return replace(lineage, follows=(*lineage.follows, *sorted(set(keys) - set(lineage.follows))))
+
+
+def among(lineage: Lineage, saves: Sequence[Ranked]) -> Lineage:
+    """A job's lineage, with its relation to the saves of its folder that have none of their own.
+
+    Those can only be ranked by step, so it is recorded now that they were there first.
+    """
+    known = {*lineage.follows, *lineage.abandoned, *lineage.unrelated}
+    ours = [each for each in oldest_first(saves) if not each.keys.isdisjoint(lineage.follows)]
+    before = trace(saves)
+    line = trace(saves, tip=ours[-1]).line if ours else []
+    shares = any(each is own for each in before.line for own in line)
+
+    def untracked(part: Iterable[Ranked]) -> tuple[str, ...]:
+        keys = tuple(
+            key for each in part if not each.lineage and each.keys.isdisjoint(known) for key in sorted(each.keys)
+        )
+        known.update(keys)
+        return keys
+
+    follows = untracked(line) + lineage.follows
+    abandoned = lineage.abandoned + untracked([*before.line, *before.abandoned] if shares else ())
+    return Lineage(follows, abandoned, lineage.unrelated + untracked(saves))
+
+
+def merged(lineages: Iterable[Lineage]) -> Lineage:
+    """One lineage from what each disk made of it."""
+    parts = [(each.follows, each.abandoned, each.unrelated) for each in lineages]
+    return Lineage(*(tuple(dict.fromkeys(chain(*keys))) for keys in zip(*parts, strict=True)))

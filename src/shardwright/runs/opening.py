@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.format import Depth
 from shardwright.checkpoint.state import CheckpointState
-from shardwright.errors import DamagedError, ShardwrightError
+from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
+from shardwright.runs.history import trace
 from shardwright.runs.saves import Save, list_saves
-from shardwright.runs.selection import choose_save
+from shardwright.runs.selection import choose_save, names_one_model
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.addresses import Where, locate
 from shardwright.storage.paths import StoragePath
+from shardwright.text import abbreviate
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,26 @@ def open_save(
     also: Sequence[Where] = (),
     tolerate_defects: bool = False,
     auxiliary: bool = False,
+    any_model: bool = False,
 ) -> Opened:
     """Open the save that a path means. If it is damaged, fail: another is named, never taken in its place.
 
     Args:
         tolerate_defects: Go on if there are usable weights, and no shard is at odds with the manifest.
         auxiliary: The framework's files must be whole too.
+        any_model: The caller deals with all the engines that were saved together, so the path need not pick one.
     """
     given = locate(where, also)
     with naming_a_whole_save(given):
         save, reason = choose_save(given, tag)
+    if not any_model and not names_one_model(given, tag, save) and (models := save.models())[1:]:
+        cause = f"holds several models: {abbreviate([each.tag for each in models], 8)}"
+        raise NotFoundError(
+            cause,
+            file=save.root,
+            advice=f"Choose one with --tag, or by its path: {models[0].folder}.",
+            code="several-models",
+        )
     with naming_a_whole_save(given, save):
         report = validate(save, Depth.TENSORS, match_by_value=True, auxiliary=auxiliary)
         tolerated = tolerate_defects and report.state and not report.check.mismatches
@@ -66,7 +78,8 @@ def naming_a_whole_save(given: StoragePath, damaged: Save | None = None) -> Iter
         yield
     except DamagedError as error:
         with contextlib.suppress(ShardwrightError):
-            for save in reversed(list_saves(_around(given, damaged))):
+            history = trace(list_saves(_around(given, damaged)))
+            for save in reversed([*history.others, *history.line]):
                 if save != damaged and _looks_whole(save):
                     error.advice += f" The newest save that looks whole is {save.folder}."
                     break

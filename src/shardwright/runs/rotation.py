@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
-from shardwright.checkpoint import manifest
-from shardwright.checkpoint.conventions import TRAINER, TRAINER_STATE, Framework
+from shardwright.checkpoint.conventions import Framework
 from shardwright.errors import ShardwrightError
 from shardwright.runs.commit import NEW, is_torn
+from shardwright.runs.history import trace
+from shardwright.runs.saves import Save, find_saves, one_each
 from shardwright.storage.paths import LocalPath
 from shardwright.storage.scratch import delete, empty_trash
+from shardwright.text import abbreviate
+
+_log = logging.getLogger("shardwright")
 
 
 def try_to_delete(path: Path) -> None:
@@ -22,29 +26,43 @@ def try_to_delete(path: Path) -> None:
         delete(path)
         empty_trash(path.parent)
     except OSError as error:
-        logging.getLogger("shardwright").warning("Could not delete %s: %s", path, error.strerror or error)
+        _log.warning("Could not delete %s: %s", path, error.strerror or error)
 
 
-def rotate(folder: Path, framework: Framework, keep: int, protected: Collection[Path]) -> None:
-    """Leave `keep` of the checkpoints that have the framework's numbered names."""
-    numbers = {
-        path: n for path in folder.iterdir() if (n := framework.number_of(path.name)) is not None and path.is_dir()
-    }
+def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Path]) -> None:
+    """Leave `keep` of the run's checkpoints that have the framework's numbered names, and all of other runs.
+
+    `protected` stay, and the first of them is the newest. Saves that the run went back from count as the oldest.
+    """
+    numbered = [path for path in folder.iterdir() if framework.number_of(path.name) is not None and path.is_dir()]
     safe = {os.path.realpath(path) for path in protected}
-    others = [path for path in numbers if os.path.realpath(path) not in safe]
-    torn = [path for path in others if is_torn(path)]
-    whole = sorted(set(others) - set(torn), key=lambda path: (_age(path) if framework is TRAINER else 0, numbers[path]))
-    for path in torn + whole[: max(len(numbers) - len(torn) - keep, 0)]:
+    saves: dict[Path, Save] = {}
+    for path in numbered:
+        try:
+            if os.path.realpath(path) not in safe and (is_torn(path) or not any(path.iterdir())):
+                try_to_delete(path)
+            elif found := one_each(find_saves(LocalPath(path), levels=1)):
+                saves[path] = found[0]
+        except (OSError, ShardwrightError) as error:
+            _log.warning(
+                "Rotation leaves %s, which cannot be read: %s", path, getattr(error, "strerror", None) or error
+            )
+    paths = {id(save): path for path, save in saves.items()}
+    history = trace(saves.values(), tip=saves.get(protected[0]))
+    own = [paths[id(save)] for save in (*history.abandoned, *history.line)]
+    spare = [path for path in own if os.path.realpath(path) not in safe]
+    for path in spare[: max(len(own) - keep, 0)]:
         try_to_delete(path)
+    if history.others:
+        _warn_once(
+            f"Rotation leaves what is not from this run in {folder}: "
+            f"{abbreviate([paths[id(s)].name for s in history.others])}."
+        )
     for leftover in folder.glob(f"{NEW}*"):
         if framework.number_of(leftover.name.removeprefix(NEW)) is not None:
             try_to_delete(leftover)
 
 
-def _age(root: Path) -> float:
-    """When it was saved. A folder's own time will not do: any later file in it changes that."""
-    for file in root.glob(f"*/{manifest.NAME}"):
-        with contextlib.suppress(ShardwrightError):
-            return manifest.decode(LocalPath(file).read_bytes(), file).created
-    state = root / TRAINER_STATE
-    return state.stat().st_mtime if state.exists() else 0
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)

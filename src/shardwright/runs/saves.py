@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import hashlib
+import operator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,7 +16,7 @@ from shardwright.checkpoint import conventions
 from shardwright.checkpoint import manifest as manifests
 from shardwright.checkpoint.conventions import LATEST_FILES, STEP_TAG, TRAINER_STAGING
 from shardwright.checkpoint.format import Format
-from shardwright.checkpoint.manifest import Manifest, ManifestCheck
+from shardwright.checkpoint.manifest import THINNED_NAME, Lineage, Manifest, ManifestCheck
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.runs.history import oldest_first
 from shardwright.storage.documents import decode_text
@@ -48,7 +53,7 @@ class Save:
 
     @property
     def name(self) -> str:
-        return f"{self.root.name}/{self.tag}"
+        return self.path.name if self.path == self.folder else f"{self.root.name}/{self.tag}"
 
     @property
     def unstarted(self) -> bool:
@@ -70,7 +75,18 @@ class Save:
         return self.path.parent
 
     def shards(self) -> list[StoragePath]:
-        return [file for file in self.folder.iterdir() if (role := self.format.role_of(file.name)) and role.shard]
+        try:
+            entries = self.folder.iterdir()
+        except DamagedError:  # a job or a prune has just deleted it
+            return []
+        return [file for file in entries if (role := self.format.role_of(file.name)) and role.shard]
+
+    def mode(self) -> int:
+        """The most that a file made of this save's tensors may allow."""
+        shards = self.shards()
+        return functools.reduce(
+            operator.and_, (shard.mode() for shard in shards), shards[0].mode(1) if shards else 0o666
+        )
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -102,8 +118,40 @@ class Save:
 
     @property
     def created(self) -> float:
-        """When it was saved, or 0. Only a manifest can tell: a file's own time is lost in a copy."""
-        return self.manifest.created if self.manifest else 0
+        """When a job saved it, or 0. Only a manifest can tell: a file's own time is lost in a copy."""
+        return self.manifest.created if self.manifest and self.manifest.made_by == "job" else 0
+
+    @property
+    def lineage(self) -> Lineage | None:
+        return self.manifest.lineage if self.manifest else None
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        """Its id. Without one, a digest of its name and of the end of its first shard, which has the checksums."""
+        if self.manifest:
+            return frozenset([manifests.key_of(self.manifest.id)])
+        end = b""
+        with contextlib.suppress(DamagedError, DeniedError):
+            roles = {shard: self.format.role_of(shard.name) for shard in self.shards()}
+            for shard in sorted(roles, key=lambda shard: not ((role := roles[shard]) and role.optimizer))[:1]:
+                end = shard.read(max(shard.size() - manifests.TAIL, 0), min(shard.size(), manifests.TAIL))
+        return frozenset([manifests.key_of(hashlib.sha256(os.fsencode(self.tag) + end).hexdigest())])
+
+    @cached_property
+    def thinned(self) -> bool:
+        if self.manifest or not (self.folder / THINNED_NAME).is_file():
+            return False
+        return not any((role := self.format.role_of(shard.name)) and role.optimizer for shard in self.shards())
+
+    def models(self) -> list[Save]:
+        """The saves of all the engines that were saved with it, whether or not they are there. It is among them."""
+        tags = set(self.manifest.tags if self.manifest and self.tag in self.manifest.tags else [self.tag])
+        if self.format.tagged and conventions.is_model_tag(self.tag):
+            with contextlib.suppress(DamagedError):
+                tags |= {
+                    each.name for each in self.root.iterdir() if conventions.is_model_tag(each.name) and each.is_dir()
+                }
+        return [self if tag == self.tag else Save(self.root, self.root / tag) for tag in sorted(tags)]
 
 
 def _is_a_run(folder: StoragePath) -> bool:
@@ -127,11 +175,11 @@ def holds_shards(folder: StoragePath) -> bool:
 
 
 def list_saves(path: StoragePath) -> list[Save]:
-    """Every save at or below `path`, oldest first."""
+    """Every save at or below `path`, by step."""
     return oldest_first(find_saves(path))
 
 
-def find_saves(path: StoragePath) -> Iterator[Save]:
+def find_saves(path: StoragePath, levels: int = _MAX_DEPTH) -> Iterator[Save]:
     """As `list_saves`, in no order and with no file opened. Hidden and `tmp-checkpoint-*` folders are passed over.
 
     A search that cannot be finished is an error, since what is left may hold the newest save. The folders inside a
@@ -145,7 +193,7 @@ def find_saves(path: StoragePath) -> Iterator[Save]:
             yield Save.at(folder)
             return
         found, counted = False, counted and not conventions.is_checkpoint_folder(folder.name)
-        for entry in entries if depth < _MAX_DEPTH else ():
+        for entry in entries if depth < levels else ():
             if entry.name.startswith((".", f"{TRAINER_STAGING}checkpoint-")) or not entry.is_dir():
                 continue
             if counted and next(budget, None) is None:
@@ -156,8 +204,10 @@ def find_saves(path: StoragePath) -> Iterator[Save]:
                 for save in below(entry, depth + 1, counted):
                     found = True
                     yield save
-            except (DamagedError, DeniedError):
-                # Gone, or closed to us as lost+found is. But a save that we may not read is still the newest.
+            except DamagedError:
+                continue  # a job has just deleted it
+            except DeniedError:
+                # Closed to us, as lost+found is. But a save that we may not read may still be the newest.
                 if STEP_TAG.fullmatch(entry.name) or conventions.is_numbered_folder(entry.name):
                     found = True
                     yield Save.at(entry)
@@ -165,6 +215,19 @@ def find_saves(path: StoragePath) -> Iterator[Save]:
             yield Save(folder, folder)
 
     return below(path, 0, counted=True)
+
+
+def checkpoints_in(run: StoragePath) -> list[Save]:
+    """One save for each checkpoint that lies directly in a run's folder."""
+    return one_each(save for save in find_saves(run, levels=2) if save.run == run) if run.is_dir() else []
+
+
+def one_each(saves: Iterable[Save]) -> list[Save]:
+    """The first save of each checkpoint. One has several if Accelerate was given several models."""
+    first: dict[StoragePath, Save] = {}
+    for save in sorted(saves, key=lambda save: str(save.folder)):
+        first.setdefault(save.path, save)
+    return list(first.values())
 
 
 def siblings(folder: StoragePath) -> list[StoragePath]:

@@ -1,25 +1,30 @@
-"""Which save a user's path means."""
+"""Which save, or which run, a user's path means."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import LATEST, LATEST_FILES, STEP_TAG, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, from_error
-from shardwright.errors import DamagedError, NotFoundError
-from shardwright.runs.saves import Save, find_saves, format_of, holds_shards, list_saves, read_latest
+from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
+from shardwright.runs.history import History, likely_step, trace
+from shardwright.runs.saves import Save, find_saves, format_of, holds_shards, list_saves, one_each, read_latest
 from shardwright.runs.validation.frameworks import point_latest
 from shardwright.serialization.weights import WEIGHT_FILES
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import LocalPath, StoragePath
 from shardwright.text import abbreviate, command
+from shardwright.transfer.communicator import COMMUNICATOR
 
+T = TypeVar("T")
+_MAX_ATTEMPTS = 20
 _WHAT_TO_NAME = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
 
 
@@ -31,25 +36,74 @@ class Choice(NamedTuple):
 
 
 def choose_save(path: StoragePath, tag: str | None = None) -> Choice:
-    """The save named by `tag`, else by `latest`, else the one with the highest step. It may be damaged."""
+    """The save named by `tag`, else by `latest`, else the newest one. It may be damaged."""
     if not path.is_dir():
         path = _folder_of(path)
     if tag is not None:
         return Choice(_tagged(path, tag), "named by its tag")
-    if found := format_of(path):
+    found = format_of(path)
+    if found and (found.tagged or all(save.unstarted for save in find_saves(path, levels=2))):
         return Choice(Save.at(_behind_link(path), found), "named by its path")
     if choice := _by_latest(path):
         return choice
     saves = list_saves(path)
     if not saves:
         raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=_WHAT_TO_NAME)
-    saves = one_run(path, saves)
-    return _by_latest(saves[-1].root) or Choice(saves[-1], "the highest step" if saves[1:] else "the only save")
+    save, reason = _newest(path, saves)
+    pointed = _by_latest(save.root) if not save.unstarted else None
+    return pointed or Choice(save, reason)
+
+
+def _newest(path: StoragePath, saves: list[Save]) -> Choice:
+    saves = one_each(one_run(path, saves))
+    finished = [save for save in saves if not _is_unfinished(save, saves)] or saves
+    history = trace(finished)
+    history.require_one_run(path)
+    tip = history.line[-1]
+    if not saves[1:]:
+        return Choice(tip, "the only save")
+    if ahead := [save for save in saves if likely_step(save) > likely_step(tip)]:
+        return Choice(
+            tip, "the newest save" if ahead[0] in finished else f"the newest finished save, unlike {ahead[0].path.name}"
+        )
+    return Choice(tip, "the highest step")
+
+
+def _is_unfinished(save: Save, saves: list[Save]) -> bool:
+    """Whether a framework's folder lacks all that comes last in a save, as while a job is writing it."""
+    if save.path != save.root or save.manifest or any((save.root / name).is_file() for name in (LATEST, TRAINER_STATE)):
+        return False
+    return any(other.path == other.root and (other.root / LATEST).is_file() for other in saves)
+
+
+def following_a_job(given: StoragePath, tag: str | None, use: Callable[[], T]) -> T:
+    """`use()`, and again if it fails because a running job has meanwhile replaced or deleted the save to be read."""
+
+    def chosen() -> object:
+        try:
+            save = choose_save(given, tag).save
+            return save.folder, save.manifest and save.manifest.id
+        except ShardwrightError:
+            return None
+
+    for _ in range(_MAX_ATTEMPTS if COMMUNICATOR.get().size == 1 and isinstance(given, LocalPath) else 0):
+        before = chosen()
+        try:
+            return use()
+        except (DamagedError, NotFoundError):
+            if chosen() == before:
+                raise
+    return use()
 
 
 def names_a_save(name: str) -> bool:
     """Whether a file of this name stands for its folder's save."""
     return name in LATEST_FILES or formats.detect([name]) is not None
+
+
+def names_one_model(given: StoragePath, tag: str | None, save: Save) -> bool:
+    """Whether the user has picked this tag folder, and not just the checkpoint that holds it."""
+    return save.tag == (tag or "").rstrip("/") or save.folder in (given, given.parent)
 
 
 def _folder_of(file: StoragePath) -> StoragePath:
@@ -153,6 +207,14 @@ class Chosen:
     reason: str
     findings: tuple[Finding, ...] = ()
 
+    def other_models(self, tag: str | None) -> list[Save]:
+        """The other engines of the same save, unless the user has named one."""
+        return (
+            []
+            if names_one_model(self.given, tag, self.save)
+            else [each for each in self.save.models() if each != self.save]
+        )
+
 
 def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen:
     """As every command chooses, except that a dangling `latest` is reported and the newest save taken."""
@@ -169,21 +231,23 @@ def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen
         if error.code != "latest-dangling":
             raise
         folder = given if given.is_dir() else given.parent
-        saves = one_run(folder, list_saves(folder))
-        save = saves[-1] if saves else Save(folder, folder)
+        saves = list_saves(folder)
+        save, reason = _newest(folder, saves) if saves else (Save(folder, folder), "the highest step")
         fix = command("latest", save.run) if save.unstarted else point_latest(save.root, save.tag)
-        return Chosen(given, save, "the highest step", (from_error(error, folder, fix, "resuming"),))
+        return Chosen(given, save, reason, (from_error(error, folder, fix, "resuming"),))
 
 
-def run_saves(path: StoragePath) -> list[list[Save]]:
-    """A run's checkpoints, oldest first. One has several saves if Accelerate was given several models."""
+def run_history(path: StoragePath) -> History[Save]:
+    """The checkpoints of the run that `path` means, with one save standing for each."""
     advice = "Name the folder that holds the run's checkpoints."
     if not path.is_dir():
         raise NotFoundError("is not a folder", file=path, advice=advice) if path.is_file() else path.not_found()
-    saves = one_run(path, list_saves(path))
+    saves = one_each(one_run(path, list_saves(path)))
     if not saves:
         raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=advice)
-    by_path: dict[StoragePath, list[Save]] = {}
-    for save in saves:
-        by_path.setdefault(save.path, []).append(save)
-    return list(by_path.values())
+    tag = None
+    with contextlib.suppress(DamagedError):
+        tag = read_latest(saves[0].run)
+    history = trace(saves, named=next((save for save in saves if tag and save.folder == save.run / tag), None))
+    history.require_one_run(path)
+    return history

@@ -118,10 +118,16 @@ def unite(tag: str, check: ManifestCheck, disks: Sequence[DiskReport], shown: Ca
     for name, numbers in holders.items():
         if check.manifest and _is_shard(name, tag) and name[len(tag) + 1 :] not in check.manifest.files:
             continue  # another save's
-        grades = {n: (name in disks[n].faults, name in disks[n].mismatches) for n in numbers}
+        # Nothing but its size tells a cut swap file from a whole one.
+        by_size = not check.manifest and name.startswith(f"{tag}/") and not _is_shard(name, tag)
+        grades = {
+            n: (name in disks[n].faults, name in disks[n].mismatches, -disks[n].sizes[name] * by_size) for n in numbers
+        }
         top = min(grades.values())
         first, *_ = copies[name] = [n for n in numbers if grades[n] == top]
-        passed_over += [disks[n].mismatches.get(name) or disks[n].faults[name] for n in numbers if grades[n] != top]
+        for n in (n for n in numbers if grades[n] != top):
+            shorter = DamagedError(f"is shorter than {shown(first, name)}", file=shown(n, name), code="file-cut")
+            passed_over.append(disks[n].mismatches.get(name) or disks[n].faults.get(name) or shorter)
         if name in disks[first].mismatches:
             mismatches[name] = disks[first].mismatches[name]
         for other in copies[name] if not check.manifest else ():

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import sys
 from pathlib import Path
 
@@ -36,11 +37,15 @@ def make_folder(path: Path) -> None:
 
 
 def copy_access(old: Path, new: Path) -> None:
-    """Give a folder the group, mode, ACLs and striping of the one that it will replace, as far as that is allowed."""
+    """Give a file or folder the group, mode, ACLs and striping of the one that it replaces, where that is allowed."""
     with contextlib.suppress(OSError):
         os.chown(new, -1, old.stat().st_gid)
     with contextlib.suppress(OSError):
+        before = new.stat()
         shutil.copystat(old, new)
+        os.utime(new, ns=(before.st_atime_ns, before.st_mtime_ns))
+        if before.st_gid != old.stat().st_gid:  # what the old group might do is not for this one
+            new.chmod(stat.S_IMODE(old.stat().st_mode) & ~stat.S_IRWXG)
 
 
 def renames_folders(unused: Path, also_unused: Path) -> bool:
@@ -57,9 +62,9 @@ def renames_folders(unused: Path, also_unused: Path) -> bool:
     return True
 
 
-def create(path: Path) -> int:
-    """A descriptor for a new file, with the mode that the umask gives."""
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+def create(path: Path, mode: int = 0o666) -> int:
+    """A descriptor for a new file, with what the umask leaves of `mode`."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
 
 def reserve(descriptor: int, size: int) -> None:

@@ -82,6 +82,18 @@ class StoragePath(ABC):
         """The error for a path from the user that is neither a file nor a folder."""
         return NotFoundError("does not exist", file=self, advice="Check the path.")
 
+    def mode(self, levels: int = 0) -> int:
+        """The permissions that a copy of this file may have: what it and `levels` folders above it allow to others."""
+        mode, folder = self._permissions() | 0o700, self
+        for _ in range(levels):
+            folder = folder.parent
+            above = folder._permissions()
+            mode &= 0o700 | (0o070 if above & 0o010 else 0) | (0o007 if above & 0o001 else 0)
+        return mode & 0o666
+
+    def _permissions(self) -> int:
+        return 0o777  # where the storage has none
+
     def read(self, offset: int, size: int) -> bytes:
         buffer = bytearray(size)
         self.read_into(offset, memoryview(buffer))
@@ -157,6 +169,9 @@ class LocalPath(StoragePath):
                 raise
 
         return self._call(look)
+
+    def _permissions(self) -> int:
+        return stat.S_IMODE(self._mode())
 
     def not_found(self) -> ShardwrightError:
         try:

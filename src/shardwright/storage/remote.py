@@ -21,6 +21,7 @@ class RemoteStat(NamedTuple):
     is_dir: bool
     size: int
     version: str
+    permissions: int = 0o777
 
 
 class RemotePath(StoragePath):
@@ -68,6 +69,9 @@ class RemotePath(StoragePath):
 
     def is_file(self) -> bool:
         return self.entry is not None and not self.entry.is_dir
+
+    def _permissions(self) -> int:
+        return self.entry.permissions if self.entry else 0
 
     def iterdir(self) -> list[StoragePath]:
         children: list[StoragePath] = []

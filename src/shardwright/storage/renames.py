@@ -32,15 +32,15 @@ class LocalStaging(Staging):
     def ticket(self) -> str:
         return self.path.name
 
-    def sink(self, name: str | None = None) -> Sink:
+    def sink(self, name: str | None = None, mode: int = 0o666) -> Sink:
         if name is None:
-            return FileSink(self.path, self._shown)
+            return FileSink(self.path, self._shown, mode & _mode_of(self._shown))
         relative = self._inside(name, self._shown)
         self._require(self.path)  # made anew, it would lack the files before this one
         with writing(self._shown):
             make_folders((self.path / relative).parent, below=self.path)
         self._given.append(self.path / relative)
-        return FileSink(self.path / relative, self._shown / relative)
+        return FileSink(self.path / relative, self._shown / relative, mode & _mode_of(self._shown / relative))
 
     def reopen(self) -> StoragePath:
         return LocalPath(self.path)
@@ -58,14 +58,14 @@ class LocalStaging(Staging):
 
 
 class _JoinedStaging(LocalStaging):
-    def sink(self, name: str | None = None) -> Sink:
+    def sink(self, name: str | None = None, mode: int = 0o666) -> Sink:
         deadline = time.monotonic() + VISIBLE_WITHIN
         while not os.path.isdir(self.path):
             if time.monotonic() > deadline:
                 advice = "Write to a shared filesystem or an object store, or start one process."
                 raise OutputError("is not on a filesystem that all processes share", file=self._shown, advice=advice)
             time.sleep(0.2)
-        return super().sink(name)
+        return super().sink(name, mode)
 
 
 def join_locally(output: Path, ticket: str) -> Staging:
@@ -112,6 +112,7 @@ def publish(staged: Path, target: Path) -> None:
     After a failure the names are as they were, except that a file which has been replaced stays replaced.
     """
     old = None
+    inherit_access(target, staged)
     with contextlib.ExitStack() as undo:
         if staged.is_dir() and _occupied(target):
             old = swap_in(staged, target, scratch_name(target))
@@ -124,6 +125,30 @@ def publish(staged: Path, target: Path) -> None:
         undo.pop_all()
     if old is not None:
         discard(old)
+
+
+def _mode_of(replaced: Path) -> int:
+    try:
+        return replaced.stat().st_mode & 0o666 | 0o600
+    except OSError:
+        return 0o666
+
+
+def inherit_access(old: Path, new: Path, *, top: bool = True) -> None:
+    """Give `new`, and all in it, the access of what it replaces under the same name.
+
+    A file that only its owner may use, such as the copy of a private one, stays so.
+    """
+    if not old.exists() or new.is_symlink() or old.is_dir() != new.is_dir():
+        return
+    if new.is_dir():
+        for entry in new.iterdir():
+            inherit_access(old / entry.name, entry)
+    if top:
+        private = new.is_file() and not new.stat().st_mode & 0o077
+        disk.copy_access(old, new)
+        if private and new.stat().st_mode & 0o077:
+            new.chmod(new.stat().st_mode & 0o700)
 
 
 def swap_in(new: Path, target: Path, aside: Path) -> Path:
@@ -147,6 +172,7 @@ def rename_all(renames: Iterable[tuple[Path, Path]], top: Path, undo: contextlib
     folders = set()
     for old, new in renames:
         make_folders(new.parent)
+        inherit_access(new, old)
         disk.rename(old, new)
         folders.add(new.parent)
         if undo:
@@ -162,6 +188,7 @@ def merge(staged: Path, target: Path, names: Collection[str], stale: Collection[
     between leaves a folder that fails to load, and never one that loads a mixture. A failure is undone.
     """
     old = sorted({*stale, *(name for name in names if os.path.lexists(target / name))})
+    inherit_access(target, staged, top=False)
     with contextlib.ExitStack() as undo:
         rename_all([(target / name, aside / name) for name in old if is_marker(name)], target, undo)
         rename_all([(target / name, aside / name) for name in old if not is_marker(name)], target, undo)

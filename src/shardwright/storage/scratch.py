@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import re
+import stat
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -90,20 +91,45 @@ def delete(path: Path, trash_folder: Path | None = None) -> None:
     """Take a file or folder out of sight in one step, so that nobody finds half of it, and then remove it.
 
     Meanwhile it lies in `trash_folder`, by default its own. `empty_trash` removes what a crash leaves there.
+    What cannot be removed keeps its name, and raises.
     """
+    require_removable(path)
     trash = (trash_folder or path.parent) / (_TRASH + os.urandom(8).hex())
     try:
         disk.rename(path, trash)
     except FileNotFoundError:  # another process was quicker
         return
     disk.sync_folder(trash.parent)
-    remove(trash)
+    try:
+        remove(trash)
+    except OSError:
+        with contextlib.suppress(OSError):
+            disk.rename(trash, path)
+        raise
+
+
+def require_removable(path: Path) -> None:
+    """Raise if a folder in this tree is write-protected, even for root, or otherwise keeps us from emptying it."""
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    for folder, _, names in () if path.is_symlink() else os.walk(path, onerror=refuse):
+        with contextlib.suppress(FileNotFoundError):  # another process is deleting it too
+            status = os.stat(folder)
+            closed = not status.st_mode & stat.S_IWUSR or not os.access(folder, os.W_OK | os.X_OK)
+            if status.st_mode & stat.S_ISVTX and os.geteuid() not in (0, status.st_uid):
+                closed |= any(os.lstat(Path(folder, name)).st_uid != os.geteuid() for name in names)
+            if closed and os.path.isdir(folder):
+                raise PermissionError(errno.EACCES, "it is write-protected", folder)
 
 
 def empty_trash(folder: Path) -> None:
     """Remove what an interrupted `delete` had hidden in `folder`."""
     for name in sorted(filter(_ANY_TRASH.fullmatch, os.listdir(folder))):
-        remove(folder / name)
+        with contextlib.suppress(OSError):  # one that must stay does not keep the others
+            remove(folder / name)
 
 
 def remove(path: Path) -> None:

@@ -54,14 +54,14 @@ class MemorySink(Sink):
 class FileSink(Sink):
     """A new local file, synced when closed. Errors name `shown`, the path that the user asked for."""
 
-    def __init__(self, path: Path, shown: object) -> None:
-        self._path, self._shown = path, shown
+    def __init__(self, path: Path, shown: object, mode: int = 0o666) -> None:
+        self._path, self._shown, self._mode = path, shown, mode
         self._descriptor = -1
         self._direct: int | None = None
 
     def open(self, size: int) -> None:
         with writing(self._shown):
-            self._descriptor = disk.create(self._path)
+            self._descriptor = disk.create(self._path, self._mode)
             disk.reserve(self._descriptor, size)
             self._direct = open_direct(self._path, size)
 

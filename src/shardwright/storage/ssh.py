@@ -13,9 +13,9 @@ from shardwright.storage.paths import DeniedError
 from shardwright.storage.remote import RemotePath, RemoteStat
 from shardwright.storage.shell import LinkError, SshHost
 
-_DESCRIBE = r"-printf '%y %s %T@ %f\0'"
+_DESCRIBE = r"-printf '%y %m %s %T@ %f\0'"
 _DENIED = (os.strerror(errno.EACCES), os.strerror(errno.EPERM))  # as find and dd report them
-_RECORD = re.compile(r"(\w) (\d+) (\S+) (.*)", re.DOTALL)
+_RECORD = re.compile(r"(\w) ([0-7]+) (\d+) (\S+) (.*)", re.DOTALL)
 # An entry that has just gone, or a link that leads nowhere. After any other complaint, a listing may lack something.
 _HARMLESS = re.compile(r"(No such file or directory|Not a directory|symbolic links)$|loop detected")
 
@@ -54,8 +54,8 @@ class SshPath(RemotePath):
         for record in records:
             if not (fields := _RECORD.fullmatch(record)):
                 raise self._interrupted()
-            kind, size, time, name = fields.groups()
-            entries[name] = RemoteStat(kind == "d", int(size), time) if kind in "df" else None
+            kind, mode, size, time, name = fields.groups()
+            entries[name] = RemoteStat(kind == "d", int(size), time, int(mode, 8)) if kind in "df" else None
         return entries
 
     def _fetch(self, offset: int, out: memoryview) -> None:

@@ -27,8 +27,8 @@ class Staging(ABC):
         """With this, another process can `join` in writing the files."""
 
     @abstractmethod
-    def sink(self, name: str | None = None) -> Sink:
-        """The staged file itself, or the file at the relative path `name` in the staged folder."""
+    def sink(self, name: str | None = None, mode: int = 0o666) -> Sink:
+        """The staged file itself, or the file at the relative path `name`. It will allow no more than `mode` does."""
 
     @abstractmethod
     def reopen(self) -> StoragePath:

@@ -81,7 +81,7 @@ class ObjectStaging(Staging):
     def ticket(self) -> str:
         return "replacing" if self._old else "new"
 
-    def sink(self, name: str | None = None) -> Sink:
+    def sink(self, name: str | None = None, mode: int = 0o666) -> Sink:
         path = self._output if name is None else self._output / self._inside(name, self._output)
         # What is being replaced stays whole until all of the new data has been sent.
         upload = _Upload(path, eager=name is not None and not self._old and not is_marker(name), allowed=self._allowed)

@@ -67,6 +67,7 @@ def write_outputs(
     progress: Progress | None = None,
     last: Callable[[], Mapping[str, Source]] | None = None,
     check: Callable[[StoragePath], None] | None = None,
+    mode: int = 0o666,
 ) -> Written:
     """Nothing appears until all is written and checked, and then the first output appears last.
 
@@ -74,6 +75,7 @@ def write_outputs(
         partial: As for the executor.
         last: Gives more files for the first output, once all others are written. Every process calls it.
         check: Is shown the first output, before that is published.
+        mode: The most that any of the files may allow.
     """
     comm = COMMUNICATOR.get()
     files: list[tuple[Target, str | None, int]] = []
@@ -94,9 +96,8 @@ def write_outputs(
 
         def move(output: Target, name: str | None) -> CopyItem:
             content = outputs[output]
-            return CopyItem(
-                content.files[str(name)] if isinstance(content, Folder) else content, stagings[output].sink(name)
-            )
+            source = content.files[str(name)] if isinstance(content, Folder) else content
+            return CopyItem(source, stagings[output].sink(name, mode & source.mode))
 
         with comm.together():
             if comm.rank:

@@ -69,6 +69,23 @@ class Slice(Source):
         self.source.fill(self.offset + start, out, reader)
 
 
+class _Restricted(Slice):
+    __slots__ = ("_mode",)
+
+    def __init__(self, source: Source, mode: int) -> None:
+        super().__init__(source, 0, source.size)
+        self._mode = mode & source.mode
+
+    @property
+    def mode(self) -> int:
+        return self._mode
+
+
+def restricted(source: Source, mode: int) -> Source:
+    """The same bytes, for a file that must be no more readable than `mode` allows."""
+    return source if mode & source.mode == source.mode else _Restricted(source, mode)
+
+
 class Chain(Source):
     """Sources end to end. Every byte of it comes from exactly one of them."""
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from shardwright import doctor
-from shardwright.commands.doctor.secrets import redact
 from tests.cases import ROOT
 
 EXAMPLE = ROOT / "examples" / "tiny-run"
@@ -46,33 +45,25 @@ def test_the_report_holds_what_is_asked_for_and_no_secret(cli, monkeypatch):
     lines = [
         *(f"step {n}" for n in range(20_000)),
         "10%\r100%",
-        "``` \x1b[31mfrom-the-environment-1\x07 from-the-script-2",
+        "CUDA out of memory ``` \x1b[31mfrom-the-environment-1\x07 from-the-script-2",
     ]
     Path("logs/node0.log").write_text("\n".join(lines))
     arguments = ["doctor", "--script", "job.sh", "--report", "r.md", "--checkpoint", EXAMPLE, "--logs", "logs"]
     cli(*arguments, status=1)
     text = Path("r.md").read_text()
-    for part in (
-        "python 3.",
-        "CPU",
-        "NCCL_DEBUG=INFO",
-        "deepspeed x.py",
-        '"stage": 2',
-        "step: 3",
-        "step 19999\n100%\n",
-    ):
+    for part in ("python 3.", "CPU", "NCCL_DEBUG=INFO", "--num_gpus=2", '"stage": 2', "step: 3", "flag-after-script"):
         assert part in text
-    assert "step 100\n" not in text
+    assert "CUDA out of memory: on 1 line, first 1 from the end" in text
     assert "from-the" not in text
-    assert text.endswith("``` <removed>\\x07 <removed>\n````\n")
     assert "already exists" in cli(*arguments, status=1).stderr
     assert "wrote r.md" in cli(*arguments, "--force", status=1).stderr
 
 
 def test_a_report_is_written_although_its_parts_are_missing():
     text = doctor(report=True, config="gone.json", checkpoint="gone", logs="gone.log").report
-    assert "there is no such config file" in text
-    assert "gone.log cannot be read" in text
+    assert "(a file that was not read)" in text
+    assert "cannot be inspected (not-found)" in text
+    assert "cannot be read: No such file" in text
 
 
 SECRET = "s3cr3tV4lu3" * 2
@@ -96,17 +87,24 @@ SECRET = "s3cr3tV4lu3" * 2
         "https://example.org/blob?sv=1&sig={}",
         "wandb login --relogin {}",
         "using hf_{}",
+        "export GREETING={}",
+        "curl -u alice:{} https://example.invalid",
+        "deepspeed --num_gpus {} train.py",
+        "deepspeed train.py --{0} --num_gpus=2 --deepspeed {0}.json",
         "using ghp_{}",
         "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
         "{}\n-----END RSA PRIVATE KEY-----",
     ],
 )
-def test_secrets_are_removed(text):
-    (cleaned,) = redact([text.format(SECRET)], {})
-    assert SECRET[:8] not in cleaned
-    assert "<removed>" in cleaned
-
-
-def test_ordinary_settings_stay():
-    text = "--tokenizer gpt2 --max_tokens 64 --eos_token '</s>' --hub_token $HF_TOKEN use_auth_token=True /home/me"
-    assert redact([text], {"PWD": "/home/me"}) == [text]
+def test_no_secret_is_shown_wherever_it_stands(text, monkeypatch):
+    text = text.format(SECRET)
+    for name in ("NCCL_DEBUG", f"NCCL_{SECRET}"):
+        monkeypatch.setenv(name, text)
+    config = {"zero_optimization": {"stage": 2, "sub_group_size": text, text: 1}, "wandb": {"team": text}, text: text}
+    Path("c.json").write_text(json.dumps(config))
+    for name in (f"{SECRET}.sh", f"{SECRET}.log", "hosts"):
+        Path(name).write_text(f"{text}\ndeepspeed train.py\n")
+    given = {"script": f"{SECRET}.sh", "logs": f"{SECRET}.log", "checkpoint": SECRET}
+    report = doctor(f"deepspeed train.py {text}", config="c.json", hostfile="hosts", report=True, **given).report
+    assert SECRET[:8] not in report
+    assert '"stage": 2' in report

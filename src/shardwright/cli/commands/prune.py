@@ -24,6 +24,7 @@ from shardwright.transfer.executor import Progress
 @click.argument("run", type=options.PATH)
 @click.option("--keep", metavar="N", type=int, required=True, help="How many of the newest whole checkpoints stay.")
 @click.option("--thin", is_flag=True, help="Keep the older ones' weights, and drop only their optimizer shards.")
+@click.option("--abandoned", is_flag=True, help="Also remove the saves that the run went back from.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @with_output
@@ -31,7 +32,7 @@ def command(output: Output, yes: bool, **arguments: Any) -> None:
     """Delete a run's older checkpoints, or reduce them to weights.
 
     Never removes the newest whole checkpoint, the best one that the run recorded, one that may still be being
-    written, or anything that it does not recognise.
+    written, another run's, or anything that it does not recognise.
     """
     with ExitStack() as bars:
         bar: list[Progress] = [bars.enter_context(showing_progress("Verifying"))]

@@ -1,91 +1,101 @@
-"""What a maintainer asks for, as Markdown with the secrets taken out."""
+"""What a maintainer asks for, as Markdown that is safe to post: it quotes no script, command, path or log."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from shardwright.commands.doctor import harmless
 from shardwright.commands.doctor.result import AnyPath, DoctorResult
-from shardwright.commands.doctor.secrets import redact
 from shardwright.commands.inspect import inspect
 from shardwright.errors import ShardwrightError
+from shardwright.launch.config_files import read_config_file
 from shardwright.storage.documents import read_user_text
-from shardwright.text import format_size, pluralize, printable
+from shardwright.text import abbreviate, format_size, pluralize, printable
 
-_VARIABLES = re.compile(
-    r"(NCCL|TORCH|PYTORCH|CUDA|DS|DEEPSPEED|ACCELERATE|GLOO|OMP)_\w+|SLURM_(JOB_NUM_NODES|NTASKS|GPUS)\w*"
-)
 _LOG_NAME = re.compile(r".*\.(log|out|err|txt)")
-_LOG_LINES, _LOG_BYTES, _MAX_LOGS, _FILE_LINES, _LINE = 40, 1 << 16, 8, 400, 2000
-_STYLE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+_LOG_BYTES, _MAX_LOGS = 1 << 20, 8
 
 
 def markdown(result: DoctorResult, command: str, checkpoint: AnyPath | None, logs: Sequence[AnyPath]) -> str:
-    """Everything that came from outside stands in a code block, so that it stays text on any page."""
-    machine = result.machine
+    """Files are known by their numbers, since a name can hold a secret too."""
+    machine, numbers = result.machine, {path: number for number, path in enumerate(result.files, 1)}
     hardware = [machine.system, f"{pluralize(machine.cpus, 'CPU')}, {format_size(machine.memory)} of memory"]
     hardware += [f"GPU {at}: {gpu}" for at, gpu in enumerate(machine.gpus)] or ["no NVIDIA GPU"]
     hardware += [f"driver {machine.driver}"] if machine.driver else []
     hardware += [f"checked for: {result.gpu}"] if result.gpu else []
-    variables = [f"{name}={value}" for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)]
+
+    def where(file: str | None, line: int | None) -> str:
+        name = (
+            "the command"
+            if file is None
+            else f"file {numbers[file]}"
+            if file in numbers
+            else "a file that was not read"
+        )
+        return f"{name}, line {line}" if line else name
+
+    launches = [f"{replace(each, file=None)} ({where(each.file, each.line)})" for each in result.launches]
     sections = [
         ("Versions", [f"{name} {version}" for name, version in machine.versions.items()]),
         ("Hardware", hardware),
-        ("Environment", variables),
-        ("Launch command", [*filter(None, [command]), *(f"# {launch}" for launch in result.launches)]),
-        ("Findings", [line for finding in result.findings for line in finding.lines()] or ["none"]),
-        *(("File", [f"# {path}", _file(path)]) for path in result.files),
+        ("Environment", harmless.variables(os.environ)),
+        ("Launch", [*launches, *harmless.size_flags(command)]),
+        (
+            "Findings",
+            [f"{each.severity}: {each.code} ({where(each.file, each.line)})" for each in result.findings] or ["none"],
+        ),
+        *((f"File {number}", _file(path)) for path, number in numbers.items()),
         ("Checkpoint", list(_checkpoint(checkpoint)) if checkpoint is not None else []),
         *(("Log", lines) for path in logs for lines in _logs(Path(path))),
     ]
-    texts = [(title, _STYLE.sub("", "\n".join(lines))) for title, lines in sections if lines]
-    cleaned = redact([text for _, text in texts], os.environ)
-    return "\n".join(
-        ["# Shardwright report\n", *(_section(title, text) for (title, _), text in zip(texts, cleaned, strict=True))]
+    blocks = (
+        "\n".join([f"## {title}", "", "```", *map(printable, lines), "```", ""]) for title, lines in sections if lines
     )
+    return "\n".join(["# Shardwright report\n", *blocks])
 
 
-def _section(title: str, text: str) -> str:
-    # Cut only now, since half a secret would not be recognised.
-    lines = [printable(line.expandtabs(4)[:_LINE]) for line in text.strip("\n").split("\n")]
-    if len(lines) > _FILE_LINES:
-        lines[_FILE_LINES:] = [f"[{pluralize(len(lines) - _FILE_LINES, 'more line')}]"]
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return "\n".join([f"## {title}", "", fence, *lines, fence, ""])
-
-
-def _file(path: str) -> str:
+def _file(path: str) -> list[str]:
     try:
-        return read_user_text(path, "file").text
+        text = read_user_text(path, "file").text
     except ShardwrightError as error:
-        return f"[{error.cause}]"
+        return [f"cannot be read ({error.code})"]
+    with contextlib.suppress(ShardwrightError):
+        if (shown := harmless.settings(read_config_file(path).values)).keys() - {harmless.HIDDEN}:
+            return json.dumps(shown, indent=1, default=lambda _: harmless.HIDDEN).splitlines()
+    slots = re.findall(r"^\S+\s+slots=(\d{1,4})\s*$", text, re.MULTILINE)
+    hosts = [f"{pluralize(len(slots), 'host')}, with slots {abbreviate(slots, 16)}"] if slots else []
+    return [pluralize(len(text.splitlines()), "line"), *hosts, *harmless.size_flags(text)]
 
 
 def _checkpoint(path: AnyPath) -> Iterator[str]:
     try:
         found = inspect(path)
     except ShardwrightError as error:  # which may be the very thing to report
-        yield error.summary
+        yield f"cannot be inspected ({error.code})"
         return
+    release = re.match(r"\d{1,3}\.\d{1,3}(\.\d{1,3})?", found.release or "")
     facts = {
-        "path": found.path,
         "saved by": found.framework,
-        "DeepSpeed": found.release,
+        "DeepSpeed": release and release[0],
         "ZeRO stage": found.stage,
         "world size": found.world_size,
         "also": ", ".join(found.kinds) or None,
         "precision": found.precision,
         "step": found.step,
         "global batch": found.global_batch,
-        "optimizer": found.optimizer,
+        "optimizer": found.optimizer and " or ".join(map(harmless.word, found.optimizer.split(" or "))),
         "parameters": found.parameters and f"{found.parameters.total:,} ({found.parameters.frozen:,} frozen)",
         "size": format_size(found.disk.total),
         "good for": found.good_for,
     }
     yield from (f"{name}: {value}" for name, value in facts.items() if value is not None)
-    yield from (f"{finding.file}: {finding.cause}" for finding in found.findings)
+    yield from (f"{finding.severity}: {finding.code}" for finding in found.findings)
 
 
 def _logs(path: Path) -> Iterator[list[str]]:
@@ -97,19 +107,14 @@ def _logs(path: Path) -> Iterator[list[str]]:
             files.sort(key=lambda file: -file.stat().st_mtime)
         if not files or len(files) > _MAX_LOGS:
             yield [
-                f"# {path} holds {pluralize(len(files), 'log')}" + (f"; the newest {_MAX_LOGS} follow" if files else "")
+                f"the folder holds {pluralize(len(files), 'log')}"
+                + (f"; the newest {_MAX_LOGS} follow" if files else "")
             ]
         for file in sorted(files[:_MAX_LOGS]):
-            yield [f"# the end of {file}", *_tail(file)]
+            with file.open("rb") as stream:
+                size = stream.seek(0, os.SEEK_END)
+                stream.seek(max(0, size - _LOG_BYTES))
+                lines = stream.read(_LOG_BYTES).decode(errors="replace").splitlines()
+            yield [format_size(size), *(list(harmless.signs(lines)) or ["no known error near its end"])]
     except OSError as error:
-        yield [f"# {error.filename or path} cannot be read: {error.strerror}"]
-
-
-def _tail(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-        text = file.read(_LOG_BYTES).decode(errors="replace")
-    if start:  # the first line is cut, and may begin inside a secret
-        text = re.sub(r"\A[^\r\n]*", "", text)
-    # A progress bar is shown as it was last drawn.
-    return [line.rstrip("\r").rpartition("\r")[2] for line in text.strip("\n").split("\n")][-_LOG_LINES:]
+        yield [f"cannot be read: {error.strerror}"]

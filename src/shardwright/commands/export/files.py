@@ -17,7 +17,7 @@ from shardwright.serialization.torch_writer import torch_file
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import FP32, Source, Tensor
 from shardwright.transfer.casts import cast
-from shardwright.transfer.sources import Raw, Stored
+from shardwright.transfer.sources import Raw, Stored, restricted
 
 FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 #: Whoever types one of these expects a file, and would get a folder.
@@ -25,7 +25,10 @@ OTHER_SUFFIXES = (".gguf", ".onnx", ".h5", ".npz", ".pkl", ".msgpack", ".safeten
 
 
 def as_sources(files: Mapping[str, bytes | StoragePath]) -> dict[str, Source]:
-    return {name: Raw(each) if isinstance(each, bytes) else Stored.whole(each) for name, each in files.items()}
+    return {
+        name: Raw(each) if isinstance(each, bytes) else restricted(Stored.whole(each), each.mode())
+        for name, each in files.items()
+    }
 
 
 def single_file(selection: Selection, header: Header, suffix: str) -> tuple[Selection, Source]:

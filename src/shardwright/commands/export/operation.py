@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.checkpoint.conventions import OPTIMIZER_FILE
-from shardwright.commands.export.files import FILE_SUFFIXES, OTHER_SUFFIXES
+from shardwright.commands.export.files import FILE_SUFFIXES, OTHER_SUFFIXES, as_sources
 from shardwright.commands.export.plan import ExportOptions, plan_export
 from shardwright.commands.export.selection import Patterns
-from shardwright.commands.protect import protect_checkpoints, protect_sources, protect_strangers
+from shardwright.commands.protect import keep_from_model_folder, protect_checkpoints, protect_sources
 from shardwright.errors import UsageError
-from shardwright.runs.opening import naming_a_whole_save, open_save
-from shardwright.storage.addresses import Target, target
+from shardwright.runs.opening import Opened, naming_a_whole_save, open_save
+from shardwright.runs.selection import following_a_job
+from shardwright.storage.addresses import Target, locate, target
 from shardwright.storage.commit import check_output
 from shardwright.tensors import PRECISIONS, Source, parse_precision
 from shardwright.text import abbreviate, parse_size, pluralize
@@ -100,28 +101,45 @@ def export(
     if state_file and state_file.name == output.name:
         raise UsageError(f"the optimizer state goes to {state_file}", advice="Give the weights another name.")
 
-    opened = open_save(path, tag, also=also, tolerate_defects=allow_missing)
+    def attempt() -> ExportResult:
+        opened = open_save(path, tag, also=also, tolerate_defects=allow_missing)
+        return _export(opened, options, output, state_file, force, progress)
+
+    return following_a_job(locate(path, also), tag, attempt)
+
+
+def _export(
+    opened: Opened,
+    options: ExportOptions,
+    output: Target,
+    state_file: Target | None,
+    force: bool,
+    progress: Progress | None,
+) -> ExportResult:
     save, state = opened.save, opened.state
     with naming_a_whole_save(opened.given, save):
         plan = plan_export(options, save, state)
         for each in filter(None, (output, state_file)):
             protect_sources(each, save, plan.sources)
-            protect_checkpoints(each)
             check_output(each, folder=not options.suffix, force=force)
+            protect_checkpoints(each)
+        notes = [f"Went on although {damage.summary}."] if (damage := opened.report.check.damage) else []
+        notes += plan.selection.notes
         outputs: dict[Target, Folder | Source] = {}
         if isinstance(plan.weights, Source):
             outputs[output] = plan.weights
             if plan.optimizer and state_file:
                 outputs[state_file] = plan.optimizer
         else:
-            protect_strangers(output, plan.weights, checkpoint=False)
-            outputs[output] = Folder.of(
-                {**plan.weights, **({OPTIMIZER_FILE: plan.optimizer} if plan.optimizer else {})}
-            )
+            files = {**plan.weights, **({OPTIMIZER_FILE: plan.optimizer} if plan.optimizer else {})}
+            kept = keep_from_model_folder(output, files)
+            notes += [f"Kept {abbreviate(kept)} from the folder that was replaced."] if kept else []
+            outputs[output] = Folder.of(files | as_sources(kept))
         selection = plan.selection
-        written, unchecked = write_outputs(outputs, force=force, partial=selection.partial, progress=progress)
+        written, unchecked = write_outputs(
+            outputs, force=force, partial=selection.partial, progress=progress, mode=save.mode()
+        )
 
-    notes = list(selection.notes)
     if overflowed := sorted(set().union(*COMMUNICATOR.get().share(plan.overflowed()))):
         notes.append(f"Values too large for fp16 became infinite in {abbreviate(overflowed)}. bf16 holds them.")
     if unchecked:

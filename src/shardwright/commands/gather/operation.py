@@ -10,7 +10,7 @@ from pathlib import Path
 from shardwright import formats
 from shardwright.checkpoint.conventions import LATEST
 from shardwright.commands.gather.plan import plan_gather
-from shardwright.commands.protect import protect_runs, protect_sources, protect_strangers
+from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
 from shardwright.launch.hostfile import read_hostfile, slurm_hosts
 from shardwright.runs.saves import Save
@@ -28,7 +28,7 @@ from shardwright.tensors import Source
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.executor import WINDOW, CopyItem, Progress, run
 from shardwright.transfer.outputs import Folder, write_outputs
-from shardwright.transfer.sources import Raw, checked_file
+from shardwright.transfer.sources import Raw, Stored, checked_file
 from shardwright.transfer.verifier import Record
 
 
@@ -79,8 +79,9 @@ def gather(
     folders = list(dict.fromkeys(copies[name].parent for name in shards))
     for folder in folders:
         protect_sources(output, Save.at(folder), [*paths, *given])  # one of the hosts may be this one
-    protect_runs(output)
-    protect_strangers(output, copies, checkpoint=True)
+    protect_checkpoint_folder(
+        output, "gather", {name: Stored.whole(file) for name, file in copies.items()} | {LATEST: latest}
+    )
 
     reused, spares = 0, {name: iter(files[1:]) for name, files in plan.copies.items()}
     while True:
@@ -178,6 +179,7 @@ def _fetch(
             if not isinstance(error, DamagedError):
                 error.advice += " The files that arrived are kept for the next attempt."
             raise
+        mark_output(staging.reopen(), "gather")
         return size - left
 
 
@@ -191,7 +193,9 @@ def _items(
         folder = file.parent
         order[name] = turns[folder] = turns.get(folder, 0) + 1
     for name in sorted(wanted, key=order.__getitem__):
-        yield CopyItem(checked_file(wanted[name], records[name]), staging.sink(name))
+        yield CopyItem(
+            checked_file(wanted[name], records[name]), staging.sink(name, wanted[name].mode(name.count("/") + 1))
+        )
     yield CopyItem(latest, staging.sink(LATEST))
 
 

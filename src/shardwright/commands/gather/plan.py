@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.auxiliary import best_records
 from shardwright.checkpoint.conventions import LATEST, LATEST_FILES
@@ -52,11 +53,18 @@ def plan_gather(sources: Sequence[StoragePath], tag: str | None) -> GatherPlan:
     folders, roots = _tag_folders(sources, tag)
     found = unite_folders(folders, roots, partial(_auxiliary_files, tag=folders[0].name))
     report = validate(found.save, auxiliary=bool(roots))
-    absent = [each for each in report.findings if each.leaves == "weights" and each.code in _AUXILIARY_ABSENT]
+    inside_any = tuple(f"{folder}/" for folder in folders)
+    absent = [
+        each for each in report.findings if each.code in _AUXILIARY_ABSENT and not each.file.startswith(inside_any)
+    ]
     if damage := replace(report, findings=[each for each in report.findings if each not in absent]).obstacle():
         error = damage.as_error()
         error.advice = _where_else(sources, folders) if damage.code == "shards-missing" else error.advice
         raise error
+
+    for other in found.save.models() if roots else ():
+        if other != found.save and (damage := validate(other, auxiliary=False).obstacle()):
+            raise damage.as_error()
 
     old, (tag, *others) = f"{found.save.tag}/", {folder.name for folder in folders}
     if others or not (roots or "step" in tag or conventions.is_fixed_tag(tag) or "checkpoint" in tag):  # loose shards
@@ -72,6 +80,8 @@ def plan_gather(sources: Sequence[StoragePath], tag: str | None) -> GatherPlan:
             records[new] = manifest.records(manifest.files[inside], files[0])
         elif inside:
             records[new] = [each for each in report.shards.records.get(files[0], ()) if each.crc is not None]
+        elif formats.is_shard(files[0].name):  # of another of the save's models
+            records[new] = [each for each in zip_records(files[0]) if each.crc is not None]
         else:
             records[new] = best_records(name, files[0], report.check)
 

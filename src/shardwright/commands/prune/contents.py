@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright import formats
 from shardwright.checkpoint import conventions
-from shardwright.checkpoint.manifest import OWN_FILES
+from shardwright.checkpoint.conventions import LATEST_FILES, TRAINER_STATE
+from shardwright.checkpoint.manifest import OWN_FILES, ManifestCheck
 from shardwright.errors import ShardwrightError
 from shardwright.runs.saves import Save
 from shardwright.storage.paths import local
@@ -27,15 +29,14 @@ class Holdings:
     foreign: list[Path]
 
 
-def holdings(saves: list[Save], listed: Iterable[str] = ()) -> Holdings:
-    """`listed` are the files beside the shards that a manifest names."""
+def holdings(saves: list[Save], check: ManifestCheck) -> Holdings:
+    """`saves` are those of one checkpoint."""
     top, folders = local(saves[0].path), [local(save.folder) for save in saves]
     ours: list[Path] = []
     foreign: list[Path] = []
-    known = {*listed, "README.md"}  # PEFT writes a model card
     for entry in entries(top) if top not in folders else ():
         if entry not in folders:
-            recognised = not os.path.isdir(entry) and (entry.name in known or conventions.is_auxiliary(entry.name))
+            recognised = not os.path.isdir(entry) and _is_the_jobs(entry, check)
             (ours if recognised else foreign).append(entry)
     for folder in folders:
         inside = entries(folder)
@@ -43,6 +44,24 @@ def holdings(saves: list[Save], listed: Iterable[str] = ()) -> Holdings:
         ours += [entry for entry in inside if entry not in strangers] if strangers else [folder]
         foreign += strangers
     return Holdings(ours, foreign)
+
+
+def _is_the_jobs(file: Path, check: ManifestCheck) -> bool:
+    """Whether the job wrote this file beside the shards. A manifest says so exactly; without one, its name must."""
+    name = file.name
+    if name in LATEST_FILES or conventions.is_script(name) or conventions.is_loaded(name):
+        return True
+    if check.manifest:
+        return check.vouches_for(name) is not None
+    if name != "README.md":
+        return conventions.is_auxiliary(name)
+    with (
+        contextlib.suppress(OSError),
+        file.open("rb") as card,
+    ):  # PEFT writes a model card, ahead of the Trainer's state
+        is_pefts = re.match(rb"---\n(.+\n)*?library_name: peft\n", card.read(4096))
+        return bool(is_pefts) and last_written([file]) <= last_written([file.with_name(TRAINER_STATE)])
+    return False
 
 
 def optimizer_shards(saves: list[Save]) -> list[Path]:

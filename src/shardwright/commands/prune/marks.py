@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -46,6 +47,15 @@ def _lightning_best(report: ValidationReport) -> Iterator[str]:
             last = path.args[-1] if isinstance(path, Call) and path.args else path  # a pathlib.Path
             if isinstance(last, str) and last:
                 yield PurePosixPath(last).name
+
+
+def has_lightnings_pattern(name: str, report: ValidationReport) -> bool:
+    """Whether `name` differs only in its numbers from one that the save's own ModelCheckpoint has given."""
+
+    def pattern(name: str) -> str:
+        return re.sub(r"(?<==)-?[\d.e+-]*\d|\d+", "0", re.sub(r"-v\d+(?=\.\w+$)", "", name))
+
+    return bool(re.search(r"\d", name)) and pattern(name) in map(pattern, _lightning_best(report))
 
 
 def link_targets(run: Path, kept: Iterable[Path]) -> dict[Path, Path]:

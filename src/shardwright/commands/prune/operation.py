@@ -9,8 +9,8 @@ from pathlib import Path
 
 from shardwright.commands.prune import contents, removal
 from shardwright.commands.prune.plan import Action, Assessment, decide
-from shardwright.errors import DamagedError, UsageError
-from shardwright.runs.selection import run_saves
+from shardwright.errors import DamagedError, OutputError, UsageError
+from shardwright.runs.selection import run_history
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import LocalPath, local
 from shardwright.storage.scratch import empty_trash
@@ -33,7 +33,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class PruneResult:
-    """What became of each checkpoint, oldest first.
+    """What became of each checkpoint, by step.
 
     Attributes:
         done: False if this is only the plan.
@@ -55,50 +55,50 @@ def prune(
     *,
     keep: int,
     thin: bool = False,
+    abandoned: bool = False,
     dry_run: bool = False,
     confirm: Callable[[PruneResult], bool] | None = None,
     progress: Progress | None = None,
 ) -> PruneResult:
     """Delete the checkpoints under `run` that are older than the newest `keep` whole ones.
 
-    With `thin` they are reduced to their weights instead. `confirm` is shown the plan if that changes anything, and
-    stops it by returning False.
+    They are counted along the line that was trained last. Saves that the run went back from go only with `abandoned`,
+    and another run's never. With `thin` they are reduced to their weights instead. `confirm` is shown the plan if that
+    changes anything, and stops it by returning False.
     """
     if keep < 1:
         raise UsageError(f"cannot keep {keep} checkpoints", advice="The newest whole one always stays: give 1 or more.")
     path = locate(run)
     if not isinstance(path, LocalPath):
         raise UsageError("is not on this machine", file=path, advice="Run prune where the disk is mounted.")
-    checkpoints = run_saves(path)
-    folder = local(checkpoints[0][0].run)
+    history = run_history(path)
+    folder = local(history.line[0].run)
     if not Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(path.path)):
         raise UsageError("is one checkpoint, not a run", file=path, advice=f"Name the folder that holds it: {folder}")
-    items = decide(checkpoints, keep, thin, progress)
+    items = decide(history, keep, thin, abandoned, progress)
     decisions = {item: _describe(item) for item in items}
     plan = _result(folder, decisions, done=False)
     if dry_run or (plan.changes and confirm and not confirm(plan)):
         return plan
 
-    _check_unchanged([item for item in items if item.newest and plan.changes])
+    _check_unchanged([item for item in items if item.counts and plan.changes])
     with writing(folder):
         empty_trash(folder)
     for item in items:
         if item.action == "delete" and contents.last_written([item.path]) > item.written:
             decisions[item] = replace(decisions[item], action="keep", reason="written to since the plan", bytes=0)
-        elif item.action == "delete":
-            removal.delete(item)
-        elif item.action == "thin":
+        elif item.action != "keep":
             try:
-                removal.thin(item, progress)
-            except DamagedError as error:
+                removal.delete(item) if item.action == "delete" else removal.thin(item, progress)
+            except (DamagedError, OutputError) as error:
                 decisions[item] = replace(decisions[item], action="keep", reason=error.summary, bytes=0)
     return _result(folder, decisions, done=True)
 
 
 def _describe(item: Assessment) -> Decision:
-    held = item.holdings()
-    going = {"keep": [], "delete": held.ours, "thin": contents.optimizer_shards(item.saves)}[item.action]
-    left = tuple(map(str, held.foreign)) if item.action == "delete" else ()
+    held = item.holdings() if item.action == "delete" else contents.Holdings([], [])
+    going = contents.optimizer_shards(item.saves) if item.action == "thin" else held.ours
+    left = tuple(map(str, held.foreign))
     return Decision(str(item.path), item.reports[0].step, item.action, item.reason, contents.size_of(going), left)
 
 

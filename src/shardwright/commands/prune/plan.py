@@ -6,31 +6,37 @@ import os
 import re
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from shardwright.checkpoint.findings import Finding, blocking_finding
 from shardwright.checkpoint.manifest import THINNED_NAME
+from shardwright.checkpoint.names import own_names
+from shardwright.checkpoint.state import CheckpointState
 from shardwright.commands.prune import contents, marks
 from shardwright.commands.verify import with_data
 from shardwright.runs.commit import unfinished
+from shardwright.runs.history import History, oldest_first
+from shardwright.runs.owners import QUIET_SECONDS
 from shardwright.runs.saves import Save
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.paths import local
+from shardwright.storage.scratch import require_removable
+from shardwright.tensors import Shape
 from shardwright.transfer.executor import Progress
 
 Action = Literal["keep", "delete", "thin"]
 
-#: An incomplete checkpoint with a file younger than this may still be being written.
-QUIET_SECONDS = 15 * 60
 
 # What the frameworks and their example scripts call a periodic save. Any other name was somebody's choice.
 _ROUTINE = re.compile(
-    r"(?:(?:global_?)?(?:steps?|epoch|iter(?:ation)?|checkpoint|ckpt)[-_=]?\d+[-_]?)+(?:\.ckpt)?|\d+"
-    r"|.*(?:epoch|step)=\d+.*\.ckpt",
+    r"(?:(?:global_?)?(?:steps?|epoch|iter(?:ation)?|checkpoint|ckpt)[-_=]?\d+[-_]?)+(?:(?:v\d+)?\.ckpt)?",
     re.IGNORECASE,
 )
+#: A copy of small files writes them all within this many seconds, in any order. No job saves twice in less.
+_ONE_MOMENT = 0.2
 
 
 @dataclass(eq=False)
@@ -40,7 +46,7 @@ class Assessment:
     Attributes:
         written: When a file of it was last written, as seen before it was judged.
         reason: Empty while it is not decided.
-        newest: It is the newest whole one, for whose sake the others may go.
+        counts: It is one of the newest whole ones, for whose sake the others may go.
     """
 
     saves: list[Save]
@@ -49,7 +55,7 @@ class Assessment:
     written: float = field(init=False)
     action: Action = "keep"
     reason: str = ""
-    newest: bool = False
+    counts: bool = False
 
     def __post_init__(self) -> None:
         self.written = contents.last_written([self.path])
@@ -61,63 +67,115 @@ class Assessment:
         return local(self.saves[0].path)
 
     def holdings(self) -> contents.Holdings:
-        return contents.holdings(self.saves, [name for s in self.reports if s.manifest for name in s.manifest.beside])
+        return contents.holdings(self.saves, self.reports[0].check)
+
+    @cached_property
+    def shards_written(self) -> float:
+        return contents.last_written(local(shard) for shard in self.saves[0].shards())
 
     def has(self, *codes: str) -> bool:
         return any(finding.code in codes for report in self.reports for finding in report.findings)
 
 
-def decide(checkpoints: list[list[Save]], keep: int, thin: bool, progress: Progress | None) -> list[Assessment]:
-    """`checkpoints` are oldest first, and so is the result."""
-    items = [Assessment(saves) for saves in checkpoints]
+def decide(
+    history: History[Save], keep: int, thin: bool, abandoned: bool, progress: Progress | None
+) -> list[Assessment]:
+    """The fate of each checkpoint, by step. Only with `abandoned` may those go that the run went back from."""
+    assessed = {save: Assessment(save.models()) for save in (*history.line, *history.abandoned, *history.others)}
+    items, line = [assessed[save] for save in oldest_first(assessed)], [assessed[save] for save in history.line]
     for item in items:
         item.reason = _why_not_ours(item)
-    routine = [item for item in reversed(items) if not item.reason]
-    kept = _keep_newest(routine, keep, progress)
+    for save in history.others:
+        assessed[save].reason = assessed[save].reason or (
+            "thinned already" if save.thinned else "not shown to be of the same run"
+        )
+    for save in () if abandoned else history.abandoned:
+        assessed[save].reason = assessed[save].reason or "abandoned: the run went back from it. --abandoned removes it"
+    left = [assessed[save] for save in history.abandoned if not assessed[save].reason]
+    routine = [item for item in reversed(line) if not item.reason]
+    kept = _keep_newest(routine, keep, bool(left), progress)
     older = routine[routine.index(kept[-1]) + 1 :] if len(kept) == keep else []
     for item in routine:
         if item not in older and not item.reason:
             item.reason = _why_kept_incomplete(item, bool(kept))
-    if not older:
+    if not kept:
+        for item in left:
+            item.reason = "abandoned, but the line that was trained last has no whole checkpoint"
+    if not kept or not (going := [*older, *left]):
         return items
 
     run = items[0].saves[0].run
-    marked = marks.named_by_the_run(run, (s for item in items[items.index(kept[0]) :] for s in item.reports))
-    for item in older:
+    marked = marks.named_by_the_run(run, (s for item in line[line.index(kept[0]) :] for s in item.reports))
+    for item in going:
         item.reason = marked.get(item.path.name) or _why_kept_older(item, kept[0], thin)
+    _keep_the_doubtful([item for item in older if not item.reason], kept[0], keep)
     while True:  # a checkpoint that a link keeps may hold links itself
         targets = marks.link_targets(local(run), [item.path for item in items if item.reason])
-        linked = {item: link for item in older if not item.reason and (link := _link_into(item, targets))}
+        linked = {item: link for item in going if not item.reason and (link := _link_into(item, targets))}
         if not linked:
             break
         for item, link in linked.items():
             item.reason = f"{link} links to it"
-    for item in older:
+    for item in going:
         if not item.reason:
-            item.action = "thin" if thin else "delete"
-            item.reason = f"older, and not whole: {item.problem.code}" if item.problem and not thin else "older"
+            item.action, age = "thin" if thin else "delete", "abandoned" if item in left else "older"
+            item.reason = f"{age}, and not whole: {item.problem.code}" if item.problem and not thin else age
     return items
+
+
+def _keep_the_doubtful(older: list[Assessment], newest: Assessment, keep: int) -> None:
+    """Where no manifest records that the newest save continues an older one, their contents must bear it out."""
+    tip = newest.saves[0]
+    follows = tip.lineage.follows if tip.lineage else ()
+    inferred = [item for item in older if not (item.saves[0].lineage and item.saves[0].keys.intersection(follows))]
+    for item in inferred:
+        report, theirs = item.reports[0], newest.reports[0]
+        if report.state and theirs.state and _shapes(report.state) != _shapes(theirs.state):
+            item.reason = f"of another model than {newest.path.name}"
+        elif (
+            report.step is not None
+            and report.step == theirs.step
+            and not (tip.manifest and item.saves[0].keys == tip.keys)
+        ):
+            item.reason = f"at the same step as {newest.path.name}, so it may be of another run"
+    # A run without manifests that went back looks like this. So does a slow copy, and keeping more is the safe error.
+    untimed = [
+        item
+        for item in inferred
+        if not item.reason and not item.saves[0].created and item.saves[0].keys.isdisjoint(follows)
+    ]
+    later = [item for item in untimed if item.shards_written > newest.shards_written + _ONE_MOMENT]
+    for item in sorted(later, key=lambda item: item.shards_written)[-keep:]:
+        item.reason = f"its files are newer than those of {newest.path.name}: the run may have gone back"
+
+
+def _shapes(state: CheckpointState) -> dict[str, Shape]:
+    names = own_names(state)
+    return {names[name]: tensor.shape for name, tensor in state.weights.tensors.items()}
 
 
 def _why_not_ours(item: Assessment) -> str:
     if any(os.path.islink(str(path)) for save in item.saves for path in (save.path, save.folder)):
         return "a link"
-    if not _ROUTINE.fullmatch(item.path.name):
+    name, report = item.path.name, item.reports[0]
+    if not (_ROUTINE.fullmatch(name) or name == str(report.step) or marks.has_lightnings_pattern(name, report)):
         return "not named like a periodic save"
     return ""
 
 
-def _keep_newest(newest_first: list[Assessment], keep: int, progress: Progress | None) -> list[Assessment]:
-    """Before anything may go, every byte of the newest one that stays is checked."""
+def _keep_newest(
+    newest_first: list[Assessment], keep: int, others_go: bool, progress: Progress | None
+) -> list[Assessment]:
+    """Before anything may go, every byte of each one that counts is checked."""
     kept: list[Assessment] = []
     for position, item in enumerate(newest_first):
-        if not item.problem and not kept and len(newest_first) - position > keep:
+        if not item.problem and (others_go or len(newest_first) - position > keep - len(kept)):
             item.problem = blocking_finding(
                 finding for report in item.reports for finding in with_data(report, progress)[0]
             )
         if not item.problem:
             item.reason = f"one of the newest {keep}" if kept else "the newest whole checkpoint"
-            item.newest = not kept
+            item.counts = True
             kept.append(item)
         if len(kept) == keep:
             break
@@ -157,6 +215,10 @@ def _why_kept_older(item: Assessment, newest: Assessment, thin: bool) -> str:
             return "holds no shards"
     if thin and not contents.optimizer_shards(item.saves):
         return "has no optimizer shards"
+    try:
+        require_removable(item.path)
+    except OSError as error:
+        return f"cannot be removed: {error.strerror}"
     return "" if item.holdings().ours else "holds nothing that Shardwright recognises"
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from shardwright.checkpoint import conventions
 from shardwright.checkpoint.auxiliary import best_records
 from shardwright.checkpoint.conventions import ACCELERATE, ENGINE, LATEST_FILES, TRAINER_STATE, Framework
 from shardwright.checkpoint.manifest import OWN_FILES, ManifestCheck
@@ -15,7 +14,7 @@ from shardwright.storage.paths import StoragePath
 from shardwright.storage.scratch import SCRATCH_MARK
 from shardwright.tensors import Source
 from shardwright.text import abbreviate
-from shardwright.transfer.sources import checked_file
+from shardwright.transfer.sources import checked_file, restricted
 
 #: In a folder that many saves share, a larger file is taken to belong to none of them.
 SHARED_FILE = 64 << 20
@@ -32,14 +31,6 @@ class AuxiliaryFiles:
 
 def new_tag(save: Save) -> str:
     return save.tag.removesuffix("_universal") or save.tag
-
-
-def other_models(save: Save, framework: Framework) -> list[Save]:
-    """Accelerate saves each prepared model under a tag of its own, and loads them all."""
-    if framework is not ACCELERATE or not conventions.is_model_tag(save.tag):
-        return []
-    tags = [entry for entry in save.root.iterdir() if conventions.is_model_tag(entry.name) and holds_shards(entry)]
-    return [Save(save.root, folder) for folder in tags if folder.name != save.tag]
 
 
 def auxiliary_files(saves: list[Save], framework: Framework, check: ManifestCheck) -> AuxiliaryFiles:
@@ -72,7 +63,10 @@ def _walk(
     if SCRATCH_MARK in path.name or depth > _MAX_DEPTH:
         return
     if not path.is_dir():
-        yield name, lambda: checked_file(path, best_records(name, path, check))
+        yield (
+            name,
+            lambda: restricted(checked_file(path, best_records(name, path, check)), path.mode(name.count("/") + 1)),
+        )
         return
     entries = path.iterdir()
     if not any(names_a_save(entry.name) for entry in entries):

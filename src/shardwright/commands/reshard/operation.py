@@ -14,7 +14,7 @@ from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.format import Format, WriteRequest
 from shardwright.checkpoint.resume_files import trainer_micro_batch
 from shardwright.checkpoint.state import Header
-from shardwright.commands.protect import protect_checkpoints, protect_runs, protect_sources, protect_strangers
+from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
 from shardwright.commands.reshard.plan import ReshardPlan, plan_reshard
 from shardwright.commands.reshard.read_back import in_memory, read_back
 from shardwright.commands.reshard.recording import ManifestRecorder
@@ -34,8 +34,8 @@ from shardwright.transfer.outputs import Folder, LazyFiles, write_outputs
 
 #: Planning takes time for each rank, so a slip of the finger must not start it.
 MAX_NEW_RANKS = 1 << 16
-#: Warnings about the source that hold for the result too.
-_PASSED_ON = ("save-only-model", "scheduler-missing", "lightning-state-missing")
+#: Warnings about the source that bear on the result.
+_PASSED_ON = ("manifest-damaged", "save-only-model", "scheduler-missing", "lightning-state-missing")
 
 
 @dataclass(frozen=True)
@@ -99,18 +99,18 @@ def reshard(
     output, settings = target(out), None if config is None else read_config(config)
     format = formats.FORMATS[to]
     # The result gets a manifest of its own, so damage to the source's other files must not pass into it unseen.
-    opened = open_save(path, tag, also=also, auxiliary=format.tagged)
+    opened = open_save(path, tag, also=also, auxiliary=format.tagged, any_model=format.tagged)
     save, state = opened.save, opened.state
-    _protect(output, save, format, force)
+    _protect(output, save, force)
 
     with naming_a_whole_save(opened.given, save):
         request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
         plan = plan_reshard(opened, format, request)
-        protect_strangers(output, plan.files, checkpoint=True)
+        protect_checkpoint_folder(output, "reshard", plan.files)
         sizes = {name: source.size for name, source in plan.files.items()}
         if dry_run:
             check_output(output, folder=True, size=sum(sizes.values()), force=force)
-        unchecked = [] if dry_run else _write(plan, format, request, output, sizes, force, progress)
+        unchecked = [] if dry_run else _write(plan, format, request, output, sizes, force, progress, save.mode())
 
     doubts = [each for each in opened.report.findings if each.code in _PASSED_ON]
     notes = [*(f"{each.summary}." for each in doubts), *plan.notes]
@@ -157,14 +157,13 @@ def _check_arguments(world_size: object, stage: object, config: object, to: obje
         raise UsageError("a DCP checkpoint has no ZeRO stage or config", advice="Leave out --stage and --config.")
 
 
-def _protect(output: Target, save: Save, format: Format, force: bool) -> None:
-    """`--force` may replace one checkpoint, such as an earlier result, but never a run of them."""
+def _protect(output: Target, save: Save, force: bool) -> None:
+    """The checks of the output that need no plan."""
     protect_sources(output, save)
     on_disk = isinstance(output, Path) and isinstance(save.folder, LocalPath)
     if on_disk and Path(os.path.realpath(str(output))).is_relative_to(os.path.realpath(local(save.folder))):
         raise OutputError("is inside the source's tag folder", file=output, advice="Choose a folder outside it.")
     check_output(output, folder=True, force=force)
-    (protect_runs if format.tagged else protect_checkpoints)(output)
 
 
 def _write(
@@ -175,23 +174,24 @@ def _write(
     sizes: Mapping[str, int],
     force: bool,
     progress: Progress | None,
+    mode: int,
 ) -> list[str]:
     """Returns the source files that gave bytes which no checksum covers."""
-    steps = {tag: each.expected.step or 0 for tag, each in plan.saves.items() if tag}
-    recorder = ManifestRecorder(steps, request.world_size or 1, request.framework.key)
+    recorder = ManifestRecorder(plan, request.world_size or 1, request.framework.key)
 
     def watched(name: str) -> Source:
-        return recorder.watch(name, plan.files[name]) if steps else plan.files[name]
+        return recorder.watch(name, plan.files[name]) if format.tagged else plan.files[name]
 
     def check(staged: StoragePath) -> None:
         # An object store is given the files that readers look for only after this.
-        held = {name: in_memory(name, plan.files[name]) for name in plan.files if is_marker(name) and not steps}
+        held = {name: in_memory(name, plan.files[name]) for name in plan.files if is_marker(name) and not format.tagged}
         for tag, each in plan.saves.items():
             read_back(staged / tag if tag else UnionPath([staged], held), format, each.expected, output)
+        mark_output(staged, "reshard")
 
     folder = Folder(LazyFiles({name: partial(watched, name) for name in plan.files}), sizes)
     return write_outputs(
-        {output: folder}, force=force, progress=progress, last=recorder.manifests, check=check
+        {output: folder}, force=force, progress=progress, last=recorder.manifests, check=check, mode=mode
     ).unchecked
 
 

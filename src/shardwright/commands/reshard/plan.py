@@ -10,8 +10,10 @@ from typing import Any
 
 from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
 from shardwright.checkpoint.format import Format, WritePlan, WriteRequest
+from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.resume_files import changes_for
-from shardwright.commands.reshard.auxiliary import auxiliary_files, new_tag, other_models
+from shardwright.commands.reshard.auxiliary import auxiliary_files, new_tag
+from shardwright.runs.history import continued
 from shardwright.runs.opening import Opened, open_save
 from shardwright.text import pluralize
 from shardwright.transfer.outputs import LazyFiles
@@ -32,6 +34,7 @@ class ReshardPlan:
     saves: Mapping[str, WritePlan]
     notes: Sequence[str]
     recorded: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    lineage: Lineage | None = None
 
     @property
     def chosen(self) -> WritePlan:
@@ -45,7 +48,7 @@ def plan_reshard(opened: Opened, format: Format, request: WriteRequest) -> Resha
 
     assert request.world_size is not None
     saves, notes = {new_tag(save): plan}, list(plan.notes)
-    others = other_models(save, request.framework)
+    others = [each for each in save.models() if each != save]
     for other in others:
         saves[other.tag] = format.plan(open_save(other.folder).state, replace(request, stage=None, config=None))
         notes.append(
@@ -63,4 +66,6 @@ def plan_reshard(opened: Opened, format: Format, request: WriteRequest) -> Resha
     files |= {name: make for name, make in around.files.items() if name not in changes.dropped} | changes.files
     files[LATEST] = partial(Raw, os.fsencode(new_tag(save)))
     recorded = {new_tag(each): each.manifest.recorded for each in (save, *others) if each.manifest}
-    return ReshardPlan(LazyFiles(files), saves, [*notes, *changes.notes, *around.notes], recorded)
+    return ReshardPlan(
+        LazyFiles(files), saves, [*notes, *changes.notes, *around.notes], recorded, continued(save.lineage, save.keys)
+    )

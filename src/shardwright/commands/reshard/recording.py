@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
 
 from shardwright import formats
 from shardwright.checkpoint import conventions, manifest
 from shardwright.checkpoint.conventions import LATEST
 from shardwright.checkpoint.manifest import EntryBuilder, Manifest
+from shardwright.commands.reshard.plan import ReshardPlan
 from shardwright.tensors import Source
 from shardwright.transfer.communicator import COMMUNICATOR
 from shardwright.transfer.reader import Reader
-from shardwright.transfer.sources import Raw
+from shardwright.transfer.sources import Raw, restricted
 
 
 class ManifestRecorder:
-    """Sees each file on its way out, and then makes the manifests. `steps` has each tag that gets a manifest, with its
-    step.
-    """
+    """Sees each file on its way out, and then makes a manifest for each tag."""
 
-    def __init__(self, steps: Mapping[str, int], world_size: int, framework: str) -> None:
-        self._steps, self._world_size, self._framework = steps, world_size, framework
+    def __init__(self, plan: ReshardPlan, world_size: int, framework: str) -> None:
+        self._plan, self._world_size, self._framework = plan, world_size, framework
+        self._steps = {tag: each.expected.step or 0 for tag, each in plan.saves.items() if tag}
         self._sums: dict[str, EntryBuilder] = {}
 
     def watch(self, name: str, source: Source) -> Source:
         """The same bytes. `name` is the file's path from `latest`."""
         self._sums[name] = EntryBuilder(source.size)
-        return _Watched(source, self._sums[name])
+        return restricted(_Watched(source, self._sums[name]), source.mode)
 
     def manifests(self) -> dict[str, Source]:
         """Every process calls this, once its files are written."""
@@ -36,9 +35,22 @@ class ManifestRecorder:
         entries = {name: entry for share in COMMUNICATOR.get().share(mine) for name, entry in share.items()}
         beside = {name: entry for name, entry in entries.items() if name.partition("/")[0] not in self._steps}
         files: dict[str, Source] = {}
+        save_id = os.urandom(16).hex()
         for tag, step in self._steps.items():
             inside = {name.removeprefix(f"{tag}/"): e for name, e in entries.items() if name.startswith(f"{tag}/")}
-            made = Manifest(os.urandom(16).hex(), step, self._world_size, time.time(), inside, beside, self._framework)
+            made = Manifest(
+                save_id,
+                step,
+                self._world_size,
+                time.time(),
+                inside,
+                beside,
+                self._framework,
+                lineage=self._plan.lineage,
+                tags=tuple(self._steps),
+                made_by="reshard",
+                recorded=self._plan.recorded.get(tag, {}),
+            )
             files[f"{tag}/{manifest.NAME}"] = Raw(made.encode())
         return files
 

@@ -18,6 +18,8 @@ from shardwright.text import abbreviate
 
 METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"
+#: A key that `reshard` adds if the source lacks its frozen weights: their names, as far as they are known.
+LEFT_OUT = "weights_left_out"
 
 KeyPath = tuple[str | int, ...]
 

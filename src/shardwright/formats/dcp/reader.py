@@ -10,7 +10,7 @@ from typing import Any
 from shardwright.checkpoint.format import ShardReport
 from shardwright.checkpoint.state import CheckpointState, Header, OptimizerGroup, OptimizerState, Partitioning, Weights
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
-from shardwright.formats.dcp.metadata import METADATA, Span, TensorEntry, read_metadata
+from shardwright.formats.dcp.metadata import LEFT_OUT, METADATA, Span, TensorEntry, read_metadata
 from shardwright.serialization.inert import as_dict, dig
 from shardwright.serialization.pickled_tensors import as_tensor, pickled_tensor
 from shardwright.serialization.torch_reader import interpreting, open_archive
@@ -130,6 +130,8 @@ def _interpret(folder: StoragePath, saved: dict[Any, Any]) -> CheckpointState:
             weights.tensors[name] = value
         else:
             weights.extras[name] = _inert(value)
+    if isinstance(left_out := saved.pop(LEFT_OUT, None), list):
+        weights.missing, weights.frozen_saved = [*map(str, left_out)], None if left_out else False
     optimizer = _optimizer(saved.pop("optimizer", None), weights.tensors)
     owners = {tensor: name for name, tensor in optimizer.masters.items()}
     for name, tensor in weights.tensors.items():

@@ -13,7 +13,7 @@ from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
 from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState, OptimizerGroup, Partitioning
-from shardwright.formats.dcp.metadata import METADATA, KeyPath
+from shardwright.formats.dcp.metadata import LEFT_OUT, METADATA, KeyPath
 from shardwright.serialization import pickler
 from shardwright.serialization.inert import Call, Global, as_dict, is_dict
 from shardwright.serialization.pickled_tensors import as_view, pickled_shape, pickled_tensor
@@ -182,6 +182,8 @@ def plan_dcp(source: CheckpointState, request: WriteRequest) -> WritePlan:
         }
         if header.scheduler is not None:
             state["lr_scheduler"] = header.scheduler
+        if weights.frozen_saved is False or weights.missing:
+            state[LEFT_OUT] = [names[name] for name in weights.missing]
         files = DcpFiles(state)
         batch = saved_batch(header, request.micro_batch)
         groups = [({names[name] for name in group.shapes}, group.step) for group in trained.groups]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shardwright.checkpoint import conventions
@@ -14,6 +14,10 @@ from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.runs.saves import Save
 from shardwright.runs.union import read_manifest
 from shardwright.runs.validation.report import ValidationReport
+from shardwright.storage.sinks import Sink
+from shardwright.transfer.executor import CopyItem, run
+from shardwright.transfer.sources import Stored
+from shardwright.transfer.verifier import Record
 
 
 def check_manifest(save: Save, auxiliary: bool = True) -> ManifestCheck:
@@ -62,10 +66,25 @@ def manifest_findings(report: ValidationReport, departures: Mapping[str, Shardwr
             yield finding("shards-missing", path, error.cause, advice, "", report.left_without(path))
         elif not (role and role.shard) or not isinstance(error, DamagedError):
             yield replace(from_error(error, path, "", "nothing"), file=str(path))
+        elif altered := _altered_at_its_end(shards.records.get(path, ())):
+            yield from_error(altered, path, "", report.left_without(path))
         else:
             cause = "is not the file that the manifest lists: it is from another save, or was altered"
             advice = f"Bring together the files of one save. If you changed it on purpose, delete {manifests.NAME}."
             yield finding("shards-mixed", path, cause, advice, "", "nothing")
+
+
+def _altered_at_its_end(records: Sequence[Record]) -> DamagedError | None:
+    """A shard whose last bytes are not the manifest's is another save's, unless its own checksums fail there."""
+    end = max((record.start + record.size for record in records), default=0)
+    last = [
+        record for record in records if record.start + record.size > end - manifests.TAIL and record.size < 64 << 20
+    ]
+    try:
+        run([CopyItem(Stored(record), Sink()) for record in last])
+    except DamagedError as error:
+        return error
+    return None
 
 
 def auxiliary_departures(save: Save, check: ManifestCheck) -> Iterator[Finding]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardwright.checkpoint.conventions import ENGINE, Framework
 from shardwright.checkpoint.findings import Finding, GoodFor, good_for, worst_first
 from shardwright.checkpoint.format import ShardReport
 from shardwright.checkpoint.manifest import Manifest, ManifestCheck
 from shardwright.checkpoint.state import CheckpointState, Header
+from shardwright.errors import UnsupportedError
 from shardwright.runs.saves import Save
 from shardwright.runs.thinned import Thinned
 from shardwright.text import command
@@ -71,6 +72,8 @@ class ValidationReport:
             damage = each.severity == "error" and each.code != "latest-dangling"
             if damage and (each.leaves == "nothing" or not weights_only):
                 return each
+            if each.code == "manifest-damaged" and isinstance(self.check.damage, UnsupportedError):
+                return replace(each, code="unsupported")  # a later release wrote it, and we cannot tell what it says
             if each.code == "thinned" or (each.code == "save-only-model" and self.save.unstarted):
                 return each
         return None

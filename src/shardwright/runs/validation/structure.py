@@ -52,6 +52,8 @@ def validate(
 
 def _fill(report: ValidationReport, depth: Depth, match_by_value: bool, auxiliary: bool) -> None:
     save = report.save
+    if not save.folder.is_dir():
+        raise DamagedError("is missing", file=save.folder, code="shards-missing")
     report.check = check = save.manifest_check or check_manifest(save, auxiliary)
     depth = depth if check.manifest else max(depth, Depth.LISTING)
     departures = tag_departures(save, check)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.backends.deepspeed.engine import batch_of
+from shardwright.backends.deepspeed.facts import trains
 from shardwright.backends.deepspeed.loading import load_save
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.checkpoint.batches import batch_advice, saved_batch
@@ -52,6 +53,7 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
     pin = next((pin for pin in reversed(_pins) if pin.path == os.path.abspath(folder)), None)
     if engine.load_universal_checkpoint():
         jobs.current().say("The config has load_universal, so DeepSpeed loads this itself, with no checks.")
+        attachment.lineage = None
         return inner(str(pin.union.root) if pin else folder, tag, **arguments)
     if unknown := arguments.keys() - vars(LoadOptions()).keys():
         cause = f"this release of DeepSpeed has options for load_checkpoint that Shardwright lacks: {sorted(unknown)}"
@@ -82,6 +84,8 @@ def _load(
     engine: Any, attachment: Attachment, union: DistributedSave, wanted: LoadOptions, inner: Callable[..., Any]
 ) -> Loaded:
     loaded = load_save(engine, union, wanted, inner, attachment.options.fresh_state)
+    if not wanted.load_module_only and trains(engine):
+        attachment.lineage, attachment.surveyed = union.lineage, set()
     union.job.say(f"Loaded {union.folder}, saved at step {union.header.step:,}.")
     if wanted.optimizer and (old := saved_batch(union.header)):
         for advice in batch_advice(old, batch_of(engine), attachment.framework):

@@ -39,6 +39,8 @@ def install(engine: Any, attachment: Attachment) -> None:
                 save.add(engine, tag, save_latest, write)
         return True
 
+    if engine.global_steps:  # it was trained or loaded before it was attached
+        attachment.lineage = None
     wrap(engine, "save_checkpoint", save_checkpoint)
 
 

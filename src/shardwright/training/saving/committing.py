@@ -13,12 +13,12 @@ from shardwright import formats
 from shardwright.backends.deepspeed.saving import swap_folder
 from shardwright.checkpoint import conventions, manifest
 from shardwright.checkpoint.conventions import FRAMEWORKS, LATEST
-from shardwright.checkpoint.manifest import FileEntry, Manifest
+from shardwright.checkpoint.manifest import FileEntry, Lineage, Manifest
 from shardwright.distributed import phases
 from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import Disks, log
 from shardwright.errors import ShardwrightError
-from shardwright.runs import commit, rotation
+from shardwright.runs import commit, owners, rotation
 from shardwright.runs.commit import write_staged
 from shardwright.storage import disk
 from shardwright.storage.commit import write_file
@@ -46,6 +46,7 @@ class StagedSave:
     Attributes:
         root: Absolute, like `staging`, in case the script changes folder meanwhile.
         in_place: The framework's own files are already in `root`, which held no save before.
+        owner: What tells other jobs in the folder that this save is under way.
         steps: The engine's step for each tag, and `recorded` what the attachment's recorders gave for it.
         waiting: Files that are copied to host memory and not yet written.
     """
@@ -57,6 +58,8 @@ class StagedSave:
     staging: Path
     disks: Disks
     in_place: bool = False
+    lineage: Lineage | None = None
+    owner: owners.Claim | None = None
     latest: str | None = None
     steps: dict[str, int] = field(default_factory=dict)
     recorded: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -70,6 +73,12 @@ class StagedSave:
         for folder in (self.root, self.staging) if self.in_place else (self.staging,):
             if self.disks.is_leader:
                 names = list(relative_files(folder))
+                names += [
+                    f"{tag}/{name}"
+                    for tag in self.steps
+                    if (folder / tag).is_symlink()
+                    for name in relative_files(folder / tag)
+                ]
             else:  # by name, so that a thousand ranks do not each list a thousand files
                 names = [each.rng.format(rank) for each in FRAMEWORKS.values() if each.rng]
                 for offloaded in (f"{tag}/{swap_folder(rank)}" for tag in self.steps):
@@ -108,7 +117,12 @@ class StagedSave:
             if self.in_place:
                 rotation.try_to_delete(self.root)
             with contextlib.suppress(OSError):
-                disk.remove(self.staging)
+                commit.remove_staging(self.staging)
+
+    def release(self) -> None:
+        if self.owner:
+            self.owner.release()
+            self.owner = None
 
     def _write(self, phase: phases.Phase) -> _RankFiles:
         rank = self.disks.rank
@@ -149,6 +163,7 @@ class StagedSave:
                 inside[tag],
                 inside[None],
                 self.framework,
+                lineage=self.lineage,
                 tags=tuple(self.steps),
                 recorded=self.recorded.get(tag, {}),
             )

@@ -13,12 +13,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
 from shardwright.backends.deepspeed.saving import collect_files
+from shardwright.checkpoint.manifest import Lineage, key_of
 from shardwright.distributed import job, phases
 from shardwright.distributed.attachment import Attachment, Committed
-from shardwright.errors import UsageError
-from shardwright.runs import commit
+from shardwright.distributed.job import Disks
+from shardwright.errors import ShardwrightError, UsageError
+from shardwright.runs import commit, history, owners
+from shardwright.runs.saves import checkpoints_in
 from shardwright.serialization.torch_writer import torch_zip
 from shardwright.storage import disk
+from shardwright.storage.paths import LocalPath
 from shardwright.storage.renames import make_folders
 from shardwright.storage.sinks import writing
 from shardwright.text import format_ranks, format_size
@@ -98,14 +102,36 @@ class SaveTransaction:
             with writing(self._given):
                 for torn in [*(root.iterdir() if in_place and commit.is_torn(root) else ()), staging]:
                     disk.remove(torn)
-                for leftover in commit.leftovers([root]).values():
-                    with contextlib.suppress(OSError):  # it only takes space
-                        disk.remove(leftover)
+                commit.sweep(root)
+                if self._kind == "run":  # other jobs may save here too
+                    staged.owner = owners.claim(staging)
                 make_folders(staging / commit.IN_PLACE if in_place else staging)
 
-        self.together(lambda: stage() if disks.is_leader else None)
+        lineage = self._lineage(disks)
+        staged = StagedSave(save_id, created, self._attachment.framework.key, root, staging, disks, in_place, lineage)
+        try:
+            self.together(lambda: stage() if disks.is_leader else None)
+        except Exception:
+            staged.release()
+            raise
         job.look_again(root)
-        return StagedSave(save_id, created, self._attachment.framework.key, root, staging, disks, in_place)
+        return staged
+
+    def _lineage(self, disks: Disks) -> Lineage | None:
+        """Before the first save into a folder, one rank on each disk looks at what is there."""
+        attachment, run = self._attachment, self.root if self._kind == "run" else self.root.parent
+        lineage = attachment.lineage
+        if lineage is None or run in attachment.surveyed:
+            return lineage
+
+        def look() -> Lineage:
+            with contextlib.suppress(ShardwrightError):  # saves that cannot be listed rank by their steps
+                return history.among(lineage, checkpoints_in(LocalPath(run)) if disks.is_leader else [])
+            return lineage
+
+        attachment.lineage = self._channel.decide(look, history.merged, self._what)
+        attachment.surveyed.add(run)
+        return attachment.lineage
 
     def _make(self, folder: Path) -> None:
         with writing(self._given):
@@ -123,7 +149,7 @@ class SaveTransaction:
             if str(path) in staged.steps:
                 raise UsageError(f"the tag {name!r} is saved twice in one checkpoint", advice="Use two tags.")
             with writing(self._given):
-                os.makedirs(staged.staging / path, exist_ok=True)
+                commit.stage_tag(staged.staging, self.root, str(path), staged.id)
             return name
 
         self._channel.decide(check, _same_tag, self._what)
@@ -152,6 +178,7 @@ class SaveTransaction:
 
     def discard(self) -> None:
         self._staged.discard()
+        self._staged.release()
 
     def seal(self) -> Callable[[], None]:
         """End the taking of state. Returns what commits the save, or starts doing so in the background."""
@@ -168,6 +195,7 @@ class SaveTransaction:
         background = self._background and not short
         path = self._given / next(iter(staged.steps)) if self._kind == "run" else self._given
         whole = Path(os.path.abspath(path))
+        attachment.lineage = history.continued(staged.lineage, [key_of(staged.id)])
         attachment.saved_step = attachment.engine.global_steps
         attachment.last_used = self._given, attachment.engine.global_steps
         stall = time.monotonic() - self._started
@@ -181,6 +209,8 @@ class SaveTransaction:
             except Exception:
                 attachment.saved_step = None
                 raise
+            finally:
+                staged.release()
             job.look_again(self.root)
             guard.published()
             size = sum(entry.size for content in manifests.values() for entry in content.files.values())

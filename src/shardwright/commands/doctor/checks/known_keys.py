@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 
-def _names(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_STAGE3 = _names(
+_STAGE3 = words(
     """prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters
     max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold use_all_reduce_for_fetch_params
     allgather_sequential"""
 )
 #: Each of these is one setting with two spellings.
 SPELLINGS = {name: f"stage3_{name}" for name in _STAGE3}
-_BF16 = _names("enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states")
-_FP16 = _names(
+_BF16 = words("enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states")
+_FP16 = words(
     """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
     min_loss_scale fp16_master_weights_and_grads"""
 )
@@ -24,7 +24,7 @@ _FP16 = _names(
 STRICT = {
     "zero_optimization": _STAGE3
     | {f"stage3_{name}" for name in _STAGE3}
-    | _names(
+    | words(
         """stage contiguous_gradients reduce_scatter reduce_bucket_size use_multi_rank_bucket_allreduce
         allgather_partitions allgather_bucket_size overlap_comm compute_grad_norm retain_gpu_grad_partition_until_step
         load_from_fp32_weights elastic_checkpoint offload_param offload_optimizer zenflow reflow sub_group_size
@@ -34,8 +34,8 @@ STRICT = {
         pipeline_loading_checkpoint override_module_apply log_trace_cache_warnings enable_sanity_checks
         save_muon_momentum_buffer_in_memory leaf_module"""
     ),
-    "zero_optimization.offload_param": _names("device nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
-    "zero_optimization.offload_optimizer": _names(
+    "zero_optimization.offload_param": words("device nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
+    "zero_optimization.offload_optimizer": words(
         """device nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio super_offload
         cpuadam_cores_perc"""
     ),
@@ -46,7 +46,7 @@ STRICT = {
 
 #: Sections in which it ignores one. The empty name is the top level.
 LENIENT = {
-    "": _names(
+    "": words(
         """activation_checkpointing aio autotuning bf16 bfloat16 checkpoint comet comms_logger communication_data_type
         compile csv_monitor data_efficiency data_parallel_size data_types dataloader_drop_last datastates_ckpt
         deterministic_mode disable_allgather disable_python_gc dump_state expert_parallel flops_profiler fp16
@@ -57,27 +57,27 @@ LENIENT = {
         use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb weight_quantization
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer zero_optimization"""
     ),
-    "checkpoint": _names(
+    "checkpoint": words(
         "tag_validation load_universal use_node_local_storage parallel_write checkpoint_serialization writer"
     ),
-    "data_types": _names("grad_accum_dtype param_dtype buffer_dtype keep_in_fp32_modules"),
-    "optimizer": _names("type params legacy_fusion"),
-    "scheduler": _names("type params"),
+    "data_types": words("grad_accum_dtype param_dtype buffer_dtype keep_in_fp32_modules"),
+    "optimizer": words("type params legacy_fusion"),
+    "scheduler": words("type params"),
 }
 
 #: Keys that earlier releases took and 0.20 refuses.
 REMOVED = {
-    "": _names(
+    "": words(
         """nebula compression_training amp quantize_training sparse_gradients eigenvalue sparse_attention elasticity
         graph_harvesting curriculum_learning progressive_layer_drop"""
     ),
-    "zero_optimization": _names("mics_shard_size mics_hierarchical_params_gather zeropp_loco_param"),
+    "zero_optimization": words("mics_shard_size mics_hierarchical_params_gather zeropp_loco_param"),
     "bf16": _FP16 - _BF16,
     "bfloat16": _FP16 - _BF16,
 }
 
 #: Accelerate refuses any other key at the top of its config. The last line has those of earlier releases.
-ACCELERATE = _names(
+ACCELERATE = words(
     """compute_environment distributed_type mixed_precision use_cpu debug num_processes machine_rank num_machines
     gpu_ids main_process_ip main_process_port rdzv_backend same_network main_training_function enable_cpu_affinity
     fp8_config deepspeed_config fsdp_config parallelism_config megatron_lm_config mpirun_config downcast_bf16 tpu_name
@@ -86,7 +86,7 @@ ACCELERATE = _names(
 )
 
 #: Accelerate refuses these in a config that also has deepspeed_config_file.
-BESIDE_A_FILE = _names(
+BESIDE_A_FILE = words(
     """gradient_accumulation_steps gradient_clipping zero_stage offload_optimizer_device offload_param_device
     offload_param_nvme_path offload_optimizer_nvme_path zero3_save_16bit_model mixed_precision"""
 )

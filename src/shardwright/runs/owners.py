@@ -1,0 +1,91 @@
+"""Tells a staging folder that another job is writing from one that a crash has left.
+
+The job holds a lock on a file beside the folder, which the system drops when the process ends, however it ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwright.storage.scratch import SCRATCH_MARK, files_in
+
+#: Where locks may not reach other nodes, a save that another host has written to this recently may be under way.
+QUIET_SECONDS = 15 * 60
+_SUFFIX = ".owner"
+
+
+class Claim(NamedTuple):
+    """The lock of a job on its staging folder."""
+
+    file: Path
+    descriptor: int
+
+    def release(self) -> None:
+        os.close(self.descriptor)  # first, since NFS cannot delete an open file
+        with contextlib.suppress(OSError):
+            self.file.unlink()
+
+
+def claim(staging: Path) -> Claim:
+    """Call it before the folder is made."""
+    file = staging.with_name(staging.name + _SUFFIX)
+    while True:
+        descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        with contextlib.suppress(OSError):  # some filesystems lock nothing, and a full disk fails the save anyway
+            os.write(descriptor, os.fsencode(socket.gethostname()))
+            fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        if file.exists():  # a neighbour may have swept it away before it was locked
+            return Claim(file, descriptor)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _unowned(file: Path) -> Iterator[bool]:
+    """Whether no live job holds this file. None can take it during the block."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY)
+    except OSError as error:
+        yield isinstance(error, FileNotFoundError)
+        return
+    try:
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            free = True
+        except OSError as error:
+            free = error.errno not in (errno.EAGAIN, errno.EACCES)
+        yield free
+    finally:
+        os.close(descriptor)
+
+
+def is_owned(staging: Path) -> bool:
+    """Whether a live process is known to be writing it."""
+    with _unowned(staging.with_name(staging.name + _SUFFIX)) as free:
+        return not free
+
+
+def may_be_owned(staging: Path) -> bool:
+    """Whether another host made it lately. Lustre and NFS can be mounted so that a lock holds on one node only."""
+    with contextlib.suppress(OSError):
+        file = staging.with_name(staging.name + _SUFFIX)
+        if file.read_bytes() not in (b"", os.fsencode(socket.gethostname())):
+            return time.time() - max(path.stat().st_mtime for path in (file, *files_in(staging))) < QUIET_SECONDS
+    return False
+
+
+def sweep(root: Path) -> None:
+    """Remove the lock files of jobs that have gone, once their staging folders have."""
+    for file in root.glob(f"{SCRATCH_MARK}*{_SUFFIX}"):
+        staging = file.with_name(file.name.removesuffix(_SUFFIX))
+        if not staging.exists() and not may_be_owned(staging):
+            with _unowned(file) as free, contextlib.suppress(OSError):
+                if free:
+                    file.unlink()
