@@ -36,8 +36,8 @@ def whole(run):
     ],
 )
 def test_prune_leaves_other_runs_and_chosen_names(tmp_path, source, names):
-    for name in names:
-        case(f"ds0.20-z2-bf16-w2-{source}").copy_to(tmp_path / name)
+    for name, stage in zip(names, (2, 3, 2), strict=False):
+        case(f"ds0.20-z{stage}-bf16-w2-{source}").copy_to(tmp_path / name)
     assert shardwright.prune(tmp_path, keep=1).changes == ()
 
 

@@ -9,6 +9,7 @@ from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, blocking_finding
 from shardwright.commands.verify import with_data
 from shardwright.errors import NotFoundError, ShardwrightError
+from shardwright.runs.history import likely_step
 from shardwright.runs.saves import Save, read_latest
 from shardwright.runs.selection import Paths, following_a_job, run_history
 from shardwright.runs.validation.structure import validate
@@ -57,7 +58,8 @@ def latest(
 def _latest(path: StoragePath, quick: bool, progress: Progress | None) -> LatestResult:
     history = run_history(path)
     skipped: list[Skipped] = []
-    for save in reversed(history.line):
+    thinned = [save for save in history.others if save.thinned and likely_step(save) > likely_step(history.line[-1])]
+    for save in reversed([*history.line, *thinned]):
         if found := first_blocking_finding(save.models(), quick, progress):
             skipped.append(Skipped(str(save.path), save.step, found))
             continue

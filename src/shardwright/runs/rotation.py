@@ -51,7 +51,7 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
     history = trace(saves.values(), tip=saves.get(protected[0]))
     own = [paths[id(save)] for save in (*history.abandoned, *history.line)]
     spare = [path for path in own if os.path.realpath(path) not in safe]
-    for path in spare[: max(len(own) - keep, 0)]:
+    for path in spare[: max(len(spare) + sum(os.path.realpath(path) in safe for path in saves) - keep, 0)]:
         try_to_delete(path)
     if history.others:
         _warn_once(

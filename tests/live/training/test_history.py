@@ -21,7 +21,11 @@ def test_a_roll_back(jobs, framework, saver):
     recipe = Recipe(framework, steps=6, save_at=(2, 4, 6))
     back = recipe.but(resume=recipe.checkpoint(2), steps=3, save_at=(3,))
     _, went_back, again = jobs.run(
-        in_turn, 1, saver(recipe), attached(back), attached(back.but(resume=True, steps=4, save_at=()))
+        in_turn,
+        1,
+        saver(recipe),
+        attached(back),
+        attached(back.but(resume="last" if framework == "lightning" else True, steps=4, save_at=())),
     )[0]
     assert again.start.differences(went_back.saved[3]) == []
     assert shardwright.latest(jobs.folder / "run").step == 3
@@ -37,6 +41,10 @@ def test_a_fresh_start_is_another_run(jobs, saver):
     assert the_error(ranks, 2).code == "several-runs"
 
 
+def listed(folder):
+    return sorted(name for name in os.listdir(folder) if not name.endswith(".py"))
+
+
 def test_neighbours(jobs):
     def save(name):
         run = build(Recipe())
@@ -50,7 +58,7 @@ def test_neighbours(jobs):
     for job in [jobs.start(save, 1, name) for name in "ab"]:
         job.results()
     tags = [f"{name}-{number}" for name in "ab" for number in range(20)]
-    assert sorted(os.listdir(jobs.folder / "run")) == sorted([*tags, "latest", "zero_to_fp32.py"])
+    assert listed(jobs.folder / "run") == sorted([*tags, "latest"])
     assert all(shardwright.verify(jobs.folder / "run" / tag).ok for tag in tags)
 
 
@@ -71,11 +79,7 @@ def test_a_link_is_written_through_and_modes_stay(jobs):
     with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as elsewhere:
         jobs.run(save, 2, elsewhere)
         best = Path(elsewhere, "best")
-        assert (
-            sorted(os.listdir(elsewhere))
-            == sorted(os.listdir(jobs.folder / "run"))
-            == ["best", "latest", "zero_to_fp32.py"]
-        )
+        assert listed(elsewhere) == listed(jobs.folder / "run") == ["best", "latest"]
         assert (jobs.folder / "run/best").is_symlink()
         assert (shardwright.verify(best).step, shardwright.verify(best).consistency) == (1, "proven")
         assert [path.stat().st_mode & 0o777 for path in (best, best / "mp_rank_00_model_states.pt")] == [0o750, 0o600]
@@ -85,8 +89,9 @@ def test_a_link_is_written_through_and_modes_stay(jobs):
 @pytest.mark.parametrize(
     ("ending", "state"),
     [
-        ("sys.exit(main() or 1)", "failed"),
-        ("main(); raise SystemExit('no data')", "failed"),
+        ("main(); sys.exit(1)", "dead"),
+        ("from sys import exit\ntry: exit(main() or 2)\nfinally: pass", "dead"),
+        ("main(); raise SystemExit('no data')", "dead"),
         ("main(); sys.exit(0)", "finished"),
         ("main()\ntry: sys.exit(3)\nexcept SystemExit as caught: caught.code", "finished"),
     ],

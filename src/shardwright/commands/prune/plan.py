@@ -132,11 +132,7 @@ def _keep_the_doubtful(older: list[Assessment], newest: Assessment, keep: int) -
         report, theirs = item.reports[0], newest.reports[0]
         if report.state and theirs.state and _shapes(report.state) != _shapes(theirs.state):
             item.reason = f"of another model than {newest.path.name}"
-        elif (
-            report.step is not None
-            and report.step == theirs.step
-            and not (tip.manifest and item.saves[0].keys == tip.keys)
-        ):
+        elif report.step is not None and report.step == theirs.step and item.saves[0].keys != tip.keys:
             item.reason = f"at the same step as {newest.path.name}, so it may be of another run"
     # A run without manifests that went back looks like this. So does a slow copy, and keeping more is the safe error.
     untimed = [
