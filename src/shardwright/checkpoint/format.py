@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.findings import Finding, GoodFor
 from shardwright.checkpoint.state import CheckpointState, Header, Partitioning
 from shardwright.errors import ShardwrightError
-from shardwright.launch.ds_config import DeepSpeedConfig
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import DType, Tensor
-from shardwright.transfer.outputs import LazyFiles
 from shardwright.transfer.verifier import Record
+
+if TYPE_CHECKING:  # a command that only reads starts sooner without these
+    from shardwright.checkpoint.batches import Batch
+    from shardwright.launch.ds_config import DeepSpeedConfig
+    from shardwright.transfer.outputs import LazyFiles
 
 
 class FileRole(NamedTuple):

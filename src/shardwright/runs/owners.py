@@ -9,7 +9,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +39,7 @@ def claim(staging: Path) -> Claim:
     while True:
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
         with contextlib.suppress(OSError):  # some filesystems lock nothing, and a full disk fails the save anyway
-            os.write(descriptor, os.fsencode(socket.gethostname()))
+            os.write(descriptor, os.fsencode(os.uname().nodename))
             fcntl.lockf(descriptor, fcntl.LOCK_EX)
         if file.exists():  # a neighbour may have swept it away before it was locked
             return Claim(file, descriptor)
@@ -76,7 +75,7 @@ def may_be_owned(staging: Path) -> bool:
     """Whether another host made it lately. Lustre and NFS can be mounted so that a lock holds on one node only."""
     with contextlib.suppress(OSError):
         file = staging.with_name(staging.name + _SUFFIX)
-        if file.read_bytes() not in (b"", os.fsencode(socket.gethostname())):
+        if file.read_bytes() not in (b"", os.fsencode(os.uname().nodename)):
             return time.time() - max(path.stat().st_mtime for path in (file, *files_in(staging))) < QUIET_SECONDS
     return False
 

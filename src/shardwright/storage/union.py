@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from shardwright.storage.paths import StoragePath
@@ -78,5 +77,7 @@ def in_parallel(ask: Callable[[T], A], items: Sequence[T]) -> list[A]:
     """`ask(item)` for each item, in the time that the slowest host takes to answer."""
     if len(items) < 2:
         return [*map(ask, items)]
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor(32) as pool:
         return list(pool.map(ask, items))

@@ -8,8 +8,6 @@ from shardwright.checkpoint.state import Header
 from shardwright.errors import ShardwrightError
 from shardwright.formats.deepspeed.files import TagFolder
 from shardwright.formats.deepspeed.model_file import ModelFile
-from shardwright.launch.ds_config import DeepSpeedConfig
-from shardwright.serialization.inert import as_dict, is_dict
 from shardwright.serialization.torch_reader import interpreting
 
 
@@ -21,12 +19,6 @@ def any_model_file(tag: TagFolder, tries: int | None = None) -> ModelFile | None
             if model.precision:  # it fails here if the state dict makes no sense
                 return model
     return None
-
-
-def saved_config(model: ModelFile) -> DeepSpeedConfig | None:
-    """The job's config. None if the job was given a path, since DeepSpeed then saves only the path."""
-    saved = model.state.get("ds_config")
-    return DeepSpeedConfig(as_dict(saved), str(model.path)) if is_dict(saved) else None
 
 
 def header_of(model: ModelFile) -> Header:

@@ -12,7 +12,6 @@ from shardwright.checkpoint.resume_files import lightning_loops
 from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
-from shardwright.formats.deepspeed.header import saved_config
 from shardwright.formats.deepspeed.optimizers import rank_files
 from shardwright.formats.deepspeed.writing import target
 from shardwright.formats.deepspeed.writing.files import NativeFiles
@@ -24,7 +23,7 @@ from shardwright.formats.deepspeed.writing.groups import (
     parameter_groups,
     used_round_robin,
 )
-from shardwright.formats.deepspeed.writing.target import TargetJob
+from shardwright.formats.deepspeed.writing.target import TargetJob, saved_config
 from shardwright.launch.ds_config import DeepSpeedConfig
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import interpreting

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from shardwright.checkpoint.batches import Batch
 from shardwright.errors import ShardwrightError, UnsupportedError, UsageError
 from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.formats.deepspeed.writing.groups import (
     may_ignore_round_robin,
     offloads_optimizer,
@@ -16,7 +17,7 @@ from shardwright.formats.deepspeed.writing.groups import (
 )
 from shardwright.formats.deepspeed.zero3 import sub_groups
 from shardwright.launch.ds_config import AUTO, Auto, DeepSpeedConfig
-from shardwright.serialization.inert import Call, Global
+from shardwright.serialization.inert import Call, Global, as_dict, is_dict
 from shardwright.tensors import BF16, FP16, FP32, PRECISIONS, DType
 
 DEFAULT_SUB_GROUP_SIZE = 1_000_000_000
@@ -234,3 +235,9 @@ def carried(saved: Any) -> Call | None:
 
 def is_dynamic(scaler: Call) -> bool:
     return bool(scaler.state.get("dynamic", scaler.target == _DYNAMIC))
+
+
+def saved_config(model: ModelFile) -> DeepSpeedConfig | None:
+    """The job's config. None if the job was given a path, since DeepSpeed then saves only the path."""
+    saved = model.state.get("ds_config")
+    return DeepSpeedConfig(as_dict(saved), str(model.path)) if is_dict(saved) else None
