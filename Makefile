@@ -13,8 +13,8 @@ DEMO := .venv-demo
 RELEASES := build/releases
 deepspeed-0.16 := deepspeed==0.16.9
 deepspeed-0.18 := deepspeed==0.18.9
-deepspeed-newest := deepspeed==0.20.4
-torch-newest := torch==2.16.0
+deepspeed-newest := deepspeed
+torch-newest := torch
 transformers-4 := transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.18.0 diffusers==0.35.2
 MATRIX ?= deepspeed-0.16+transformers-4 deepspeed-0.18+transformers-5 deepspeed-0.20+transformers-4 \
 	deepspeed-newest+torch-newest

@@ -17,7 +17,7 @@ from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, require, wrap
 from shardwright.errors import UsageError
 from shardwright.integrations import accelerate_resume, engine
-from shardwright.runs import rotation
+from shardwright.runs import commit, rotation
 from shardwright.training import saving
 from shardwright.training.preemption import Preemption
 
@@ -98,7 +98,7 @@ def _next_name(accelerator: Any, attachment: Attachment) -> Path:
 
     def look() -> bool:
         attachment.wait()
-        return os.path.lexists(root)
+        return os.path.lexists(root) and not commit.is_torn(root)
 
     job.current().channel("main", attachment.options.timeout).decide(look, judge, f"saving {root}")
     return root

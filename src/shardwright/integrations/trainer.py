@@ -102,8 +102,12 @@ def _meets_torn_save(trainer: Any, attachment: Attachment, named: Any) -> bool:
     folders = sorted(run.glob("checkpoint-*")) if named is True else given
     saving.recover_pending(attachment, folders)
 
+    def is_torn(path: Path) -> bool:
+        ours = path.resolve().parent == run.resolve() and TRAINER.number_of(path.name) is not None
+        return ours and (commit.is_torn(path) or not any(path.iterdir()))
+
     def look() -> list[bool]:
-        torn = [commit.is_torn(path) and path.resolve().parent == run.resolve() for path in folders if path.is_dir()]
+        torn = [is_torn(path) for path in folders if path.is_dir()]
         return [True for each in torn if each] if named is True else torn
 
     def judge(looks: list[list[bool]]) -> bool:

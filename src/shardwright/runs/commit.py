@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,7 @@ from shardwright.transfer.sources import Raw
 
 _READY = f"{SCRATCH_MARK}ready"
 _REPLACED = f"{SCRATCH_MARK}replaced"
+_BY_FILES = f"{SCRATCH_MARK}by-files"
 _LINKED = f"{SCRATCH_MARK}linked-"
 _STAGING = re.compile(re.escape(SCRATCH_MARK) + "save-([0-9a-f]{32})")
 #: In a staging folder: the files around it belong to its save.
@@ -51,6 +53,18 @@ _READY_MARKER = JsonFormat(_Ready, "the marker of a staged save", "Delete its fo
 def staging_name(save_id: str) -> str:
     """The hidden folder, beside `latest`, in which a save is written until it is whole."""
     return f"{SCRATCH_MARK}save-{save_id}"
+
+
+def staged_whole(root: Path) -> Path:
+    """Where a new checkpoint folder is written. Its name is in hex, since Lightning finds saves by a part of theirs."""
+    name = os.fsencode(root.name)
+    return root.with_name(NEW + (name.hex() if len(name) <= 100 else f"{zlib.crc32(name):08x}"))
+
+
+def name_of_staged(staging: Path) -> str:
+    """The name that `staged_whole` stands for. Release 0.1 wrote it as it was."""
+    name = staging.name.removeprefix(NEW)
+    return os.fsdecode(bytes.fromhex(name)) if re.fullmatch("([0-9a-f]{2})+", name) else name
 
 
 def unfinished(root: StoragePath) -> dict[str, StoragePath]:
@@ -140,18 +154,18 @@ def _publish_tag(staging: Path, root: Path, tag: str, save_id: str, index: int) 
         new, target, replaced = new.resolve(), target.resolve(), f"{_REPLACED}{index}-{save_id}-"
         home = new.parent
     aside = home / f"{replaced}{os.urandom(4).hex()}"
+    begun = staging / f"{_BY_FILES}{index}"
     if _id_in(new) == save_id:
         make_folders(target.parent)
-        if os.path.lexists(target):
-            inherit_access(target, new)
-            swap_in(new, target, aside)
-        else:
-            disk.rename(new, target)
+        if begun.exists() or not _rename_folder(new, target, aside):
+            _move_files(new, target, aside, begun)
     elif _id_in(target) != save_id:
         advice = f"Try again. If it is lost, delete {staging} to go on from the save before."
         raise DamagedError("the new save's manifest cannot be read", file=root / tag, advice=advice)
     sync_parents(target.parent, target.parent if linked else root)
-    if os.path.lexists(new):
+    if begun.exists():
+        disk.remove(new)
+    elif os.path.lexists(new):
         disk.rename(new, aside)
     for old in home.glob(f"{replaced}*"):
         _carry_over(old, target)
@@ -161,12 +175,52 @@ def _publish_tag(staging: Path, root: Path, tag: str, save_id: str, index: int) 
         disk.remove(staging / tag)
 
 
+def _rename_folder(new: Path, target: Path, aside: Path) -> bool:
+    """False, with nothing moved, on a mounted bucket that renames only files."""
+    try:
+        if os.path.lexists(target):
+            inherit_access(target, new)
+            swap_in(new, target, aside)
+        else:
+            disk.rename(new, target)
+    except OSError as error:
+        if disk.refuses_folders(error):
+            return False
+        raise
+    return True
+
+
+def _move_files(new: Path, target: Path, aside: Path, begun: Path) -> None:
+    """Publish a tag folder file by file, with its manifest last.
+
+    An earlier save's files all leave first, so that no reader finds a mixture. `begun` records that they have.
+    """
+    if not begun.exists():
+        old = [name for name in relative_files(target) if _is_of_a_save(name.partition("/")[0])]
+        old.sort(key=lambda name: name != manifest.NAME)
+        rename_all([(target / name, aside / name) for name in old], aside)
+        make_folders(target)
+        sync_tree(target)
+        write_staged(begun, b"", target)
+        disk.sync_folder(begun.parent)
+    for names in (sorted(set(relative_files(new)) - {manifest.NAME}), [manifest.NAME]):
+        rename_all([(new / name, target / name) for name in names], target)
+
+
+def _is_of_a_save(name: str) -> bool:
+    """Whether an entry of a tag folder is not the script's own."""
+    role = formats.role_of(name)
+    return bool(role and (role.shard or role.optimizer)) or name in OWN_FILES or SCRATCH_MARK in name
+
+
 def _becomes(staging: Path, root: Path) -> bool:
-    """False if the script has just made `root` itself, to add files of its own."""
+    """False if the script has just made `root` itself, to add files of its own, or the folder cannot be renamed."""
     disk.remove(staging / _READY)
     try:
         disk.rename(staging, root)
-    except OSError:
+    except OSError as error:
+        if disk.refuses_folders(error):
+            make_folders(root)
         if root.is_dir():
             return False
         raise
@@ -180,8 +234,7 @@ def _carry_over(old: Path, new: Path, *, top: bool = True) -> None:
         return
     for entry in list(old.iterdir()):
         name = entry.name
-        role = formats.role_of(name)
-        if top and ((role and (role.shard or role.optimizer)) or name in OWN_FILES or SCRATCH_MARK in name):
+        if top and _is_of_a_save(name):
             continue
         if not os.path.lexists(new / name):
             disk.rename(entry, new / name)

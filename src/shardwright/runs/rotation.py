@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardwright.checkpoint.conventions import Framework
 from shardwright.errors import ShardwrightError
-from shardwright.runs.commit import NEW, is_torn
+from shardwright.runs.commit import NEW, is_torn, name_of_staged
 from shardwright.runs.history import trace
 from shardwright.runs.saves import Save, find_saves, one_each
 from shardwright.storage.paths import LocalPath
@@ -59,7 +59,7 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
             f"{abbreviate([paths[id(s)].name for s in history.others])}."
         )
     for leftover in folder.glob(f"{NEW}*"):
-        if framework.number_of(leftover.name.removeprefix(NEW)) is not None:
+        if framework.number_of(name_of_staged(leftover)) is not None:
             try_to_delete(leftover)
 
 

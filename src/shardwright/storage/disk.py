@@ -52,14 +52,19 @@ def renames_folders(unused: Path, also_unused: Path) -> bool:
     """Try it, with two names that are free. Buckets that are mounted as disks often cannot."""
     os.mkdir(unused)
     try:
+        (unused / "entry").touch()  # gcsfuse does rename an empty one
         os.rename(unused, also_unused)
     except OSError as error:
-        return error.errno not in _ABSENT | {errno.EPERM, errno.EXDEV, errno.EMFILE}
+        return not refuses_folders(error)
     finally:
         for path in (unused, also_unused):
-            with contextlib.suppress(OSError):
-                os.rmdir(path)
+            shutil.rmtree(path, ignore_errors=True)
     return True
+
+
+def refuses_folders(error: OSError) -> bool:
+    """Whether a folder's rename failed because the filesystem does not do that."""
+    return error.errno in _ABSENT | {errno.EPERM, errno.EXDEV, errno.EMFILE}
 
 
 def create(path: Path, mode: int = 0o666) -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from shardwright.errors import OutputError
 from shardwright.storage import disk
+from shardwright.storage.staging import is_marker
 
 #: In the name of everything that is not yet, or no longer, committed. Such names also start with a dot.
 SCRATCH_MARK = ".shardwright-tmp-"
@@ -98,6 +99,14 @@ def delete(path: Path, trash_folder: Path | None = None) -> None:
     try:
         disk.rename(path, trash)
     except FileNotFoundError:  # another process was quicker
+        return
+    except OSError as error:
+        guarded = error.errno == errno.EPERM and path.parent.stat().st_mode & stat.S_ISVTX
+        if guarded or not disk.refuses_folders(error) or path.is_symlink() or not path.is_dir():
+            raise
+        for marker in (file for file in files_in(path) if is_marker(file.name)):  # so that it never passes for whole
+            disk.remove(marker)
+        remove(path)
         return
     disk.sync_folder(trash.parent)
     try:

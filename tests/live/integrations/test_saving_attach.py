@@ -243,3 +243,25 @@ def test_a_run_that_attached_nothing_says_so_once(tmp_path, ending):
     command = [sys.executable, "-m", "shardwright.run", tmp_path / "script.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("Nothing was attached")) == (0, 1)
+
+
+@pytest.mark.parametrize("mode", ["Ignore", "Warn", "Fail"])
+def test_a_config_says_what_different_tags_mean(jobs, mode):
+    def run():
+        import deepspeed
+        import torch
+
+        import shardwright
+
+        config = {"train_micro_batch_size_per_gpu": 1, "checkpoint": {"tag_validation": mode}}
+        engine = deepspeed.initialize(model=torch.nn.Linear(2, 2), config=config)[0]
+        shardwright.attach(engine, background=True)
+        engine.save_checkpoint("run", "same")
+        try:
+            return engine.save_checkpoint("run", f"rank{engine.global_rank}")
+        except AssertionError:
+            return False
+
+    assert jobs.run(run, 2) == [mode != "Fail"] * 2
+    assert (jobs.folder / "run/latest").read_text() == ("same" if mode == "Fail" else "rank0")
+    check_manifest(jobs.folder / "run/same")

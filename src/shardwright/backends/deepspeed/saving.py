@@ -24,6 +24,11 @@ def can_save(engine: Any) -> bool:
     return engine.checkpoint_engine is not None
 
 
+def sets_tag_validation(engine: Any) -> bool:
+    """Whether the config says what is to happen when ranks give different tags."""
+    return "tag_validation" in (engine._config._param_dict.get("checkpoint") or {})
+
+
 def probe_saving(engine: Any) -> None:
     """Refuse a release, or a configured writer, that we cannot stand in for. `engine` may be the class."""
     require(engine, "deepspeed", "save_checkpoint", "load_checkpoint", "_save_checkpoint", "_save_zero_checkpoint")

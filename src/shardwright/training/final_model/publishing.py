@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardwright.storage import disk, renames
-from shardwright.storage.scratch import SCRATCH_MARK, relative_files
+from shardwright.storage.scratch import SCRATCH_MARK, relative_files, scratch_name
 
 _WEIGHTS = re.compile(r"((diffusion_pytorch_|adapter_)?model(-\d{5}-of-\d{5})?|wrapper)\.safetensors(\.index\.json)?")
 _MARK = f"{SCRATCH_MARK}model-"
@@ -27,10 +27,12 @@ def publish(staging: Path, out: Path, written: Iterable[str]) -> None:
     for name in own:
         disk.sync_file(staging / name)
     renames.sync_tree(staging)
-    if staging.parent != out and not (out.is_dir() and any(out.iterdir())):
+    alone = staging.parent != out and not (out.is_dir() and any(out.iterdir()))
+    if alone and disk.renames_folders(scratch_name(out), scratch_name(out)):
         renames.publish(staging, out)
         disk.sync_folder(out.parent.parent)
     else:
+        renames.make_folders(out)
         names = sorted({*own, *written})
         renames.merge(staging, out, names, _stale(out, names), staging / "replaced")
     with contextlib.suppress(OSError):  # what interrupted attempts left

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from shardwright.backends.deepspeed.saving import sets_tag_validation
 from shardwright.checkpoint.conventions import LIGHTNING
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, wrap
-from shardwright.errors import UsageError
+from shardwright.errors import ShardwrightError, UsageError
 from shardwright.training.saving.committing import recover
 from shardwright.training.saving.transaction import open_save, saving, saving_now
 
@@ -33,6 +35,8 @@ def install(engine: Any, attachment: Attachment) -> None:
 
         if save := open_save(root):
             save.add(engine, tag, save_latest, write)
+        elif sets_tag_validation(engine) and _tags_differ(attachment, tag):
+            return bool(inner(*args, **kwargs))
         else:
             one_save_each = attachment.framework is LIGHTNING and tag == LIGHTNING.tag
             with saving(attachment, root, "hidden" if one_save_each else "run") as save:
@@ -44,11 +48,28 @@ def install(engine: Any, attachment: Attachment) -> None:
     wrap(engine, "save_checkpoint", save_checkpoint)
 
 
+def _tags_differ(attachment: Attachment, tag: object) -> bool:
+    """Then there is no one checkpoint to commit. DeepSpeed writes or refuses it, as its config says."""
+    channel = job.current().channel("main", attachment.options.timeout)
+    channel.together(attachment.wait, "waiting for the last save")
+    differ = channel.decide(lambda: str(tag), lambda tags: len(set(tags)) > 1, "comparing the tags")
+    if differ:
+        job.current().say(
+            "The ranks give different tags, so DeepSpeed saves by itself, with no commit.", logging.WARNING
+        )
+    return differ
+
+
 def recover_pending(attachment: Attachment, roots: Iterable[str | os.PathLike[str]]) -> None:
     """Before a load, on every rank: finish this job's pending save, and commits into `roots` that a crash cut short."""
     channel = job.current().channel("main", attachment.options.timeout)
     channel.together(attachment.wait, "waiting for the last save")
-    recover([Path(os.path.expanduser(root)) for root in roots], channel)
+    try:
+        recover([Path(os.path.expanduser(root)) for root in roots], channel)
+    except ShardwrightError as error:
+        if error.code in ("ranks-lost", "ranks-late"):
+            raise
+        job.current().say(f"An interrupted save cannot be finished, and is left out: {error.summary}", logging.WARNING)
 
 
 def recover_before_loads(engine: Any, attachment: Attachment) -> None:

@@ -24,6 +24,7 @@ from shardwright.serialization.torch_writer import torch_zip
 from shardwright.storage import disk
 from shardwright.storage.paths import LocalPath
 from shardwright.storage.renames import make_folders
+from shardwright.storage.scratch import SCRATCH_MARK
 from shardwright.storage.sinks import writing
 from shardwright.text import format_ranks, format_size
 from shardwright.training import guards
@@ -91,17 +92,18 @@ class SaveTransaction:
         if interrupted:
             recover([root], channel)
             self.together(lambda: commit.withdraw(*commit.leftovers([root]).values()))
-        hidden = self._kind == "hidden" and not exists
+        hidden = self._kind == "hidden" and not exists and self._renames_folders(root.parent)
         in_place = self._kind == "visible" and not used
-        staging = root.with_name(commit.NEW + root.name) if hidden else root / commit.staging_name(save_id)
+        staging = commit.staged_whole(root) if hidden else root / commit.staging_name(save_id)
         home = root.parent if hidden or (in_place and not exists) else root
         self.together(lambda: self._make(home))
         disks = self._attachment.disks = self._job.disks(home, channel)
 
         def stage() -> None:
             with writing(self._given):
-                for torn in [*(root.iterdir() if in_place and commit.is_torn(root) else ()), staging]:
-                    disk.remove(torn)
+                torn = list(root.iterdir()) if in_place and commit.is_torn(root) else []
+                for entry in [*sorted(torn, key=lambda entry: SCRATCH_MARK in entry.name), staging]:
+                    disk.remove(entry)  # what shows the folder to be torn goes last
                 commit.sweep(root)
                 if self._kind == "run":  # other jobs may save here too
                     staged.owner = owners.claim(staging)
@@ -132,6 +134,14 @@ class SaveTransaction:
         attachment.lineage = self._channel.decide(look, history.merged, self._what)
         attachment.surveyed.add(run)
         return attachment.lineage
+
+    def _renames_folders(self, home: Path) -> bool:
+        def probe() -> bool:
+            self._make(home)
+            with writing(self._given):
+                return disk.renames_folders(*(home / f"{commit.NEW}{os.urandom(4).hex()}-probe" for _ in range(2)))
+
+        return self._channel.decide(lambda: self._job.rank > 0 or probe(), all, self._what)
 
     def _make(self, folder: Path) -> None:
         with writing(self._given):
