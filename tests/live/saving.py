@@ -27,10 +27,10 @@ def hold_writes():
 
     release, create = threading.Event(), disk.create
 
-    def held(path):
+    def held(path, *mode):
         if threading.current_thread() is not threading.main_thread():
             assert release.wait(60)
-        return create(path)
+        return create(path, *mode)
 
     disk.create = held
     return release
