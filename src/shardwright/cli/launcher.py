@@ -20,7 +20,7 @@ _TO_FINISH = timedelta(hours=24)  # a rank with no files waits for the slowest; 
 @contextlib.contextmanager
 def launched_together() -> Iterator[Communicator]:
     """Inside the block, operations share their work with the launcher's other processes, if there are any."""
-    place = _place_in_launch(os.environ)
+    place = place_in_launch(os.environ)
     if place is None:
         yield COMMUNICATOR.get()
         return
@@ -33,7 +33,7 @@ def launched_together() -> Iterator[Communicator]:
             COMMUNICATOR.reset(token)
 
 
-def _place_in_launch(environ: Mapping[str, str]) -> tuple[int, int] | None:
+def place_in_launch(environ: Mapping[str, str]) -> tuple[int, int] | None:
     for rank, size, sign in (
         ("RANK", "WORLD_SIZE", "MASTER_ADDR"),
         ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"),
@@ -52,6 +52,16 @@ def _inherited(setting: str) -> bool:
         return False
 
 
+def name_rendezvous() -> None:
+    """Set MASTER_ADDR and MASTER_PORT where the launcher has not, as srun does not."""
+    if "MASTER_ADDR" not in os.environ:
+        from shardwright.launch.hostfile import expand_hosts
+
+        os.environ["MASTER_ADDR"] = expand_hosts(os.environ.get("SLURM_STEP_NODELIST", "localhost"))[0]
+    step = 31 * int(os.environ.get("SLURM_JOB_ID", 0)) + int(os.environ.get("SLURM_STEP_ID", 0))
+    os.environ.setdefault("MASTER_PORT", str(20_000 + step % 10_000))
+
+
 @contextlib.contextmanager
 def _process_group(rank: int, size: int) -> Iterator[Communicator]:
     try:
@@ -64,13 +74,7 @@ def _process_group(rank: int, size: int) -> Iterator[Communicator]:
     from shardwright.cluster import network
     from shardwright.distributed.channel import Channel
 
-    if "MASTER_ADDR" not in os.environ:
-        from shardwright.launch.hostfile import expand_hosts
-
-        os.environ["MASTER_ADDR"] = expand_hosts(os.environ.get("SLURM_STEP_NODELIST", "localhost"))[0]
-    step = 31 * int(os.environ.get("SLURM_JOB_ID", 0)) + int(os.environ.get("SLURM_STEP_ID", 0))
-    os.environ.setdefault("MASTER_PORT", str(20_000 + step % 10_000))
-
+    name_rendezvous()
     with _talking():
         store = next(dist.rendezvous("env://", rank, size, timeout=_TO_MEET))[0]
         store = dist.PrefixStore(f"shardwright/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

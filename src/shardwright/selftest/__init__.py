@@ -1,0 +1,1 @@
+"""`python -m shardwright.selftest FOLDER`: tries Shardwright on this cluster, under the launcher that training uses."""

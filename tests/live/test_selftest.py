@@ -1,0 +1,71 @@
+"""The self-test, as users start it, and that it fails when Shardwright does."""
+
+import json
+import os
+import time
+
+import pytest
+
+from tests.live.rank import as_main
+
+
+def selftest(*flags):
+    as_main("-m", "shardwright.selftest", "scratch/trial", *flags)
+
+
+def test_under_torchrun_with_no_shim(jobs):
+    (outcome,) = jobs.torchrun(["-m", "shardwright.selftest", "scratch/trial", "--parameters", "70e9"], 2).wait()
+    assert outcome.status == 0, outcome.stdout + outcome.stderr
+    assert outcome.stdout.count("\nok  ") == 9
+    for part in (
+        "2 ranks on 1 node: cpu, gloo",
+        "shared by all ranks, and can rename",
+        "stage 3 to 2",
+        "saves 980.0 GB",
+    ):
+        assert part in outcome.stdout
+    assert os.listdir(jobs.folder) == []
+
+
+def test_with_the_users_config_on_private_disks(jobs):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto", "overlap_comm": True}
+    config = {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False, "bf16": {"enabled": "auto"}}
+    (file := jobs.folder / "ds.json").write_text(
+        json.dumps(config | {"train_batch_size": 512, "wandb": {"enabled": True}})
+    )
+    first, second = jobs.attempt(selftest, 2, "--config", file, nodes=["a", "b"])
+    assert (first.status, second.status) == (0, 0), first.stdout + first.stderr
+    for part in (
+        "the ranks see 2 disks",
+        "ZeRO stage 2, bfloat16",
+        "not run verification",
+        "stage 2 to 3: weights, masters",
+    ):
+        assert part in first.stdout
+    assert os.listdir(jobs.folder / "a") == os.listdir(jobs.folder / "b") == []
+
+
+def no_copy():
+    from shardwright.training.saving import buffers
+    from shardwright.training.saving.committing import StagedSave
+
+    commit = StagedSave.commit
+    buffers.Buffers.copy = lambda self, tensors: [*map(buffers.TensorBytes, tensors)]
+    StagedSave.commit = lambda *args, **kwargs: time.sleep(1) or commit(*args, **kwargs)
+
+
+def no_moments():
+    from shardwright.backends.deepspeed.by_name import ByNamePlanner
+
+    fill = ByNamePlanner._fill_state
+    ByNamePlanner._fill_state = lambda self, plan, *args: {
+        k: v.new_zeros(v.shape) for k, v in fill(self, plan, *args).items()
+    }
+
+
+@pytest.mark.parametrize(("fault", "check"), [(no_copy, "an export"), (no_moments, "a resume at another stage")])
+def test_a_planted_fault_fails_it(jobs, fault, check):
+    (outcome,) = jobs.attempt(lambda: (fault(), selftest()), 1)
+    assert outcome.status == 1
+    assert f"FAILED  {check}: " in outcome.stdout, outcome.stdout + outcome.stderr
+    assert os.listdir(jobs.folder) == []
