@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     option("save-on-signal", "on SIGTERM or SIGUSR1, save at the end of the step and exit")
     option("save-on-signal-to", "the same, and where to save", metavar="FOLDER", dest="save_on_signal")
     option("fresh-state", "on resume, give new optimizer state to parameters for which none was saved")
+    option("restart-epoch", "on resume, start the epoch again if the place in the data cannot be kept")
     option("replicas", "on how many nodes' disks to keep each file", type=int, metavar="N")
     option("mirror", "upload each save here, and resume from here when the disks are empty", metavar="URL")
     option("log-dir", "write each node's log and heartbeats here", metavar="FOLDER")

@@ -22,6 +22,7 @@ from tests.cases import all_cases, assert_identical, case, each_case, snapshot
 ROUND_ROBIN, FROZEN = case("ds0.20-z2-bf16-w3-roundrobin"), case("ds0.20-z3-bf16-w3-frozen")
 TRAINER, ACCELERATE = case("ds0.20-z2-bf16-w2-trainer"), case("ds0.20-z2-bf16-w2-accelerate")
 WITH_ZERO = [each for each in all_cases() if not each.has("-moe", "-pipe", "0.20-z0", "0.3.16-z3")]
+LIGHTNING = case("ds0.20-z2-bf16-w2-lightning")
 
 
 def load(path):
@@ -55,7 +56,8 @@ def test_every_case_keeps_its_tensors(case, tmp_path):
     old = shardwright.open_checkpoint(case.checkpoint).stage
     stays = case.has("elastic", "0.3.16", "0.4.3-z2", "0.8.3-z3-fp16-w2-frozen")
     stage = old if stays else 2 if old == 3 else 3
-    shardwright.reshard(case.checkpoint, tmp_path / "out", world_size=5, stage=stage)
+    ranks = 4 if case.has("trainer", "lightning") else 5  # inside an epoch, those need their global batch
+    shardwright.reshard(case.checkpoint, tmp_path / "out", world_size=ranks, stage=stage, schedule="steps")
     assert_holds(tmp_path / "out", case)
 
 
@@ -256,7 +258,7 @@ def test_the_manifest_is_new_and_all_else_is_the_same_on_every_run(tmp_path, mon
     monkeypatch.setattr("shardwright.transfer.executor.WINDOW", 4096)
     first, again, second = (tmp_path / name for name in "abc")
     for source, out in ((TRAINER.checkpoint, first), (TRAINER.checkpoint, again), (first, second)):
-        shardwright.reshard(source, out, world_size=3 if source != first else 2)
+        shardwright.reshard(source, out, world_size=4 if source != first else 2)
         assert shardwright.verify(out).consistency == "proven"
     manifests = [manifest.read(LocalPath(out / "global_step3")) for out in (first, again, second)]
     assert len({each.id for each in manifests}) == 3
@@ -308,22 +310,43 @@ def test_the_advised_batch_is_the_nearest_and_needs_no_more_memory(micro, accumu
     assert abs(after.total - before.total) == min(abs(n * new - before.total) for n in range(1, before.total + 1))
 
 
-def test_a_batch_that_cannot_be_kept_is_explained(cli, tmp_path):
-    result = cli("reshard", TRAINER.checkpoint, tmp_path / "out", "--world-size", 3)
-    assert "For the nearest global batch of 3" in result.stdout
-    assert "will repeat samples" in result.stderr
-    assert "covers 75% as many samples" in result.stderr
+def test_a_batch_with_which_the_job_would_go_wrong_is_refused(tmp_path):
+    out = tmp_path / "out"
+    for source, flags, cause, advice in (
+        (TRAINER, [3], "max_steps needs it to stay 3", "divides the global batch of 4"),
+        (TRAINER, [2, "--global-batch", 8], "Trainer skips only whole steps", "--global-batch 4"),
+        (TRAINER, [2, "--global-batch", 7], "2 ranks cannot make", "6 or 8"),
+        (TRAINER, [2, "--schedule", "epochs"], "has a schedule in steps", "Leave out --schedule"),
+        (LIGHTNING, [3], "in steps or in epochs", "--schedule epochs"),
+        (ACCELERATE, [3], "in steps or in epochs", "--schedule steps"),
+        (ACCELERATE, [2, "--global-batch", 0], "0 is not a global batch", "ranks x micro-batch"),
+    ):
+        options = {flag[2:].replace("-", "_"): value for flag, value in zip(flags[1::2], flags[2::2], strict=True)}
+        with pytest.raises(shardwright.ShardwrightError, match=cause) as caught:
+            shardwright.reshard(source.checkpoint, out, world_size=flags[0], **options)
+        assert advice in caught.value.advice
+        assert not out.exists()
+
+
+@pytest.mark.parametrize(("schedule", "count"), [("steps", 9), ("epochs", 6)])
+def test_accelerates_scheduler_is_recounted_by_its_measure(schedule, count, cli, tmp_path):
+    """It took 3 steps on 2 processes. In epochs, a count is a micro-batch, and those keep their size."""
+    flags = "--world-size", 3, "--global-batch", 6, "--schedule", schedule
+    result = cli("reshard", ACCELERATE.checkpoint, tmp_path / "out", *flags)
+    assert "For the new global batch of 6: micro-batch 2 per GPU, gradient accumulation 1" in result.stdout
+    assert load(tmp_path / "out" / "scheduler.bin")["last_epoch"] == count
 
 
 def test_lightning_keeps_its_accumulation_unless_the_config_rules_that_out(tmp_path):
-    source = case("ds0.20-z2-bf16-w2-lightning").checkpoint
-    advised = shardwright.reshard(source, tmp_path / "a", world_size=1)
+    advised = shardwright.reshard(LIGHTNING.checkpoint, tmp_path / "a", world_size=1)
     config = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": 2}
-    bound = shardwright.reshard(source, tmp_path / "b", world_size=1, config=config)
+    bound = shardwright.reshard(LIGHTNING.checkpoint, tmp_path / "b", world_size=1, config=config)
     assert [(each.micro_batch, each.gradient_accumulation) for each in (advised, bound)] == [(4, 1), (2, 2)]
-    assert "multiply the loss by 2:" in bound.notes[0]
     loops = load(tmp_path / "b" / "checkpoint" / "mp_rank_00_model_states.pt")["loops"]
     assert loops["fit_loop"]["epoch_loop.batch_progress"]["current"]["completed"] == 6
+    for name, state in shardwright.open_checkpoint(tmp_path / "b").optimizer_state.items():
+        assert torch.equal(state["exp_avg"].torch(), LIGHTNING.state()[f"exp_avg/{name}"] / 2)
+        assert torch.equal(state["exp_avg_sq"].torch(), LIGHTNING.state()[f"exp_avg_sq/{name}"] / 4)
 
 
 def test_a_dry_run_gives_the_sizes_and_writes_nothing(cli, tmp_path):

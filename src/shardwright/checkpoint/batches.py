@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 
-from shardwright.checkpoint.conventions import LIGHTNING, Framework
+from shardwright.checkpoint.conventions import ACCELERATE, ENGINE, Framework
 from shardwright.checkpoint.state import Header
 from shardwright.text import pluralize
 
@@ -22,6 +20,16 @@ class Batch:
     @property
     def total(self) -> int:
         return self.micro * self.accumulation * self.ranks
+
+    @property
+    def width(self) -> int:
+        """The samples that all ranks take at a time."""
+        return self.micro * self.ranks
+
+    def steps(self, samples: int, drop_last: bool = False) -> int:
+        """How many it takes to go through that many samples. The last may be short."""
+        batches = samples // self.width if drop_last else -(-samples // self.width)
+        return -(-batches // self.accumulation)
 
     def __str__(self) -> str:
         return f"{pluralize(self.ranks, 'rank')} x micro-batch {self.micro} x accumulation {self.accumulation}"
@@ -53,13 +61,15 @@ def saved_batch(header: Header, micro: int | None = None) -> Batch | None:
     return Batch(micro, total // (micro * ranks), ranks) if micro and total % (micro * ranks) == 0 else None
 
 
-def advise(old: Batch, ranks: int, micro: int | None = None, *, lightning: bool = False) -> Batch:
-    """The batch for `ranks` with the old total, or else the nearest total.
+def advise(
+    old: Batch, ranks: int, micro: int | None = None, *, total: int | None = None, lightning: bool = False
+) -> Batch:
+    """The batch for `ranks` with `total` (default: the old one), or else the nearest total.
 
     The micro-batch is the largest that fits, and no larger than `micro` (default: the old one), since memory limits it.
-    Under Lightning the accumulation stays as it was if it can: see `lightning_scaling`.
+    Under Lightning the accumulation stays as it was if it can, because the scale of the gradients depends on it.
     """
-    each = max((2 * old.total + ranks) // (2 * ranks), 1)
+    each = max((2 * (total or old.total) + ranks) // (2 * ranks), 1)
     if lightning and not micro and each % old.accumulation == 0:
         return Batch(each // old.accumulation, old.accumulation, ranks)
     size = next(size for size in range(min(micro or old.micro, each, 1 << 20), 0, -1) if each % size == 0)
@@ -78,23 +88,13 @@ def consequences(old: Batch, new: Batch) -> str | None:
     )
 
 
-def lightning_scaling(old: Batch, new: Batch) -> str | None:
-    """Lightning divides the loss by the accumulation and so does DeepSpeed, so gradients shrink as it grows."""
-    if new.accumulation == old.accumulation:
+def batch_advice(old: Batch, new: Batch, framework: Framework) -> str | None:
+    """What to tell an attached job whose global batch is not the saved one, in its own framework's words."""
+    if new.total == old.total:
         return None
-    return (
-        f"With micro-batch {new.micro} and accumulation {new.accumulation}, multiply the loss by "
-        f"{Fraction(new.accumulation, old.accumulation)}: Lightning and DeepSpeed each divide it by the accumulation, "
-        "so the gradients would not be on the scale of the saved moments."
-    )
-
-
-def batch_advice(old: Batch, new: Batch, framework: Framework) -> Iterator[str]:
-    """What to tell a job whose batch is not the one that was saved, in its own framework's words."""
-    lightning, (micro, accumulation) = framework is LIGHTNING, framework.batch_settings
-    if change := consequences(old, new):
-        keep = advise(old, new.ranks, None if lightning else new.micro, lightning=lightning)
-        aim = "To keep it" if keep.total == old.total else f"These ranks cannot keep it. For {keep.total:,}"
-        yield f"{change} {aim}, set {micro} to {keep.micro} and {accumulation} to {keep.accumulation}."
-    if lightning and (scaling := lightning_scaling(old, new)):
-        yield scaling
+    keep, (micro, accumulation) = advise(old, new.ranks, new.micro), framework.batch_settings
+    change = f"The global batch changes from {old.total:,} to {new.total:,} samples."
+    if framework in (ENGINE, ACCELERATE):
+        change += " The script must take its place in the data from samples_seen, and not from the step."
+    aim = "To keep it" if keep.total == old.total else f"These ranks cannot keep it. For {keep.total:,}"
+    return f"{change} {aim}, set {micro} to {keep.micro} and {accumulation} to {keep.accumulation}."

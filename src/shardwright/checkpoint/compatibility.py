@@ -11,11 +11,12 @@ _SPLIT_MODELS = {
 }
 
 
-def require_recuttable(state: CheckpointState) -> None:
+def require_recuttable(state: CheckpointState, *, same_cut: bool = False) -> None:
     """Raise unless the state means the same however it is cut.
 
     That takes one value for each element, or one for all ranks. And where ranks hold different parameters, the files
-    do not tell the groups of a job that has the whole model.
+    do not tell the groups of a job that has the whole model. With `same_cut`, each rank keeps its elements, and so
+    can keep settings of its own.
     """
     if kind := next((kind for kind in state.partitioning.kinds if kind in _SPLIT_MODELS), None):
         advice = "Resume it on the ranks that wrote it, or take its weights with `shardwright export`."
@@ -23,6 +24,8 @@ def require_recuttable(state: CheckpointState) -> None:
         raise UnsupportedError(cause, file=state.folder, advice=advice)
     optimizer = state.optimizer
     problem = optimizer.cut_problem or optimizer.state_problem
+    if not problem and optimizer.rank_setting and not same_cut:
+        problem = f"its setting {optimizer.rank_setting!r} differs between ranks"
     if not problem and sum(len(group.shapes) for group in optimizer.groups) != len(optimizer.masters):
         problem = "its parameter groups were not saved"
     if problem:

@@ -20,6 +20,8 @@ LATEST_FILES = (LATEST, "latest_universal")
 TRAINER_STATE, TRAINER_ARGUMENTS = "trainer_state.json", "training_args.bin"
 #: In the client state of every save that Lightning made.
 LIGHTNING_KEY = "pytorch-lightning_version"
+#: In that of an attached one: for each rank, its loaders' states and its sampler's order.
+LIGHTNING_LOADERS = "shardwright_loaders"
 #: Beside exported weights.
 OPTIMIZER_FILE = "optimizer.safetensors"
 #: The tag that the engine gives a save unless told otherwise.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.findings import Finding, GoodFor
@@ -93,6 +94,24 @@ class ShardReport:
         return "weights" if self.weights_apart and role and role.optimizer else "nothing"
 
 
+@dataclass
+class Revision:
+    """What a save must say differently for the new job's batch.
+
+    Attributes:
+        batch: The old job's, and `new_batch` the one that the new job must use.
+        step: The new number of the step, if it gets one.
+        entries: New values for the scheduler's state and entries of the client state.
+        gradient_scale: How many times as large the new job's gradients are.
+    """
+
+    batch: Batch | None = None
+    new_batch: Batch | None = None
+    step: int | None = None
+    entries: dict[str, Any] = field(default_factory=dict)
+    gradient_scale: Fraction = Fraction(1)
+
+
 @dataclass(frozen=True)
 class WriteRequest:
     """The job that a checkpoint is to be written for. None leaves a setting as it was.
@@ -107,6 +126,7 @@ class WriteRequest:
     stage: int | None = None
     config: DeepSpeedConfig | None = None
     micro_batch: int | None = None
+    revision: Revision = field(default_factory=Revision)
 
 
 @dataclass(frozen=True)

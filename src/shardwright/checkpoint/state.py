@@ -41,6 +41,7 @@ class OptimizerState:
         state: By parameter, then by the optimizer's own name for the state.
         state_problem: Why `state` is incomplete, if it is.
         cut_problem: Why the state would mean something else if it were cut at other places.
+        rank_setting: A setting of the groups whose value is not the same on all ranks, such as Prodigy's step size.
         name: The optimizer's, where the files give it away.
         numbered: Where the files only number the parameters: all of the state, by number, named or not.
         numbered_masters: Likewise the masters that are stored apart from the weights.
@@ -51,6 +52,7 @@ class OptimizerState:
     groups: list[OptimizerGroup] = field(default_factory=list)
     state_problem: str | None = None
     cut_problem: str | None = None
+    rank_setting: str | None = None
     name: str | None = None
     numbered: dict[str, dict[str, Tensor]] | None = None
     numbered_masters: list[Tensor] = field(default_factory=list)

@@ -50,10 +50,12 @@ class DistributedSave:
         own: For each piece that this rank can read: its root and its tag folder.
         header: Set once the save has passed validation. It has no client state and no scheduler.
         lineage: Likewise: that of a save which continues this one.
+        automatic: An automatic resume chose it, and not the script by name.
     """
 
     header: Header
     lineage: Lineage
+    automatic = False
 
     def __init__(
         self,

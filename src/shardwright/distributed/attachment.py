@@ -7,10 +7,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.manifest import Lineage, Manifest
+from shardwright.checkpoint.position import Position
 from shardwright.distributed import pending
 from shardwright.distributed.job import DEFAULT_TIMEOUT, Disks
 from shardwright.errors import UsageError
@@ -31,6 +32,7 @@ class Options:
     hang_report: float = 20.0
     timeout: float = DEFAULT_TIMEOUT
     total_steps: int | None = None
+    restart_epoch: bool = False
 
     def __post_init__(self) -> None:
         if self.after_save is not None and not callable(self.after_save):
@@ -70,8 +72,17 @@ class Committed(NamedTuple):
     disks: Disks
 
 
+class Tracker(Protocol):
+    """Follows a job through its data. Both methods give None before it has an engine or has begun."""
+
+    def position(self) -> Position | None: ...
+
+    def record(self) -> Position | None:
+        """The position with all that a save keeps of it."""
+
+
 class Attachment:
-    """Shardwright's hold on one engine, Trainer or Accelerator. Only `wait` is public."""
+    """Shardwright's hold on one engine, Trainer or Accelerator. Only `wait` and `samples_seen` are public."""
 
     def __init__(self, options: Options, framework: Framework) -> None:
         self.options = options
@@ -84,6 +95,8 @@ class Attachment:
         #: By topic: called with the engine on every rank as a save begins. Rank 0's result goes into the manifest's
         #: `recorded`, unless it is None. It must be plain JSON data.
         self.recorders: dict[str, Callable[[Any], Any]] = {}
+        #: Set by the framework's adapter, or else with the first engine.
+        self.tracker: Tracker | None = None
         #: Run with each engine once it is hooked.
         self.on_engine: list[Callable[[Any], None]] = []
         #: The checkpoint that was last saved or loaded, and the engine's step then.
@@ -97,6 +110,12 @@ class Attachment:
         self.surveyed: set[Path] = set()
         #: Run by `wait`, for work that outlasts a save.
         self.on_wait: list[Callable[[], None]] = []
+
+    @property
+    def samples_seen(self) -> int:
+        """The run's position as of the last optimizer step, in samples over all ranks and epochs."""
+        position = self.tracker.position() if self.tracker else None
+        return position.samples if position else 0
 
     def wait(self) -> None:
         """Return once every save so far is durable, or raise the error that stopped one. Any rank may call it."""

@@ -34,6 +34,17 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
+def wrap_once(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """As `wrap`, for the next call only."""
+    block = contextlib.ExitStack()
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        block.close()
+        return around(*args, **kwargs)
+
+    block.enter_context(wrapped(owner, name, once))
+
+
 def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
     """A call's arguments by name, defaults included."""
     bound = inspect.signature(function).bind(*args, **kwargs)

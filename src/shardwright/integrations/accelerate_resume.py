@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import require, wrap
 from shardwright.errors import UsageError
+from shardwright.integrations.accelerate_position import AcceleratePosition
 from shardwright.runs.candidates import ResumeRequest
 from shardwright.training.resuming.choosing import agree, named, with_whole_save
 from shardwright.training.resuming.framework_folder import framework_folder
@@ -24,6 +26,7 @@ _WRITTEN_LAST = ACCELERATE.rng.format(0)
 
 def install(accelerator: Any, attachment: Attachment) -> None:
     require(accelerator, "accelerate", "_schedulers")
+    attachment.tracker = tracker = AcceleratePosition(accelerator, attachment)
 
     def load_state(inner: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         automatic = accelerator.project_configuration.automatic_checkpoint_naming
@@ -41,7 +44,11 @@ def install(accelerator: Any, attachment: Attachment) -> None:
             request = request.for_weights()
 
         def use(union: DistributedSave, _last: bool) -> bool:
-            with framework_folder(union, batch_of(attachment.engine)) as path, pinned(path, union, after_load):
+            with (
+                contextlib.nullcontext(()) if request.weights_only else tracker.resuming(union) as hidden,
+                framework_folder(union, batch_of(attachment.engine), hidden=hidden) as path,
+                pinned(path, union, after_load),
+            ):
                 inner(path, *args, **kwargs)
             attachment.last_used = union.root, attachment.engine.global_steps  # not the view, which is gone
             return True

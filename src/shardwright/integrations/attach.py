@@ -46,6 +46,7 @@ def attach(
     hang_report: float = 20.0,
     timeout: float = DEFAULT_TIMEOUT,
     total_steps: int | None = None,
+    restart_epoch: bool = False,
 ) -> Attachment:
     """Make a job's own saves durable and its resumes agreed and elastic. Call it on every rank.
 
@@ -65,10 +66,11 @@ def attach(
         hang_report: Seconds after which ranks that wait for others say so.
         timeout: Seconds after which they fail. Unless it is given, a process group's longer timeout holds.
         total_steps: How many steps the job will take, for the time left, where the framework does not know.
+        restart_epoch: On resume, start the epoch again if the place in the data cannot be kept, instead of refusing.
     """
     options = Options(
         background, after_save, save_on_signal, fresh_state, replicas, mirror, log_dir, log_each_rank, hang_report,
-        timeout, total_steps,
+        timeout, total_steps, restart_epoch,
     )  # fmt: skip
     return attach_with(x, options)
 

@@ -65,7 +65,7 @@ def install(trainer: Any, attachment: Attachment) -> None:
             inner(filepath)
         elif attachment.disks.is_leader:
             path = Path(os.path.abspath(filepath))
-            guards.after_save(lambda: rotation.try_to_delete(path), path)
+            guards.after_save(lambda: rotation.rotate_out(path, attachment.framework), path)
 
     def run(inner: Any, *args: Any, **kwargs: Any) -> Any:
         attachment.wait()

@@ -8,20 +8,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset, RandomSampler
-
-from shardwright.backends.deepspeed.engine import batch_of
 from shardwright.backends.deepspeed.planner import Loaded
-from shardwright.checkpoint.batches import saved_batch
 from shardwright.checkpoint.conventions import LIGHTNING
-from shardwright.checkpoint.resume_files import lightning_loops
 from shardwright.checkpoint.schedules import regrouped
-from shardwright.checkpoint.state import Header
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import require, wrap
 from shardwright.errors import UnsupportedError
+from shardwright.integrations.lightning_position import LightningPosition
 from shardwright.runs.candidates import ResumeRequest
 from shardwright.training import saving
 from shardwright.training.resuming.choosing import agree, named, with_whole_save
@@ -33,10 +28,9 @@ _TAG, _LAST = LIGHTNING.tag, "last"
 
 def install(trainer: Any, attachment: Attachment) -> None:
     require(trainer, "lightning", "_checkpoint_connector")
-    connector, epoch_loop = trainer._checkpoint_connector, trainer.fit_loop.epoch_loop
+    connector = trainer._checkpoint_connector
     require(connector, "lightning", "_parse_ckpt_path", "resume_start", "_ckpt_path", "_loaded_checkpoint")
-    require(epoch_loop, "lightning", "on_run_start", "batch_progress")
-    resumed: list[bool] = []  # until the first epoch starts: whether the script keeps its own place in the data
+    attachment.tracker = tracker = LightningPosition(trainer, attachment)
 
     def parse_ckpt_path(inner: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Each rank would look for "last" alone, before there is a process group."""
@@ -60,8 +54,8 @@ def install(trainer: Any, attachment: Attachment) -> None:
                 inner(path, *args, **kwargs)
             connector._ckpt_path = str(union.root)
             if fitting:
-                _adapt(trainer, connector._loaded_checkpoint, loads[0], union.header, attachment.engine)
-                resumed[:] = [type(trainer.datamodule).__qualname__ in connector._loaded_checkpoint]
+                tracker.loaded(union, connector._loaded_checkpoint)
+                _regroup(trainer, connector._loaded_checkpoint, loads[0])
             return True
 
         if not request or not with_whole_save(attachment, request if fitting else request.for_weights(), use):
@@ -69,15 +63,8 @@ def install(trainer: Any, attachment: Attachment) -> None:
                 job.current().say(f"No node has a save in {request.run}, so nothing was loaded.", logging.WARNING)
             inner(None, *args, **kwargs)
 
-    def on_run_start(inner: Any, fetcher: Any) -> None:
-        if resumed:
-            count = epoch_loop.batch_progress.current.ready
-            _find_place(fetcher, count, trainer.num_training_batches, own_place=resumed.pop())
-        inner(fetcher)
-
     wrap(connector, "_parse_ckpt_path", parse_ckpt_path)
     wrap(connector, "resume_start", resume_start)
-    wrap(epoch_loop, "on_run_start", on_run_start)
 
 
 def _is_single_file(trainer: Any, path: Any) -> bool:
@@ -95,35 +82,8 @@ def _last(trainer: Any) -> ResumeRequest:
     return ResumeRequest(Path(os.fspath(callbacks[0].dirpath)), re.compile(f".*{ending}"), _TAG, last=last)
 
 
-def _adapt(trainer: Any, checkpoint: dict[str, Any], loaded: Loaded, header: Header, engine: Any) -> None:
-    """What Lightning is about to restore from the client state."""
-    if (old := saved_batch(header)) and "loops" in checkpoint:
-        checkpoint["loops"] = lightning_loops(checkpoint["loops"], old, batch_of(engine))
+def _regroup(trainer: Any, checkpoint: dict[str, Any], loaded: Loaded) -> None:
+    """The schedulers' states, which Lightning is about to restore from the client state."""
     states = checkpoint.get("lr_schedulers", [])
     for index, config in enumerate(trainer.lr_scheduler_configs[: len(states)]):
         states[index] = regrouped(states[index], config.scheduler.state_dict(), loaded.origins)
-
-
-def _find_place(fetcher: Any, count: int, epoch_length: float, *, own_place: bool) -> None:
-    """Lightning restores its batch counter, and then feeds the epoch's first samples again.
-
-    Its loaders also start before their samplers are told the epoch, so workers would shuffle as for the first one.
-    """
-    loaders, say = fetcher.combined_loader.flattened, job.current().say
-    if count >= epoch_length or any(hasattr(loader, "load_state_dict") for loader in loaders):
-        return
-    if own_place:
-        doubt = "the DataModule has state of its own, so no batch is skipped"
-    elif any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in loaders):
-        doubt = "an iterable dataset starts where it chooses. Give its loader state_dict and load_state_dict"
-    else:
-        if count:
-            say(f"Skipping the {count:,} batches of this epoch that came before the save.")
-        iter(fetcher)
-        for _ in range(count):
-            next(fetcher)
-        fetcher.fetched -= count  # Lightning adds them itself
-        shuffled = any(isinstance(getattr(loader, "sampler", None), RandomSampler) for loader in loaders)
-        doubt = "a RandomSampler shuffles anew, so some samples will repeat. Use a DistributedSampler" * shuffled
-    if count and doubt:
-        say(f"This save is {count:,} batches into an epoch, and {doubt}.", logging.WARNING)

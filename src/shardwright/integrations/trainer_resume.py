@@ -10,23 +10,27 @@ from typing import Any
 
 from shardwright.backends.deepspeed.planner import Loaded
 from shardwright.checkpoint.batches import Batch
-from shardwright.checkpoint.conventions import TRAINER, TRAINER_STATE
+from shardwright.checkpoint.conventions import TRAINER, TRAINER_STATE, read_trainer_state
 from shardwright.checkpoint.schedules import regroup_next_load
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import require, wrap
 from shardwright.errors import UsageError
+from shardwright.integrations.trainer_position import Resume, TrainerPosition
 from shardwright.runs.candidates import ResumeRequest
 from shardwright.training.resuming.choosing import agree, named, with_whole_save
+from shardwright.training.resuming.divergence import refuse_stored
 from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.loading import pinned
+from shardwright.training.resuming.rates import Schedule
 
 _KEYWORD = "resume_from_checkpoint"
 
 
 def install(trainer: Any, attachment: Attachment) -> None:
     require(trainer, "transformers", "_load_best_model")
+    attachment.tracker = tracker = TrainerPosition(trainer, attachment)
 
     def train(inner: Any, *args: Any, **kwargs: Any) -> Any:
         if not job.started():
@@ -48,12 +52,20 @@ def install(trainer: Any, attachment: Attachment) -> None:
     def open_save(union: DistributedSave, last: bool, stack: contextlib.ExitStack) -> str:
         if not last:  # once Trainer has read its own files it is too late to go on to another save
             verify_checksums(union)
+            if union.automatic:
+                refuse_stored(union)
         settings = trainer.args
         batch = Batch(settings.per_device_train_batch_size, settings.gradient_accumulation_steps, union.job.world_size)
         path = stack.enter_context(framework_folder(union, None if settings.auto_find_batch_size else batch))
         _remember_best(union, path, bool(attachment.options.mirror))
-        stack.enter_context(pinned(path, union, after_load))
+        stack.enter_context(pinned(path, union, after_load, before_load))
+        state = union.channel.together(lambda: read_trainer_state(union.path(TRAINER_STATE)), "reading Trainer's state")
+        tracker.resume = Resume(union, path, state)
+        stack.callback(setattr, tracker, "resume", None)
         return path
+
+    def before_load() -> None:
+        tracker.schedule = Schedule(attachment.engine.lr_scheduler or trainer.lr_scheduler)
 
     def after_load(loaded: Loaded) -> None:
         regroup_next_load(trainer.lr_scheduler, loaded.origins)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from shardwright.checkpoint.conventions import Framework
+from shardwright.checkpoint.finiteness import recorded_finite
 from shardwright.errors import ShardwrightError
 from shardwright.runs.commit import NEW, is_torn, name_of_staged
 from shardwright.runs.history import trace
@@ -51,8 +53,8 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
     history = trace(saves.values(), tip=saves.get(protected[0]))
     own = [paths[id(save)] for save in (*history.abandoned, *history.line)]
     spare = [path for path in own if os.path.realpath(path) not in safe]
-    for path in spare[: max(len(spare) + sum(os.path.realpath(path) in safe for path in saves) - keep, 0)]:
-        try_to_delete(path)
+    doomed = spare[: max(len(spare) + sum(os.path.realpath(path) in safe for path in saves) - keep, 0)]
+    _delete_but_for_a_way_back(doomed, {path: saves[path] for path in own})
     if history.others:
         _warn_once(
             f"Rotation leaves what is not from this run in {folder}: "
@@ -61,6 +63,35 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
     for leftover in folder.glob(f"{NEW}*"):
         if framework.number_of(name_of_staged(leftover)) is not None:
             try_to_delete(leftover)
+
+
+def rotate_out(path: Path, framework: Framework) -> None:
+    """Delete a checkpoint that the framework has chosen itself, unless the run has diverged since."""
+    saves: dict[Path, Save] = {}
+    with contextlib.suppress(OSError):
+        for each in path.parent.iterdir():
+            if framework.folder and framework.folder.fullmatch(each.name) and not each.is_symlink():
+                with contextlib.suppress(OSError, ShardwrightError):
+                    if found := one_each(find_saves(LocalPath(each), levels=1)):
+                        saves[each] = found[0]
+    others = {id(save) for save in trace(saves.values(), tip=saves[path]).others} if path in saves else ()
+    _delete_but_for_a_way_back([path], {each: save for each, save in saves.items() if id(save) not in others})
+
+
+def _delete_but_for_a_way_back(doomed: Sequence[Path], run: Mapping[Path, Save]) -> None:
+    """If the run has diverged and no finite save would be left, the newest of `doomed` that is finite stays.
+
+    So do later ones that no job has marked as either.
+    """
+    finite = {path: recorded_finite(save.manifest) for path, save in run.items()}
+    left = {mark for path, mark in finite.items() if path not in doomed}
+    needed = False in left and True not in left
+    for path in reversed(doomed):
+        if needed and finite.get(path) is not False:
+            _warn_once(f"Rotation leaves {path}, because the weights of later saves are not finite.")
+            needed = not finite.get(path)
+        else:
+            try_to_delete(path)
 
 
 @functools.cache

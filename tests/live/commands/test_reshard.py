@@ -8,6 +8,7 @@ import torch
 import shardwright
 from tests.cases import case
 from tests.commands.test_reshard import edit
+from tests.live.numbered import Script, assert_as_planned, assert_same_losses, run
 from tests.live.recipe import Recipe
 from tests.live.releases import DEEPSPEED
 
@@ -245,3 +246,44 @@ def test_fsdp2_resumes_from_dcp_with_its_moments(jobs, monkeypatch):
     loaded, end = jobs.run(resume, 3, recipe)[0]
     assert differences(loaded, (unbroken.saved[2].masters, unbroken.saved[2].state)) == []
     torch.testing.assert_close(end, unbroken.end.masters, rtol=1e-4, atol=1e-5)
+
+
+def test_an_unmodified_job_goes_on_at_another_global_batch(jobs):
+    """Trainer's files do not give the size of an epoch, which matters from the second on. Lightning saves by epoch."""
+    trainer = Script("trainer", "trainer", size=24, epochs=2, stop=9, attach=False)
+    lightning = Script("lightning", "lightning", size=24, epochs=2, stop=6, attach=False, more={"saves": {}})
+    inside = lightning.but(out="inside", stop=1, more={})
+    scaled = lightning.but(out="scaled", micro=3, stop=4)
+    *first, _, unbroken = run(jobs, 2, trainer, lightning, scaled, inside, scaled.but(out="unbroken", stop=None))
+    sources = [jobs.folder / name for name in ("trainer/checkpoint-9", "lightning/step=6.ckpt", "scaled/step=4.ckpt")]
+    with pytest.raises(shardwright.ShardwrightError, match="do not tell the number of samples"):
+        shardwright.reshard(sources[0], jobs.folder / "no", world_size=1, global_batch=2)
+    with pytest.raises(shardwright.ShardwrightError, match="Lightning cannot find its place"):
+        shardwright.reshard(jobs.folder / "inside", jobs.folder / "no", world_size=3, schedule="epochs")
+    flags = [
+        {"global_batch": 6},
+        {"schedule": "epochs", "global_batch": 6},
+        {"config": {"zero_optimization": {"stage": 1}, "train_micro_batch_size_per_gpu": 1}},
+    ]
+    results = [
+        shardwright.reshard(source, jobs.folder / f"new{n}", world_size=3, **flags[n])
+        for n, source in enumerate(sources)
+    ]
+    assert [(each.step, each.new_step) for each in results] == [(9, 6), (6, 6), (4, 4)]
+    assert "a new output folder" in results[0].keep[-1]
+    assert shardwright.verify(jobs.folder / "new0").findings == ()
+    later = [
+        leg.script.resumed(
+            resume=f"new{n}",
+            out=f"later{n}",
+            attach=False,
+            micro=result.micro_batch,
+            accumulation=result.gradient_accumulation,
+        )
+        for n, (leg, result) in enumerate(zip(first, results, strict=True))
+    ]
+    second = run(jobs, 3, *later)
+    for legs in zip(first, second, strict=True):
+        assert_as_planned(*legs)
+    assert second[2].script.accumulation == 2
+    assert_same_losses(unbroken, first[2], second[2])

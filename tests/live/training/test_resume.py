@@ -36,8 +36,7 @@ def test_three_ranks_at_stage_3_resume_on_two_at_stage_2(jobs, framework):
     smaller = recipe.but(stage=2, resume=True, save_at=())
     for resumed in jobs.run(in_turn, 2, attached(smaller), attached(smaller.but(micro_batch=3)))[0]:
         assert resumed.start.differences(unbroken.saved[2]) == []
-        # Lightning's gradients depend on the accumulation, so after a change only the first loss is the same.
-        later = [3] if "multiply the loss by 3/2" in resumed.log and framework == "lightning" else [3, 4, 5, 6]
+        later = [3, 4, 5, 6]
         assert [resumed.losses[step] for step in later] == pytest.approx([unbroken.losses[s] for s in later], rel=1e-4)
         for step, rates in resumed.rates.items():
             assert rates == pytest.approx(unbroken.rates[step])

@@ -173,7 +173,7 @@ def test_a_changed_global_batch_is_reported_with_the_setting_that_keeps_it(jobs)
         "engine": "train_micro_batch_size_per_gpu to 3 and gradient_accumulation_steps to 4",
         "trainer": "per_device_train_batch_size to 3 and gradient_accumulation_steps to 4",
         "accelerate": "batch_size to 3 and gradient_accumulation_steps to 4",
-        "lightning": "batch_size to 6 and accumulate_grad_batches to 2",
+        "lightning": "batch_size to 3 and accumulate_grad_batches to 4",
     }
     recipes = [Recipe(name, out=name, micro_batch=3, steps=1, save_at=(1,)) for name in FRAMEWORKS]
     jobs.run(in_turn, 2, *map(stock, recipes))

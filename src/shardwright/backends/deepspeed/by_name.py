@@ -15,6 +15,7 @@ from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.names import without_compile
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.rank_state import RankModels
 from shardwright.formats.deepspeed.reader import read_state
 from shardwright.serialization.inert import dig
 from shardwright.serialization.pickled_tensors import as_number, pickled_tensor
@@ -42,7 +43,10 @@ class ByNamePlanner(LoadPlanner):
         contents = self.state.native
         assert isinstance(contents, ZeroContents)
         weights, self._trained = contents.weights, contents.optimizer
-        self.model, self.wrapper = contents.model, self._trained.wrapper
+        self.model, self.wrapper = RankModels(contents, folder).of(adapter.rank), self._trained.wrapper
+        self._own_buffers = (
+            set() if self.model is contents.model else self.model.buffer_names & self.model.module.keys()
+        )
         self.keys = [*weights.tensors, *weights.missing, *weights.extras]
         self.origins, self.notes = [*range(len(adapter.groups))], [*self._trained.notes]
         self._tensors, self._state = _plain(weights.tensors), _plain(self._trained.state)
@@ -62,7 +66,8 @@ class ByNamePlanner(LoadPlanner):
 
     def entry(self, key: str) -> Any:
         weights = self.state.weights
-        return pickled_tensor(weights.tensors[key]) if key in weights.tensors else self.model.module[key]
+        shared = key in weights.tensors and key not in self._own_buffers
+        return pickled_tensor(weights.tensors[key]) if shared else self.model.module[key]
 
     def check_ties(self, keys: Collection[str]) -> None:
         """Names that the job ties must have been tied in the save, or one of two tensors would be dropped."""

@@ -29,6 +29,17 @@ _MAX_LISTED = 24
     help="The new job's DeepSpeed config: its stage, precision, sub_group_size, round robin and alignment.",
 )
 @click.option(
+    "--global-batch",
+    metavar="N",
+    type=int,
+    help="The new job's samples in one step. Default: the old number, or else the nearest that works.",
+)
+@click.option(
+    "--schedule",
+    type=click.Choice(["steps", "epochs"]),
+    help="What the learning-rate schedule is measured in. Needed for another global batch, if the files do not say.",
+)
+@click.option(
     "--to",
     type=click.Choice(["native", "dcp"]),
     default="native",
@@ -70,7 +81,7 @@ def _lines(result: ReshardResult, seconds: float) -> Iterator[str]:
     if result.samples is not None:
         yield f"Samples consumed: {result.samples:,}"
     if result.global_batch:
-        aim = "To keep the" if result.global_batch == result.source_batch else "For the nearest"
+        aim = "To keep the" if result.global_batch == result.source_batch else "For the new"
         batch = f"micro-batch {result.micro_batch} per GPU, gradient accumulation {result.gradient_accumulation}"
         yield f"{aim} global batch of {result.global_batch:,}: {batch}"
     yield "The new job must have:"

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from shardwright import formats
 from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.format import Format, WriteRequest
+from shardwright.checkpoint.position import recorded_position
 from shardwright.checkpoint.resume_files import trainer_micro_batch
 from shardwright.checkpoint.state import Header
 from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
@@ -47,8 +48,9 @@ class ReshardResult:
         stage: The new stage. It and `dtype` are None for DCP.
         files: Each file's size, by its path in the output. The manifest, a few kB, is not among them.
         samples: How many the run has consumed, if the checkpoint says.
-        source_batch: The global batch until now. `global_batch` is the same if the new ranks can make it.
+        source_batch: The global batch until now. `global_batch` is the one that the result is for.
         micro_batch: For each rank of the new job, with `gradient_accumulation`.
+        new_step: The result's step. It is not `step` where Trainer needs another to find its place.
         keep: Settings that the new job must have.
         unchecked: Source files that gave bytes which no checksum could vouch for.
     """
@@ -74,6 +76,7 @@ class ReshardResult:
     keep: tuple[str, ...]
     unchecked: tuple[str, ...]
     notes: tuple[str, ...]
+    new_step: int | None = None
 
 
 def reshard(
@@ -83,6 +86,8 @@ def reshard(
     world_size: int | None = None,
     stage: int | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    global_batch: int | None = None,
+    schedule: Literal["steps", "epochs"] | None = None,
     to: Literal["native", "dcp"] = "native",
     tag: str | None = None,
     also: Sequence[Where] = (),
@@ -96,6 +101,7 @@ def reshard(
     `shardwright reshard`. `progress` is called with the bytes written and the bytes in all.
     """
     _check_arguments(world_size, stage, config, to)
+    _check_batch(global_batch, schedule, to)
     output, settings = target(out), None if config is None else read_config(config)
     format = formats.FORMATS[to]
     # The result gets a manifest of its own, so damage to the source's other files must not pass into it unseen.
@@ -105,7 +111,7 @@ def reshard(
 
     with naming_a_whole_save(opened.given, save):
         request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
-        plan = plan_reshard(opened, format, request)
+        plan = plan_reshard(opened, format, request, global_batch, schedule)
         protect_checkpoint_folder(output, "reshard", plan.files)
         sizes = {name: source.size for name, source in plan.files.items()}
         if dry_run:
@@ -117,6 +123,7 @@ def reshard(
     if unchecked:
         notes.append(f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}.")
     chosen, batch = plan.chosen, plan.chosen.new_batch
+    position = recorded_position(save.manifest, save.folder)
     return ReshardResult(
         source=str(save.folder),
         chosen=opened.reason,
@@ -131,11 +138,12 @@ def reshard(
         files=sizes,
         bytes=sum(sizes.values()),
         dry_run=dry_run,
-        samples=_samples(state.header, chosen.batch),
+        samples=position.samples if position else _samples(state.header, chosen.batch),
         source_batch=chosen.batch.total if chosen.batch else None,
         global_batch=batch.total if batch else None,
         micro_batch=batch.micro if batch else None,
         gradient_accumulation=batch.accumulation if batch else None,
+        new_step=chosen.expected.step,
         keep=tuple(chosen.keep),
         unchecked=tuple(unchecked),
         notes=tuple(notes),
@@ -155,6 +163,17 @@ def _check_arguments(world_size: object, stage: object, config: object, to: obje
         raise UsageError(f"{stage!r} is not a ZeRO stage to reshard to", advice=advice)
     if to == "dcp" and (stage is not None or config is not None):
         raise UsageError("a DCP checkpoint has no ZeRO stage or config", advice="Leave out --stage and --config.")
+
+
+def _check_batch(global_batch: object, schedule: object, to: object) -> None:
+    if global_batch is not None and not (type(global_batch) is int and global_batch > 0):
+        advice = "Give the new job's ranks x micro-batch x accumulation."
+        raise UsageError(f"{global_batch!r} is not a global batch", advice=advice)
+    if schedule not in (None, "steps", "epochs"):
+        raise UsageError(f"{schedule!r} is not what a schedule is measured in", advice="Choose steps or epochs.")
+    if to == "dcp" and (global_batch or schedule):
+        advice = "Leave out --global-batch and --schedule."
+        raise UsageError("a DCP checkpoint has no place in the data to keep", advice=advice)
 
 
 def _protect(output: Target, save: Save, force: bool) -> None:

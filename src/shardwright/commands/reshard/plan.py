@@ -8,11 +8,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
+from shardwright.checkpoint import position
+from shardwright.checkpoint.compatibility import require_recuttable
+from shardwright.checkpoint.conventions import LATEST, STEP_TAG, TRAINER_STATE
 from shardwright.checkpoint.format import Format, WritePlan, WriteRequest
 from shardwright.checkpoint.manifest import Lineage
+from shardwright.checkpoint.position import Measure
 from shardwright.checkpoint.resume_files import changes_for
 from shardwright.commands.reshard.auxiliary import auxiliary_files, new_tag
+from shardwright.commands.reshard.continuing import plan_continuation
 from shardwright.runs.history import continued
 from shardwright.runs.opening import Opened, open_save
 from shardwright.text import pluralize
@@ -41,13 +45,20 @@ class ReshardPlan:
         return next(iter(self.saves.values()))
 
 
-def plan_reshard(opened: Opened, format: Format, request: WriteRequest) -> ReshardPlan:
-    save, plan = opened.save, format.plan(opened.state, request)
+def plan_reshard(
+    opened: Opened, format: Format, request: WriteRequest, global_batch: int | None, schedule: Measure | None
+) -> ReshardPlan:
     if not format.tagged:
+        plan = format.plan(opened.state, request)
         return ReshardPlan(plan.files, {"": plan}, plan.notes)
 
     assert request.world_size is not None
-    saves, notes = {new_tag(save): plan}, list(plan.notes)
+    if opened.state.partitioning.stage:
+        require_recuttable(opened.state, same_cut=True)  # no other batch would get past this
+    save, goes_on = opened.save, plan_continuation(opened, request, global_batch, schedule)
+    plan, step = format.plan(opened.state, replace(request, revision=goes_on.revision)), goes_on.revision.step
+    tag = f"global_step{step}" if step is not None and STEP_TAG.fullmatch(new_tag(save)) else new_tag(save)
+    saves, notes = {tag: replace(plan, keep=[*plan.keep, *goes_on.keep])}, [*goes_on.notes, *plan.notes]
     others = [each for each in save.models() if each != save]
     for other in others:
         saves[other.tag] = format.plan(open_save(other.folder).state, replace(request, stage=None, config=None))
@@ -56,16 +67,21 @@ def plan_reshard(opened: Opened, format: Format, request: WriteRequest) -> Resha
         )
 
     around = auxiliary_files([save, *others], request.framework, opened.report.check)
-    changes = changes_for(save.root, opened.state.header, request.world_size, plan.new_batch)
+    changes = changes_for(save.root, request.world_size, plan.new_batch, goes_on.trainer_state)
     if best := changes.best_checkpoint:
         notes.append(
             f"The Trainer's best checkpoint is still {best}. For load_best_model_at_end, reshard that one too, and "
             f"give its new path in {TRAINER_STATE}."
         )
-    files = {name: make for tag, each in saves.items() for name, make in each.files.makers(tag).items()}
-    files |= {name: make for name, make in around.files.items() if name not in changes.dropped} | changes.files
-    files[LATEST] = partial(Raw, os.fsencode(new_tag(save)))
-    recorded = {new_tag(each): each.manifest.recorded for each in (save, *others) if each.manifest}
-    return ReshardPlan(
-        LazyFiles(files), saves, [*notes, *changes.notes, *around.notes], recorded, continued(save.lineage, save.keys)
-    )
+    files = {name: make for key, each in saves.items() for name, make in each.files.makers(key).items()}
+    for name, make in around.files.items():
+        if name not in changes.dropped and name not in goes_on.dropped:
+            inside = name.removeprefix(f"{new_tag(save)}/")
+            files[name if inside == name else f"{tag}/{inside}"] = make
+    files |= changes.files | goes_on.files
+    files[LATEST] = partial(Raw, os.fsencode(tag))
+    recorded = {new_tag(each): each.manifest.recorded for each in others if each.manifest}
+    recorded[tag] = dict(save.manifest.recorded) if save.manifest else {}
+    if goes_on.position:
+        recorded[tag][position.TOPIC] = goes_on.position.encode()
+    return ReshardPlan(LazyFiles(files), saves, [*notes, *around.notes], recorded, continued(save.lineage, save.keys))

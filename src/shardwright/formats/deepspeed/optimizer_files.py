@@ -10,7 +10,7 @@ from shardwright.checkpoint.state import OptimizerGroup
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.contents import ZeroOptimizerState
 from shardwright.formats.deepspeed.files import mixed, open_shard
-from shardwright.serialization.inert import as_dict, as_int, dig
+from shardwright.serialization.inert import Call, as_dict, as_int, dig
 from shardwright.serialization.pickled_tensors import as_number, as_tensor, as_view
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
@@ -69,6 +69,10 @@ class OptimizerFile:
             facts["learning rate"] = [str(as_number(settings.get("lr"))) for settings, _ in self.groups]
         return facts
 
+    def settings(self) -> dict[tuple[int, str], object]:
+        """By group and name, in a form that can be compared."""
+        return {(n, key): _comparable(value) for n, (each, _) in enumerate(self.groups) for key, value in each.items()}
+
 
 @dataclass
 class FlatBuffer:
@@ -83,12 +87,13 @@ class OptimizerFiles:
     first: OptimizerFile
     places: Sequence[StoragePath]
     buffers: list[FlatBuffer]
+    rank_setting: str | None = None
 
     @classmethod
     def read(cls, first: OptimizerFile, paths: Sequence[StoragePath]) -> OptimizerFiles:
         """Only rank 0's pickle is kept, so that a thousand ranks take little memory."""
         with interpreting(first.path):
-            expected = first.fingerprint()
+            expected, settings, uneven = first.fingerprint(), first.settings(), None
         buffers = [FlatBuffer() for _ in first.masters]
         for rank, path in enumerate(paths):
             file = OptimizerFile(path) if rank else first
@@ -96,6 +101,8 @@ class OptimizerFiles:
                 for what, value in file.fingerprint().items():
                     if value != expected.get(what):
                         raise mixed(path, what, value, expected.get(what), first.path)
+                if rank and not uneven and (own := file.settings()) != settings:
+                    uneven = next(str(key[1]) for key in own | settings if own.get(key) != settings.get(key))
                 for index, buffer in enumerate(buffers):
                     buffer.masters.append(file.masters[index])
                     for key, value in (file.states[index] if len(file.states) == len(buffers) else {}).items():
@@ -103,7 +110,7 @@ class OptimizerFiles:
                             view = as_view(value)
                             parts = buffer.states.setdefault(str(key), [None] * len(paths))
                             parts[rank] = view.tensor() if view else None
-        return cls(first, paths, buffers)
+        return cls(first, paths, buffers, uneven)
 
     def cut(
         self,
@@ -121,7 +128,7 @@ class OptimizerFiles:
         first = self.first
         if len(shapes) != len(self.buffers):
             raise self._foreign(0)
-        trained = ZeroOptimizerState(wrapper=first.wrapper)
+        trained = ZeroOptimizerState(wrapper=first.wrapper, rank_setting=self.rank_setting)
         if len(first.states) != len(self.buffers):
             trained.state_problem = "the optimizer saved its state in a form of its own"
         for index, buffer in enumerate(self.buffers):
@@ -154,6 +161,18 @@ class OptimizerFiles:
             advice="Bring together the files of one save, or use an earlier checkpoint.",
             code="shards-mixed",
         )
+
+
+def _comparable(value: Any, depth: int = 4) -> object:
+    """A pickled value as plain data, down to `depth`. NaN equals itself."""
+    if as_view(value):
+        return repr(as_number(value))
+    if isinstance(value, Call):  # such as one of NumPy's scalars
+        value = value.args
+    if isinstance(value, list | tuple | dict):
+        parts = value.items() if isinstance(value, dict) else value
+        return [_comparable(part, depth - 1) for part in parts] if depth else None
+    return repr(value) if isinstance(value, float) else value if isinstance(value, int | str | bytes) else None
 
 
 def is_scalar(key: str, value: Any) -> bool:

@@ -29,6 +29,7 @@ def join_ranks(ranks: Sequence[ZeroContents]) -> ZeroContents:
         trained = ZeroOptimizerState(
             masters={name: tensors[name] for name in first.optimizer.masters if name in tensors},
             state_problem=next((rank.optimizer.state_problem for rank in ranks if rank.optimizer.state_problem), None),
+            rank_setting=next(filter(None, (rank.optimizer.rank_setting for rank in ranks)), None),
             wrapper=first.optimizer.wrapper,
             notes=list(dict.fromkeys(note for rank in ranks for note in rank.optimizer.notes)),
         )

@@ -32,10 +32,10 @@ class ValueScan:
         counts: After the plan has run, the number of bad elements by kind of fault and tensor.
     """
 
-    def __init__(self, state: CheckpointState, rank: int, ranks: int) -> None:
+    def __init__(self, state: CheckpointState, rank: int, ranks: int, *, weights_only: bool = False) -> None:
         self.counts: Counter[tuple[Fault, str]] = Counter()
         self._lock, self._local = threading.Lock(), threading.local()
-        kinds = self._weights(state), self._states(state)
+        kinds = self._weights(state), iter(()) if weights_only else self._states(state)
         self.plan: list[CopyItem] = [move for kind in kinds for move in watching(kind, rank, ranks)]
 
     def _weights(self, state: CheckpointState) -> Iterator[Watched]:

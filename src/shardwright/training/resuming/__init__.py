@@ -6,13 +6,24 @@ from functools import partial
 from typing import Any
 
 from shardwright.backends.deepspeed.engine import probe_loading
+from shardwright.checkpoint import finiteness, position
 from shardwright.cluster.replication import Replicator
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import wrap
+from shardwright.training.resuming import divergence
+from shardwright.training.resuming.counting import SampleCounter
 from shardwright.training.resuming.loading import load_checkpoint
 
 
 def install(engine: Any, attachment: Attachment) -> None:
     probe_loading(engine)
     Replicator.install(attachment)
+    tracker = attachment.tracker = attachment.tracker or SampleCounter(attachment)
+
+    def record(saved: Any) -> dict[str, Any] | None:
+        found = tracker.record() if saved is attachment.engine else None
+        return found.encode() if found else None
+
+    attachment.recorders[position.TOPIC] = record
+    attachment.recorders[finiteness.TOPIC] = partial(divergence.record, attachment)
     wrap(engine, "load_checkpoint", partial(load_checkpoint, engine, attachment))

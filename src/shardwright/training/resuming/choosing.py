@@ -18,6 +18,7 @@ from shardwright.distributed.attachment import Attachment
 from shardwright.errors import DamagedError, NotFoundError, UsageError
 from shardwright.runs.candidates import ResumeRequest
 from shardwright.text import abbreviate
+from shardwright.training.resuming.divergence import refuse_marked
 
 T = TypeVar("T")
 
@@ -77,6 +78,9 @@ def with_whole_save(
         last, union = request.named or candidate is candidates[-1], None
         try:
             union = assemble(job, channel, request, candidate, options.mirror)
+            if not request.named:
+                union.automatic = True
+                refuse_marked(union)
             if not any(union.local_path(name) or not union.pieces[at[0]].mirror for name, at in union.copies.items()):
                 job.say(f"No node has {union.folder}, so it is read from the mirror.")
             return with_good_copies(union, lambda union: use(union, last))  # noqa: B023 (called at once)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.auxiliary import best_records
@@ -21,8 +21,13 @@ from shardwright.transfer.sources import Stored
 
 
 @contextlib.contextmanager
-def framework_folder(union: DistributedSave, batch: Batch | None = None, *, files: bool = True) -> Iterator[str]:
-    """Collective on entry, while the save is served. Without `files`, the framework only looks for the tag folder."""
+def framework_folder(
+    union: DistributedSave, batch: Batch | None = None, *, files: bool = True, hidden: Collection[str] = ()
+) -> Iterator[str]:
+    """Collective on entry, while the save is served. Without `files`, the framework only looks for the tag folder.
+
+    `hidden` names files that it must not find.
+    """
     job, stack = union.job, contextlib.ExitStack()
     changes, folder = Changes(), [str(union.root)]
 
@@ -36,9 +41,15 @@ def framework_folder(union: DistributedSave, batch: Batch | None = None, *, file
         if names:
             _check(union, list(filter(is_mine, names)))
             changes = _changes(union, batch)
+            changes.dropped.update(hidden)
         made = {name: make for name, make in changes.files.items() if is_mine(name)}
         kept = [name for name in names if is_mine(name) and name not in made and name not in changes.dropped]
-        if made or not (union.root / union.tag).is_dir() or any(union.local_path(n) != union.root / n for n in kept):
+        if (
+            made
+            or hidden
+            or not (union.root / union.tag).is_dir()
+            or any(union.local_path(n) != union.root / n for n in kept)
+        ):
             view = stack.enter_context(scratch_view(union))
             for name in kept:
                 view.add(name)
@@ -53,8 +64,6 @@ def framework_folder(union: DistributedSave, batch: Batch | None = None, *, file
 
     with stack:
         seeded = union.channel.run(arrange, f"reading {union.shown('')}")
-        for note in changes.notes:
-            job.say(note, logging.WARNING)
         if lacking := [rank for rank, has in enumerate(seeded) if not has]:
             cause = f"{union.shown('')} has no random generators for rank {format_ranks(lacking)}"
             job.say(f"{cause}, so dropout will differ from an unbroken run.", logging.WARNING)
@@ -72,4 +81,4 @@ def _changes(union: DistributedSave, batch: Batch | None) -> Changes:
     same_batch = not batch or not old or (old.micro, old.accumulation) == (batch.micro, batch.accumulation)
     if (union.manifest.world_size if union.manifest else header.processes) == union.job.world_size and same_batch:
         return Changes()
-    return changes_for(union.path(""), header, union.job.world_size, batch)
+    return changes_for(union.path(""), union.job.world_size, batch)

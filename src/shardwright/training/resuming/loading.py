@@ -22,6 +22,9 @@ from shardwright.distributed.wrapping import bind
 from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.runs.candidates import ResumeRequest, is_plain_tag
 from shardwright.training.resuming.choosing import agree, with_good_copies, with_whole_save
+from shardwright.training.resuming.counting import SampleCounter
+from shardwright.training.resuming.divergence import refuse_loaded
+from shardwright.training.resuming.rates import Schedule
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,18 @@ class _Pin:
     path: str
     union: DistributedSave
     after: Callable[[Loaded], None]
+    before: Callable[[], None]
 
 
 _pins: list[_Pin] = []
 
 
 @contextlib.contextmanager
-def pinned(path: str, union: DistributedSave, after: Callable[[Loaded], None]) -> Iterator[None]:
+def pinned(
+    path: str, union: DistributedSave, after: Callable[[Loaded], None], before: Callable[[], None] = lambda: None
+) -> Iterator[None]:
     """In the block, an engine that is told to load `path` loads the save that has been agreed on."""
-    _pins.append(_Pin(os.path.abspath(path), union, after))
+    _pins.append(_Pin(os.path.abspath(path), union, after, before))
     try:
         yield
     finally:
@@ -67,6 +73,7 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
         return _load(engine, attachment, union, wanted, inner)
 
     if pin and tag in (None, pin.union.tag):
+        pin.before()
         loaded = with_good_copies(pin.union, load)
         pin.after(loaded)
         return loaded.result
@@ -83,11 +90,16 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
 def _load(
     engine: Any, attachment: Attachment, union: DistributedSave, wanted: LoadOptions, inner: Callable[..., Any]
 ) -> Loaded:
+    schedule = Schedule(engine.lr_scheduler) if wanted.load_lr_scheduler_states else None
     loaded = load_save(engine, union, wanted, inner, attachment.options.fresh_state)
+    if union.automatic:
+        refuse_loaded(union, engine)
+    if isinstance(attachment.tracker, SampleCounter) and engine is attachment.engine and not wanted.load_module_only:
+        attachment.tracker.resume(union, schedule)
     if not wanted.load_module_only and trains(engine):
         attachment.lineage, attachment.surveyed = union.lineage, set()
     union.job.say(f"Loaded {union.folder}, saved at step {union.header.step:,}.")
-    if wanted.optimizer and (old := saved_batch(union.header)):
-        for advice in batch_advice(old, batch_of(engine), attachment.framework):
-            union.job.say(advice, logging.WARNING)
+    old = saved_batch(union.header) if wanted.optimizer else None
+    if old and (advice := batch_advice(old, batch_of(engine), attachment.framework)):
+        union.job.say(advice, logging.WARNING)
     return loaded

@@ -8,9 +8,11 @@ from typing import Any
 
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
-from shardwright.formats.deepspeed.files import TagFolder, mixed, model_file_name, optimizer_file_name
-from shardwright.formats.deepspeed.model_file import ModelFile
+from shardwright.formats.deepspeed.files import model_file_name, optimizer_file_name
+from shardwright.formats.deepspeed.model_file import ENGINE_KEYS
 from shardwright.formats.deepspeed.optimizer_files import FLAT_MASTERS, ZERO3_MASTERS
+from shardwright.formats.deepspeed.optimizers import rank_files
+from shardwright.formats.deepspeed.rank_state import RankModels
 from shardwright.formats.deepspeed.writing.buffers import GroupBuffer, buffers_for
 from shardwright.formats.deepspeed.writing.groups import MASTER, ParameterGroup, parameter_types, precision_of
 from shardwright.formats.deepspeed.writing.module import Module
@@ -64,8 +66,26 @@ class NativeFiles:
         self.module = Module(contents, job, dtypes)
         # Readers go by the release, and before 0.6 it stands for another layout than this one.
         self._version = contents.model.version if contents.model.release >= (0, 6) else "0.6.0"
-        shards = TagFolder.scan(folder).groups
-        self._rank_models: Mapping[int, StoragePath] = shards[0].rank_models if len(shards) == 1 else {}
+        self._rank_models = RankModels(contents, folder)
+        self.ranks_differ = self._rank_models.may_differ()
+        self._rank_settings: list[list[dict[str, Any]]] = []
+        if contents.optimizer.rank_setting:
+            self._rank_settings = [[each for each, _ in file.groups] for file in rank_files(contents, folder)]
+
+    @property
+    def same_cut(self) -> bool:
+        """Whether each rank gets the very elements that it had."""
+        contents, job = self._contents, self._job
+        if job.world_size != contents.world_size or (job.stage == 3) != (contents.stage == 3) or contents.kinds:
+            return False
+        if job.stage == 3:  # each parameter is cut by itself
+            return True
+        flat = [buffer.layout for buffer in self.buffers if isinstance(buffer, GroupBuffer)]
+        old = contents.optimizer
+        gaps = old.wrapper.get("param_alignment_paddings") or [[0] * len(group.shapes) for group in old.groups]
+        return [(list(each.shapes), any(each.gaps)) for each in flat] == [
+            (list(group.shapes), any(gap)) for group, gap in zip(old.groups, gaps, strict=False)
+        ]
 
     def files(self) -> dict[str, Callable[[], Source]]:
         """By name. A file is laid out when it is called for, so that a thousand ranks take little memory."""
@@ -81,8 +101,7 @@ class NativeFiles:
 
     def _first_alike(self, rank: int) -> int:
         """Without frozen pieces or state of their own, all ranks have the same model file."""
-        first = self._contents.model
-        return rank if self.module.frozen or first.buffer_names or first.client_state else 0
+        return rank if self.module.frozen or self.ranks_differ else 0
 
     def _pickled_optimizer_file(self, rank: int) -> Pickled:
         return pickler.dumps(self._optimizer_file(rank))
@@ -124,26 +143,18 @@ class NativeFiles:
 
     def _model_file(self, rank: int) -> dict[Any, Any]:
         first = self._contents.model
-        own = self._saved_model(rank)
+        own = self._rank_models.of(rank) if self.ranks_differ else first
         buffers = {name: own.module[name] for name in first.buffer_names & own.module.keys() if own is not first}
         shapes = [ordered_dict({n: pickled_shape(s) for n, s in buffer.shapes.items()}) for buffer in self.buffers]
+        common = {key: value for key, value in first.state.items() if key in ENGINE_KEYS}
+        state = first.state if own is first else common | own.client_state
         return {
-            **{key: value for key, value in (first.state | own.client_state).items() if key not in _STALE},
+            **{key: value for key, value in state.items() if key not in _STALE},
             **self.module.entries(rank, buffers),
             **{"optimizer": None, "param_shapes": shapes, "dp_world_size": self._job.world_size, "mp_world_size": 1},
             **{"ds_config": self._job.config, "ds_version": self._version},
             **self._replaced,
         }
-
-    def _saved_model(self, rank: int) -> ModelFile:
-        """Under ZeRO-3 each rank saves its own buffers and client state. New ranks take the old ones' in turn."""
-        first, old = self._contents.model, rank % self._contents.world_size
-        if not old or old not in self._rank_models or not (first.buffer_names or first.client_state):
-            return first
-        own = ModelFile(self._rank_models[old])
-        if own.step != first.step:
-            raise mixed(own.path, "step", own.step, first.step, first.path)
-        return own
 
     def _optimizer_file(self, rank: int) -> dict[str, Any]:
         job, saved = self._job, self._contents.optimizer.wrapper
@@ -191,7 +202,9 @@ class NativeFiles:
         return {
             "state": {index: state for index, state in enumerate(self._states(rank)) if state},
             "param_groups": [
-                group.settings | {"params": [i for i, buffer in enumerate(self.buffers) if buffer.number == number]}
+                group.settings
+                | (self._rank_settings[rank][number] if self._rank_settings else {})
+                | {"params": [i for i, buffer in enumerate(self.buffers) if buffer.number == number]}
                 for number, group in enumerate(self._groups)
             ],
         }

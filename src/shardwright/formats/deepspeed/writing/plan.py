@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from shardwright.checkpoint.batches import Batch, advise, consequences, lightning_scaling, saved_batch
 from shardwright.checkpoint.compatibility import require_recuttable
-from shardwright.checkpoint.conventions import ENGINE, LIGHTNING_KEY
+from shardwright.checkpoint.conventions import ENGINE
 from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
-from shardwright.checkpoint.resume_files import lightning_loops
 from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
@@ -23,11 +19,11 @@ from shardwright.formats.deepspeed.writing.groups import (
     parameter_groups,
     used_round_robin,
 )
+from shardwright.formats.deepspeed.writing.moments import rescaled
 from shardwright.formats.deepspeed.writing.target import TargetJob, saved_config
-from shardwright.launch.ds_config import DeepSpeedConfig
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import interpreting
-from shardwright.text import abbreviate, pluralize
+from shardwright.text import abbreviate
 from shardwright.transfer.outputs import LazyFiles
 
 
@@ -41,9 +37,9 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
     if contents.layout == "plain" and not {"experts", "pipeline"} & set(contents.kinds):
         advice = "DeepSpeed loads it on any number of ranks as it is. For the weights, use `shardwright export`."
         raise UnsupportedError("was saved without ZeRO, so it has no partitions", file=folder, advice=advice)
-    require_recuttable(source)
+    require_recuttable(source, same_cut=world_size == contents.world_size)
     assert world_size is not None
-    model, lightning = contents.model, LIGHTNING_KEY in source.header.client_state
+    model, revision = contents.model, request.revision
     if config and request.framework is not ENGINE:
         config = target.filled_in(config)
     with interpreting(model.path):
@@ -51,69 +47,47 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
         configured = saved.round_robin_gradients is True if saved else None
         round_robin = used_round_robin(contents, rank_files(contents, folder), configured)
         groups = fitted(parameter_groups(contents, round_robin), config or saved)
-        batch = saved_batch(source.header, request.micro_batch)
-        new_batch, notes = _new_batch(batch, world_size, config, lightning)
+        notes, keep, scale = [], [], revision.gradient_scale
+        if scale != 1:
+            groups = [rescaled(group, scale, folder) for group in groups]
+            notes.append(f"This accumulation multiplies the gradients by {scale}, so Adam's state is scaled too.")
+            if saved and (limit := as_number(saved.get("gradient_clipping"))):
+                keep.append(f"gradient clipping at {float(limit * scale):g}, where it was {limit:g}")
         if saved and config:
             notes += handovers(len(groups), saved, config, request.framework)
         job = target.new_job(contents, saved, round_robin, world_size, request.stage, config)
-        job = target.with_config(job, config or saved, new_batch)
+        job = target.with_config(job, config or saved, revision.new_batch)
         scaler, note = target.loss_scaler(contents, job, config or saved)
-        replaced: dict[str, Any] = {}
-        if "loops" in model.state and lightning and batch and new_batch:
-            replaced["loops"] = lightning_loops(model.state["loops"], batch, new_batch)
+        replaced = revision.entries | ({} if revision.step is None else {"global_steps": revision.step})
         native = NativeFiles(
-            contents, groups, job, folder, scaler=scaler, replaced=replaced, keep_clipping=config is None
+            contents, groups, job, folder, scaler=scaler, replaced=replaced, keep_clipping=config is None and scale == 1
         )
-        expected = _expected(source, groups, job, native)
+        require_recuttable(source, same_cut=native.same_cut)
+        expected = _expected(source, groups, job, native, revision.step)
     return WritePlan(
         files=LazyFiles(native.files()),
         expected=expected,
         precision=job.precision,
-        keep=target.must_keep(job, None if config else saved, native.elastic),
+        keep=[*target.must_keep(job, None if config else saved, native.elastic), *keep],
         notes=[*notes, *filter(None, [note]), *_caveats(contents, job, native)],
-        batch=batch,
-        new_batch=new_batch,
+        batch=revision.batch,
+        new_batch=revision.new_batch,
     )
 
 
-def _expected(source: CheckpointState, groups: list[ParameterGroup], job: TargetJob, native: NativeFiles) -> Expected:
+def _expected(
+    source: CheckpointState, groups: list[ParameterGroup], job: TargetJob, native: NativeFiles, step: int | None
+) -> Expected:
     weights = source.weights
     tensors = {(key, name): t for group in groups for key, named in group.tensors.items() for name, t in named.items()}
     tensors |= {(MASTER, name): weights.tensors[name] for name in [*native.module.frozen, *weights.buffers]}
     return Expected(
         Partitioning(job.world_size, job.stage),
-        source.step,
+        source.step if step is None else step,
         tensors,
         [(set(group.shapes), as_number(group.scalars.get("step", group.settings.get("step")))) for group in groups],
         {alias: owner for alias, owner in weights.tied.items() if owner in source.optimizer.masters},
     )
-
-
-def _new_batch(
-    old: Batch | None, ranks: int, config: DeepSpeedConfig | None, lightning: bool
-) -> tuple[Batch | None, list[str]]:
-    if old is None:
-        return None, [
-            "The checkpoint does not record its batch size. Keep ranks x micro-batch x accumulation as it was."
-        ]
-    given = (config.micro_batch_size, config.gradient_accumulation_steps) if config else (None, None)
-    micro, accumulation = (value if isinstance(value, int) and value > 0 else None for value in given)
-    if accumulation and not micro and old.total % (accumulation * ranks) == 0:
-        micro = old.total // (accumulation * ranks)
-    new, notes = advise(old, ranks, micro, lightning=lightning), []
-    if lightning and (scaling := lightning_scaling(old, new) or lightning_scaling(old, advise(old, ranks, micro))):
-        same = new.accumulation == old.accumulation
-        notes.append(f"If a micro-batch of {new.micro} does not fit: {scaling}" if same else scaling)
-    if change := consequences(old, new):
-        notes.append(f"No accumulation keeps a batch of {old.total:,} on {pluralize(ranks, 'rank')}. {change}")
-    total = config.train_batch_size if config else None
-    if isinstance(total, int) and total > 0 and total != new.total and total % ranks == 0:
-        theirs = Batch(total // ranks, 1, ranks)
-    else:
-        theirs = Batch(micro or new.micro, accumulation or new.accumulation, ranks)
-    if theirs.total != new.total and (change := consequences(old, theirs)):
-        notes.append(f"The config does not have the advised batch. If it stays so: {change}")
-    return new, notes
 
 
 def _caveats(contents: ZeroContents, job: TargetJob, native: NativeFiles) -> list[str]:
@@ -131,6 +105,8 @@ def _caveats(contents: ZeroContents, job: TargetJob, native: NativeFiles) -> lis
             "cannot load "
             "such parameters: if these are any, freeze them, save again and reshard that."
         )
+    if native.ranks_differ and job.stage < 3:
+        notes.append("Below stage 3 there is one model file, so all ranks get rank 0's buffers and client state.")
     if native.module.frozen and job.stage == 3 and model.release < (0, 9, 1):
         notes.append("At stage 3, DeepSpeed restores frozen weights only from release 0.9.1 on.")
     if model.release < (0, 6) and (job.stage == 3 or model.release < (0, 5, 10)):
