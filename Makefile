@@ -29,7 +29,7 @@ llamafactory := llamafactory==0.9.5 kernels~=0.12.0
 STACKS ?= trl llamafactory
 site = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 
-.PHONY: demo test test-fast lint bench matrix stacks setup
+.PHONY: demo test test-fast lint sweep architectures bench matrix stacks setup
 .PRECIOUS: $(RELEASES)/%/.installed $(STACK_HOME)/%/.installed
 
 demo: $(DEMO)/.installed
@@ -47,6 +47,12 @@ lint: setup
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy src
 	$(DEV)/bin/lint-imports
+
+sweep: setup
+	HF_HUB_OFFLINE=1 DS_ACCELERATOR=cpu $(DEV)/bin/python -m tools.sweep $(ARGS)
+
+architectures: setup
+	HF_HUB_OFFLINE=1 $(DEV)/bin/python -m tools.architectures
 
 bench: setup
 	$(DEV)/bin/python -m benchmarks $(ARGS)

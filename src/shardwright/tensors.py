@@ -32,6 +32,8 @@ FP32 = DType("float32", 4, "F32", "<f4", "FloatStorage")
 FP16 = DType("float16", 2, "F16", "<f2", "HalfStorage")
 BF16 = DType("bfloat16", 2, "BF16", None, "BFloat16Storage")
 UINT8 = DType("uint8", 1, "U8", "u1", "ByteStorage")
+#: Two numbers in each byte. torch counts the pairs, as we do, and safetensors the numbers.
+FP4_PAIR = DType("float4_e2m1fn_x2", 1, "F4", None, None)
 
 #: The types that models train in, and that we convert between, by the names that users give them.
 PRECISIONS = {"fp32": FP32, "bf16": BF16, "fp16": FP16}
@@ -56,7 +58,11 @@ DTYPES = {
         DType("complex128", 16, None, "<c16", "ComplexDoubleStorage"),
         DType("float8_e4m3fn", 1, "F8_E4M3", None, None),
         DType("float8_e5m2", 1, "F8_E5M2", None, None),
+        DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ", None, None),
+        DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ", None, None),
         DType("float8_e8m0fnu", 1, "F8_E8M0", None, None),
+        DType("complex32", 4, None, None, None),
+        FP4_PAIR,
     )
 }
 

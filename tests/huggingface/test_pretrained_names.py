@@ -9,9 +9,8 @@ import pytest
 
 from shardwright.errors import ShardwrightError
 from shardwright.huggingface.base import fill_from_base
-from shardwright.huggingface.names import for_from_pretrained
-from shardwright.huggingface.ties import retied
-from shardwright.huggingface.wrappers import wrapper_prefix
+from shardwright.huggingface.folder import plan_model_folder, refuse_incomplete, stock_loader
+from shardwright.huggingface.wrappers import likely_prefix, wrapper_prefix
 from shardwright.serialization.safetensors import safetensors_file
 from shardwright.storage.paths import LocalPath
 from shardwright.tensors import FP32, Tensor
@@ -25,6 +24,14 @@ EMBED, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.0
 
 def tensor(*shape, byte=0):
     return Tensor(FP32, shape, Raw(bytes([byte]) * 4 * math.prod(shape)))
+
+
+def planned(weights, config, tied=None):
+    return plan_model_folder(weights, tied or {}, config, stock_loader(config, weights), 2**30).tensors
+
+
+def prefix_of(names, config):
+    return (wrapper_prefix(names, config) if config else likely_prefix(names)) or None
 
 
 @pytest.fixture
@@ -51,20 +58,22 @@ def base(tmp_path):
         ({HEAD: EMBED, "model.layers.1.up.weight": UP}, TIED, {HEAD}),
         (
             {HEAD: "model.language_model.embed_tokens.weight"},
-            TIED | {"model_type": "llava", "text_config": {"tie_word_embeddings": False}},
+            TIED
+            | {"model_type": "llava", "transformers_version": "4.57.6", "text_config": {"tie_word_embeddings": False}},
             set(),
         ),
     ],
 )
 def test_only_ties_that_loading_restores_are_dropped(tied, config, dropped):
-    assert retied(tied, config) == dropped
+    names = {EMBED, HEAD, UP, *tied, *tied.values()}
+    assert len(planned({name: tensor(5, 2) for name in names}, config, tied)) == len(names - dropped)
 
 
 @pytest.mark.parametrize("config", [LLAMA, {"model_type": "apertus"}, None])
 @pytest.mark.parametrize("prefix", ["", "lm.", "model.", "net.actor."])
 def test_the_wrapper_around_a_language_model_is_found(prefix, config):
     names = [prefix + name for name in (EMBED, UP, HEAD)]
-    assert wrapper_prefix([*names, "value.weight"], config) == (prefix or None)
+    assert prefix_of([*names, "value.weight"], config) == (prefix or None)
 
 
 @pytest.mark.parametrize(
@@ -77,23 +86,56 @@ def test_the_wrapper_around_a_language_model_is_found(prefix, config):
         (["lm.embed.weight", "lm.head.weight", "temperature"], None, "lm."),
         (["blocks.0.weight", "blocks.1.weight"], None, None),
         ([f"language_model.{EMBED}", f"language_model.{HEAD}", "qformer.weight"], {"model_type": "blip-2"}, None),
-        ([f"policy.{EMBED}", f"reference.{EMBED}"], LLAMA, None),
     ],
 )
 def test_a_models_own_structure_is_not_a_wrapper(names, config, prefix):
-    assert wrapper_prefix(names, config) == prefix
+    assert prefix_of(names, config) == prefix
+
+
+def test_of_several_models_the_trained_one_is_taken_or_none():
+    names = [f"policy.{EMBED}", f"reference.{EMBED}"]
+    assert wrapper_prefix(names, LLAMA, trained=names[:1]) == "policy."
+    with pytest.raises(ShardwrightError, match="several models"):
+        wrapper_prefix(names, LLAMA, trained=names)
+
+
+def test_a_model_with_its_own_code_is_unwrapped_only_on_evidence():
+    names, config = [f"llm.{name}" for name in (EMBED, UP, HEAD)], LLAMA | {"auto_map": {"AutoModel": "x.X"}}
+    with pytest.raises(ShardwrightError, match=r"--strip-prefix llm\."):
+        wrapper_prefix(names, config)
+    assert wrapper_prefix(names, config, published=names) == ""
+    assert wrapper_prefix(names, config, published=[EMBED, UP, HEAD]) == "llm."
+
+
+@pytest.mark.parametrize(("names", "absent"), [([UP, HEAD], EMBED), ([EMBED, UP], HEAD), (["a.weight"], EMBED)])
+def test_a_folder_that_the_loader_would_fill_at_random_is_refused(names, absent):
+    with pytest.raises(ShardwrightError, match=f"has no {absent}"):
+        refuse_incomplete(names, LLAMA, "run")
+    refuse_incomplete([EMBED, UP], TIED, "run")
+    refuse_incomplete([EMBED, UP, "score.weight"], LLAMA, "run")
+
+
+def test_a_save_that_may_have_left_weights_out_must_have_every_layer_and_part():
+    text = [f"model.language_model.{name}.weight" for name in ("embed_tokens", "layers.0.up")]
+    llava = {"model_type": "llava", "vision_config": {"model_type": "clip_vision_model"}}
+    for names, config, absent in (
+        ([EMBED, HEAD, "model.layers.1.up.weight"], LLAMA, "layer 0"),
+        ([*text, HEAD], llava, "model.vision_tower"),
+    ):
+        refuse_incomplete(names, config, "run")
+        with pytest.raises(ShardwrightError, match=f"has no {absent}"):
+            refuse_incomplete(names, config, "run", silent=True)
 
 
 def test_torchs_own_wrappers_leave_the_names():
     weights = {"_orig_mod.model.layers.0._checkpoint_wrapped_module.up.weight": tensor(2, 2)}
-    assert list(for_from_pretrained(weights, LLAMA)) == [UP]
+    assert list(planned(weights, LLAMA)) == [UP]
 
 
 @pytest.mark.parametrize(
     ("names", "config", "words"),
     [
         (["model.layers.0.up.lora_A.default.weight"], LLAMA, "PEFT adapter"),
-        (["layernorm.weight", "pixio.layernorm.weight"], {"model_type": "pixio"}, "would swap"),
         ([EMBED], LLAMA | {"vocab_size": 4}, "vocab_size of 4"),
         ([EMBED], LLAMA | {"quantization_config": {"bits": 4}}, "no tensor is quantized"),
         ([UP, f"_orig_mod.{UP}"], LLAMA, "both be named"),
@@ -101,7 +143,7 @@ def test_torchs_own_wrappers_leave_the_names():
 )
 def test_a_folder_that_would_not_load_is_refused(names, config, words):
     with pytest.raises(ShardwrightError, match=words):
-        for_from_pretrained({name: tensor(5, 2) for name in names}, config)
+        planned({name: tensor(5, 2) for name in names}, config)
 
 
 @pytest.mark.parametrize("tied", [{HEAD: EMBED}, {}])

@@ -46,7 +46,7 @@ FAULTS = {
         "trainer-state-missing",
         but("export", "gather"),
     ),
-    "thinned": (thin, "thinned", SHARDS),
+    "thinned": (thin, "thinned", [each for each in SHARDS if each != "export"]),  # its weights are whole
 }
 
 

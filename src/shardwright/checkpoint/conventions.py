@@ -145,7 +145,7 @@ def is_auxiliary(name: str) -> bool:
 
 def is_model_file(name: str) -> bool:
     """Whether a file of this name is part of a model folder."""
-    return name == "adapter_config.json" or is_weights_file(name) or is_companion(name)
+    return name in ("adapter_config.json", "wrapper.safetensors") or is_weights_file(name) or is_companion(name)
 
 
 def is_model_tag(tag: str) -> bool:

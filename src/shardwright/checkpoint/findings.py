@@ -56,6 +56,7 @@ CODES: dict[str, Severity] = {
     "lightning-state-missing": "warning",
     "save-only-model": "warning",
     "thinned": "note",
+    "model-folder": "note",
     "frozen-not-saved": "warning",
 }
 

@@ -43,6 +43,7 @@ class OptimizerState:
         cut_problem: Why the state would mean something else if it were cut at other places.
         rank_setting: A setting of the groups whose value is not the same on all ranks, such as Prodigy's step size.
         name: The optimizer's, where the files give it away.
+        averaged: For a schedule-free optimizer, whether the masters are its average, as in eval mode.
         numbered: Where the files only number the parameters: all of the state, by number, named or not.
         numbered_masters: Likewise the masters that are stored apart from the weights.
     """
@@ -54,6 +55,7 @@ class OptimizerState:
     cut_problem: str | None = None
     rank_setting: str | None = None
     name: str | None = None
+    averaged: bool | None = None
     numbered: dict[str, dict[str, Tensor]] | None = None
     numbered_masters: list[Tensor] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -71,6 +73,8 @@ class Weights:
         frozen_saved: Whether frozen parameters were saved. None if the files cannot tell.
         buffers_known: False if the files do not tell buffers from frozen parameters, and `frozen` has both.
         extras: State dict entries that are not tensors, as pickled.
+        renamed: Names that an overridden `state_dict` gave, each with the module's own, which may be here too.
+        ambiguous: The working copies were not these tensors, rounded, and are no longer there to show it.
     """
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -82,6 +86,8 @@ class Weights:
     frozen_saved: bool | None = None
     buffers_known: bool = True
     extras: dict[str, Any] = field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)
+    ambiguous: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from numpy.typing import NDArray
 from shardwright import formats
 from shardwright.checkpoint.conventions import OPTIMIZER_FILE
 from shardwright.checkpoint.names import own_names
-from shardwright.errors import MissingWeightsError, UsageError
-from shardwright.runs.opening import open_save
-from shardwright.runs.saves import find_saves, format_of, holds_shards
+from shardwright.commands.export.plan import ExportOptions, plan_export
+from shardwright.commands.export.source import ExportSource, open_source
+from shardwright.commands.export.weights import model_state
+from shardwright.errors import MissingWeightsError, NotFoundError, UnsupportedError, UsageError
+from shardwright.huggingface.folder import WRAPPER_FILE
+from shardwright.runs.saves import format_of, holds_shards
 from shardwright.runs.selection import names_a_save
-from shardwright.runs.thinned import read_thinned
 from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.weights import read_weights, weight_files
 from shardwright.storage.addresses import locate
@@ -76,7 +79,8 @@ def diff(
         if not (math.isfinite(tolerance) and tolerance >= 0):
             raise UsageError(f"{tolerance} is not a value for {name}", advice="Give zero or a positive number.")
     notes: list[str] = []
-    (where_a, left), (where_b, right) = (_open(locate(path), optimizer, notes) for path in (a, b))
+    first, second = (_open(locate(path), optimizer, notes) for path in (a, b))
+    left, right = _like(first, second) | first.state, _like(second, first) | second.state
     pairs = {name: (tensor, right[name]) for name, tensor in left.items() if name in right}
     differences, unchecked = compare(pairs, atol, rtol, progress)
     (only_a, tied_a), (only_b, tied_b) = _unmatched(left, right), _unmatched(right, left)
@@ -87,8 +91,8 @@ def diff(
     if shards := [file for file in unchecked if formats.is_shard(file.rpartition("/")[2])]:
         notes.append(f"Data from {pluralize(len(shards), 'shard')} is unchecked: {abbreviate(shards, 1)}.")
     return DiffResult(
-        a=str(where_a),
-        b=str(where_b),
+        a=str(first.path),
+        b=str(second.path),
         same=not (only_a or only_b or different),
         compared=len(pairs),
         only_in_a=only_a,
@@ -108,31 +112,48 @@ def _unmatched(here: Mapping[str, Tensor], there: Mapping[str, Tensor]) -> tuple
     return tuple(n for n in absent if id(here[n]) not in shared), tuple(n for n in absent if id(here[n]) in shared)
 
 
-def _open(path: StoragePath, optimizer: bool, notes: list[str]) -> tuple[StoragePath, dict[str, Tensor]]:
+@dataclass(frozen=True)
+class _Side:
+    """What was read: the weights, and the optimizer's state if it was asked for. Only a checkpoint has a `source`."""
+
+    path: StoragePath
+    weights: dict[str, Tensor]
+    state: dict[str, Tensor] = field(default_factory=dict)
+    source: ExportSource | None = None
+
+
+def _like(side: _Side, other: _Side) -> dict[str, Tensor]:
+    """Against a model's or an adapter's folder, a checkpoint's weights as its own export would have them."""
+    if side.source is None or other.source or not other.path.is_dir() or other.weights.keys() <= side.weights.keys():
+        return side.weights
+    options = ExportOptions(tied="copy", allow_missing=True, weights="masters", allow_nonfinite=True)
+    with contextlib.suppress(UnsupportedError, MissingWeightsError, NotFoundError):  # then the names simply differ
+        named = dict(plan_export(options, side.source, like=other.path).named)
+        return max(side.weights, named, key=lambda each: len(each.keys() & other.weights.keys()))
+    return side.weights
+
+
+def _open(path: StoragePath, optimizer: bool, notes: list[str]) -> _Side:
     if not path.is_dir() and not path.is_file():
         raise path.not_found()
-    path = _thinned_weights(path) or path
     if _is_checkpoint(path):
-        return _open_checkpoint(path, optimizer, notes)
-    tensors = read_weights(path)
+        source = open_source(path)
+        if source.state.folder not in source.files:
+            return _open_checkpoint(source, optimizer, notes)
+        path = source.state.folder
+    tensors, state = read_weights(path), {}
     if not tensors:
         advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
         raise MissingWeightsError("holds no tensors", file=path, advice=advice)
+    if path.is_dir() and (path / WRAPPER_FILE).is_file():
+        tensors |= read_safetensors(path / WRAPPER_FILE)
     if optimizer and path.name != OPTIMIZER_FILE:
         file = (path if path.is_dir() else path.parent) / OPTIMIZER_FILE
         if not file.is_file():
             advice = "Export with --optimizer, or compare without it."
             raise MissingWeightsError(f"has no {OPTIMIZER_FILE} beside its weights", file=path, advice=advice)
-        tensors |= read_safetensors(file)
-    return path, tensors
-
-
-def _thinned_weights(path: StoragePath) -> StoragePath | None:
-    for save in find_saves(path) if path.is_dir() else ():
-        if path in (save.path, save.folder) and (thinned := read_thinned(save)):
-            resaved = any((role := save.format.role_of(each.name)) and role.optimizer for each in save.shards())
-            return None if resaved else thinned.file(save)
-    return None
+        state = read_safetensors(file)
+    return _Side(path, tensors, state)
 
 
 def _is_checkpoint(path: StoragePath) -> bool:
@@ -142,19 +163,18 @@ def _is_checkpoint(path: StoragePath) -> bool:
     return not weight_files(path) or format_of(path) is not None or any(map(holds_shards, path.iterdir()))
 
 
-def _open_checkpoint(path: StoragePath, optimizer: bool, notes: list[str]) -> tuple[StoragePath, dict[str, Tensor]]:
-    opened = open_save(path)
-    contents, folder = opened.state, opened.save.folder
+def _open_checkpoint(source: ExportSource, optimizer: bool, notes: list[str]) -> _Side:
+    contents, folder = model_state(source.state, source.record, "masters"), source.save.folder
     names = own_names(contents)
-    tensors = {names[name]: tensor for name, tensor in contents.weights.tensors.items()}
+    tensors, state = {names[name]: tensor for name, tensor in contents.weights.tensors.items()}, {}
     if contents.weights.missing or contents.weights.frozen_saved is False:
         notes.append(f"Frozen weights were never saved in {folder}.")
     if optimizer:
         if problem := contents.optimizer.state_problem:
             cause = f"its optimizer state cannot be compared: {problem}"
             raise MissingWeightsError(cause, file=folder, advice="Compare without --optimizer.")
-        tensors |= {f"{key}/{names[n]}": t for n, state in contents.optimizer.state.items() for key, t in state.items()}
-    return folder, tensors
+        state = {f"{key}/{names[n]}": t for n, each in contents.optimizer.state.items() for key, t in each.items()}
+    return _Side(source.files[0] if source.files else folder, tensors, state, source)
 
 
 _BLOCK = 32 << 10  # elements at a time, as several arrays of float64 must fit the processor's cache

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.checkpoint.findings import Finding, GoodFor, good_for, worst_first
-from shardwright.errors import UsageError
+from shardwright.errors import NotFoundError, UsageError
+from shardwright.runs.model_folders import model_folder
 from shardwright.runs.selection import Paths, choose
 from shardwright.runs.validation.hints import model_file_findings, world_size_findings
+from shardwright.runs.validation.model_folder import check_model_folder
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
+from shardwright.storage.addresses import locate
+from shardwright.storage.paths import StoragePath
 from shardwright.transfer.executor import Progress
 
 
@@ -55,7 +59,12 @@ def verify(
     """
     if expect_world_size is not None and expect_world_size < 1:
         raise UsageError(f"{expect_world_size} is not a world size", advice="Give the number of ranks, 1 or more.")
-    chosen = choose(path, tag, also)
+    try:
+        chosen = choose(path, tag, also)
+    except NotFoundError:
+        if folder := model_folder(locate(path, also), tag):
+            return _verify_model(folder, quick, progress)
+        raise
     report = validate(chosen.save, match_by_value=not quick)
     findings, size, unchecked = (list(report.findings), 0, []) if quick else with_data(report, progress)
     for other in (validate(save, match_by_value=not quick) for save in chosen.other_models(tag)):
@@ -72,6 +81,23 @@ def verify(
         quick=quick,
         step=report.step,
         world_size=report.world_size,
+        bytes=size,
+        unchecked=tuple(unchecked),
+        findings=worst_first(findings),
+    )
+
+
+def _verify_model(folder: StoragePath, quick: bool, progress: Progress | None) -> VerifyResult:
+    findings, size, unchecked = check_model_folder(folder, quick, progress)
+    return VerifyResult(
+        path=str(folder),
+        chosen="a model without shards",
+        ok=not any(each.severity == "error" for each in findings),
+        good_for=good_for(findings),
+        consistency="unknown",
+        quick=quick,
+        step=None,
+        world_size=None,
         bytes=size,
         unchecked=tuple(unchecked),
         findings=worst_first(findings),

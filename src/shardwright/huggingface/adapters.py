@@ -25,6 +25,7 @@ PART = re.compile(
     r"(?P<module>(?:.+?\.)?)(?P<holder>lora_\w+|ia3_l|hada_\w+|lokr_\w+|trainable_tokens_delta|modules_to_save"
     r"|prompt_encoder)\.(?P<adapter>(?!weight$|bias$)[^.]+)(?P<rest>\..+)?"
 )
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")  # these move in a frozen module too
 _PEFT_MODEL = re.compile(rf"(?<![^.])(?:{re.escape(PREFIX)}|(?=prompt_encoder\.))")
 
 
@@ -115,6 +116,22 @@ def inner_name(name: str, wrapper: str) -> str:
     return name.removeprefix(wrapper).removeprefix(PREFIX)
 
 
+def beside_adapters(names: Iterable[str], trained: Collection[str], buffers: Collection[str]) -> list[str]:
+    """The tensors that training changed although no adapter owns them, such as a projector's."""
+    modules = {name.rpartition(".")[0] for name in trained}
+    return [
+        name
+        for name in names
+        if not PART.fullmatch(name) and ".original_module." not in name
+        if name in trained or name.endswith(_STATISTICS) or (name in buffers and name.rpartition(".")[0] in modules)
+    ]
+
+
+def loaded_name(name: str) -> str:
+    """The name under which PEFT loads such a tensor from an adapter's file: its own, in the PEFT model."""
+    return name if name.startswith("base_model.") else PREFIX + name
+
+
 def saved_names(adapter: Adapter, tensors: Mapping[str, Tensor], trained: Collection[str]) -> dict[str, str]:
     """For each live name that belongs in the adapter's file, its name there."""
     if adapter.method not in METHODS:
@@ -134,6 +151,19 @@ def saved_names(adapter: Adapter, tensors: Mapping[str, Tensor], trained: Collec
             if adapter.method == "LORA" and part["holder"] in ("lora_A", "lora_B", "lora_embedding_A"):
                 _check_pair(adapter, name, part, tensor, tensors)
     return names
+
+
+def live_name(saved: str, adapter: Adapter) -> str:
+    """The name in a live LoRA model of a tensor in its adapter's file."""
+    module, _, leaf = saved.rpartition(".")
+    for target in adapter.config.get("modules_to_save") or ():
+        if copied := re.match(rf"(.*?\.{re.escape(target)})\.(.+)", saved):
+            return f"{copied[1]}.modules_to_save.{adapter.name}.{copied[2]}"
+    if leaf == "lora_magnitude_vector":
+        return f"{saved}.{adapter.name}.weight"
+    if module.rpartition(".")[2].startswith("lora_"):
+        return f"{module}.{adapter.name}.{leaf}"
+    return f"{saved}.{adapter.name}" if leaf.startswith(("lora_", "trainable_tokens_delta")) else saved
 
 
 def _saved_name(part: re.Match[str]) -> str:

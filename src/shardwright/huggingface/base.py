@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Mapping
 
 from shardwright.errors import MissingWeightsError
+from shardwright.huggingface.architectures import architecture_of
 from shardwright.huggingface.files import read_config
+from shardwright.huggingface.names import ADAPTER, plain_name
 from shardwright.huggingface.spellings import PRETRAINING_HEAD, TASK_HEAD, respell
-from shardwright.huggingface.ties import declared_ties
-from shardwright.huggingface.wrappers import ADAPTER, plain_name
 from shardwright.serialization.weights import read_weights, weight_files
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
@@ -49,9 +49,11 @@ def fill_from_base(
     config = read_config([base]) or {}
     if config.get("quantization_config"):
         raise _refusal(base, "is quantized, so its tensors cannot stand in for the ones that were not saved")
-    ties = declared_ties(config)
+    ties = model.declared_ties() if (model := architecture_of(config)) else {}
     stored = {name: tensor for name, tensor in read_weights(base).items() if not _is_stale(name, tensor)}
-    published = respell(stored, {plain_name(name) for name in (*weights, *wanted)})
+    live = {plain_name(name) for name in (*weights, *wanted)}
+    live |= {name.removesuffix(a) + ties[a] for name in live for a in ties if f".{name}".endswith(f".{a}")}
+    published = respell(stored, live, config)
     if not published:
         raise _refusal(
             base, f"shares no name with the checkpoint: it has {abbreviate(stored)}, against {abbreviate(weights)}"
@@ -71,7 +73,8 @@ def fill_from_base(
     if open_ended:
         added = _the_rest(weights, wanted, published) | added
         # DeepSpeed leaves out a frozen tensor's first name only, and the base model's files hold just that one.
-        aliases = {name for name in weights.keys() - published if published.keys() & _twins(name, ties, published)}
+        plain = {name: plain_name(name) for name in weights if plain_name(name) not in published}
+        aliases = {name for name, own in plain.items() if published.keys() & _twins(own, ties, published)}
         others = {name: tensor for name, tensor in weights.items() if name not in aliases}
         _refuse_unknown_names(others, tied, published, added, base)
     _refuse_other_shapes(weights, published, added, base)
@@ -165,7 +168,10 @@ def _refuse_unknown_names(
     patterns = {_NUMBER.sub("N", name) for name in published}
     layers = {match[0] for name in added if (match := _NUMBER.search(name))}
     placed = {tied.get(name, name) for name in (*weights, *added) if plain_name(name) in published}
+    modules = {name.rpartition(".")[0] for name in published}
     for name, tensor in weights.items():
+        if ADAPTER.search(name) and plain_name(name).removesuffix(".weight") in modules:  # as on fused experts
+            continue
         if plain_name(name) in published or tied.get(name, name) in placed or _is_stale(name, tensor):
             continue
         if TASK_HEAD.search(name) or _NEW_PART.search(name):
@@ -190,7 +196,7 @@ def _refuse_other_shapes(
         if ADAPTER.search(name):
             fits = ".lora_A." not in name or len(old.shape) != 2 or tensor.shape[-1] in old.shape
         else:
-            vocabulary = _EMBEDDING.search(name) or PRETRAINING_HEAD.search(name)
+            vocabulary = _EMBEDDING.search(plain_name(name)) or PRETRAINING_HEAD.search(name)
             stale = any(
                 left.shape[:1] == old.shape[:1] and left is published.get(plain_name(other))
                 for other, left in added.items()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardwright.errors import NotFoundError
-from shardwright.huggingface.wrappers import plain_name
+from shardwright.huggingface.names import plain_name
 from shardwright.serialization.weights import read_weights, weight_files
 from shardwright.storage.paths import StoragePath
 from shardwright.text import abbreviate

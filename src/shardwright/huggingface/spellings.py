@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
 from itertools import product
+from typing import Any
 
 from shardwright.errors import UnsupportedError
-from shardwright.huggingface.experts import fuse_experts
+from shardwright.huggingface.architectures import architecture_of
+from shardwright.huggingface.conversions import as_loaded
 from shardwright.tensors import Tensor
 
 Weights = dict[str, Tensor]
@@ -46,11 +47,11 @@ _QWEN_VL: Rules = (
 _FLAT_TOWER: Rules = ((r"(^|_tower\.)vision_model\.", r"\1"),)
 
 
-def respell(base: Weights, live: Collection[str]) -> Weights:
+def respell(base: Weights, live: Collection[str], config: Mapping[str, Any]) -> Weights:
     """`base` in the spelling that shares most names with `live`; empty if none shares any."""
     best: Weights = {}
     score, rivals = (0, False), []
-    for spelled in _spellings(_renamed(_LEGACY, base)):
+    for spelled in _spellings(_renamed(_LEGACY, base), config):
         ranked = _shifts(spelled, live)
         if ranked and (ranked[0][0], not ranked[0][1]) > score:
             most, strip, add = ranked[0]
@@ -78,19 +79,21 @@ def _renamed(rules: Rules, weights: Weights) -> Weights:
     return weights
 
 
-def _spellings(base: Weights) -> Iterator[Weights]:
-    """Every combination of the changes that touch `base`, starting with none of them."""
+def _spellings(base: Weights, config: Mapping[str, Any]) -> Iterator[Weights]:
+    """As transformers 5 loads it, and then as earlier releases may have."""
+    if model := architecture_of(config):
+        yield (loaded := as_loaded(base, model.rules(), config))
+        yield _renamed(_WEIGHT_NORM, loaded)
     rules = [_WEIGHT_NORM, _NEOX, _FLAT_TOWER]
     if any(name.startswith("language_model.model.") for name in base):
         rules.append(_LLAVA)
     if any(name.startswith("visual.") for name in base):
         rules.append(_QWEN_VL)
-    changes: list[Callable[[Weights], Weights]] = [partial(_renamed, rule) for rule in rules]
-    changes = [step for step in (*changes, fuse_experts) if step(base).keys() != base.keys()]
+    changes = [change for change in rules if _renamed(change, base).keys() != base.keys()]
     for choice in product((False, True), repeat=len(changes)):
         spelled = base
         for taken, change in zip(choice, changes, strict=True):
-            spelled = change(spelled) if taken else spelled
+            spelled = _renamed(change, spelled) if taken else spelled
         yield spelled
 
 

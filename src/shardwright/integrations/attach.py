@@ -113,6 +113,7 @@ def save_model(
     dtype: str | None = None,
     strip_prefix: str | None = None,
     max_shard_size: int | str = "5GB",
+    allow_nonfinite: bool = False,
 ) -> Path:
     """Write the model as a folder that `from_pretrained` loads, with no rank holding all of it. Call it on every rank.
 
@@ -127,7 +128,13 @@ def save_model(
         import_module("shardwright.integrations.trainer_model").tokenizer_of(x) if framework == "trainer" else None
     )
     return final_model.write_model(
-        engine, out, dtype=dtype, strip_prefix=strip_prefix, max_shard_size=max_shard_size, tokenizer=tokenizer
+        engine,
+        out,
+        dtype=dtype,
+        strip_prefix=strip_prefix,
+        max_shard_size=max_shard_size,
+        allow_nonfinite=allow_nonfinite,
+        tokenizer=tokenizer,
     )
 
 

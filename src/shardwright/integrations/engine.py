@@ -16,6 +16,7 @@ from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import wrap
 from shardwright.training import resuming, saving
+from shardwright.training.final_model import recording
 from shardwright.training.preemption import Preemption
 
 #: Where a signal's save goes when the script has named no folder at all.
@@ -41,6 +42,7 @@ def install(engine: Any, attachment: Attachment) -> None:
     engine._shardwright, attachment.engine = attachment, first_engine(engine, attachment.engine)
     job.current().channel("main", attachment.options.timeout)
     if can_save(engine):
+        recording.install(engine, attachment)
         saving.install(engine, attachment)
         resuming.install(engine, attachment)
     saving.recover_before_loads(engine, attachment)

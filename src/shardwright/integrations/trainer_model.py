@@ -1,4 +1,4 @@
-"""`Trainer.save_model` at stage 3, with no gather.
+"""`Trainer.save_model`: at stage 3 with no gather, and below it wherever its own method would lose a part of the model.
 
 The hooks are on the class, so that a subclass's own `save_model` or `_save` runs as it is, and reaches ours through
 `super()`. Such an override may use the state dict in any way, so it gets a real one, mapped from the written files.
@@ -18,15 +18,17 @@ from transformers import PreTrainedModel
 from transformers import trainer as library
 
 from shardwright.backends.deepspeed.facts import GATHER_METHOD
-from shardwright.backends.deepspeed.tensors import why_unsupported
+from shardwright.backends.deepspeed.tensors import schedule_free_mode, why_unsupported
 from shardwright.distributed import job
 from shardwright.distributed.wrapping import bind, require, wrap, wrapped
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, UnsupportedError
 from shardwright.integrations.engine import first_engine
 from shardwright.serialization.weights import read_weights, weight_files
 from shardwright.storage.paths import LocalPath
 from shardwright.text import parse_size
 from shardwright.training import saving
+from shardwright.training.final_model.alone import write_alone
+from shardwright.training.final_model.plan import NOT_FINITE, Request, is_resized, make_plan, not_finite
 from shardwright.training.final_model.staging import StagedModel, staged_model
 
 _SHARD_SIZE = parse_size("5GB")
@@ -66,14 +68,23 @@ _open: list[_Handover] = []
 
 def _save_model(inner: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     engine = first_engine(trainer.model_wrapped, trainer.deepspeed)
-    if "_shardwright" not in vars(trainer) or engine is None or engine.zero_optimization_stage() != 3 or _open:
+    if "_shardwright" not in vars(trainer) or engine is None or _open:
         return inner(trainer, *args, **kwargs)
-    checkpoint = saving.saving_now()
-    if checkpoint and not engine.zero_gather_16bit_weights_on_model_save():
-        return inner(trainer, *args, **kwargs)  # the config asks for checkpoints without a model file
+    checkpoint, partitioned = saving.saving_now(), engine.zero_optimization_stage() == 3
+    if checkpoint and not (partitioned and engine.zero_gather_16bit_weights_on_model_save()):
+        return inner(trainer, *args, **kwargs)  # the shards hold the model, and no gather is to be spared
+    own_save = functools.partial(inner, trainer, *args, **kwargs)
     if reason := why_unsupported(engine):
-        job.current().say(f"This model uses {reason}, so Trainer saves it in its own way.", logging.WARNING)
-        return inner(trainer, *args, **kwargs)
+        if partitioned:
+            _warn(f"this model uses {reason}")
+        return own_save()
+    if not partitioned:
+        with (
+            contextlib.nullcontext()
+            if _is_custom(trainer)
+            else wrapped(trainer, "_save", functools.partial(_save_alone, trainer, engine))
+        ):
+            return own_save()
     out = Path(bind(inner, (trainer, *args), kwargs).arguments["output_dir"] or trainer.args.output_dir)
     pushes: list[functools.partial[Any]] = []
 
@@ -81,20 +92,57 @@ def _save_model(inner: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         pushes.append(functools.partial(push, *args, **kwargs))
 
     # A checkpoint's weights keep the names of the model that will load them again.
-    with (
-        staged_model(engine, out, None, "" if checkpoint else None, _SHARD_SIZE, tokenizer_of(trainer)) as staged,
-        wrapped(trainer, "push_to_hub", hold),
-    ):
-        own_save = functools.partial(inner, trainer, *args, **kwargs)
+    request = Request(_SHARD_SIZE, None, "" if checkpoint else None, bool(checkpoint), _is_custom(trainer))
+    with contextlib.ExitStack() as stack:
+        try:
+            staged = stack.enter_context(staged_model(engine, out, request, tokenizer_of(trainer)))
+        except ShardwrightError as error:
+            if not isinstance(error, UnsupportedError) and error.code != NOT_FINITE:
+                raise
+            _warn(error.cause)
+            return own_save()
+        stack.enter_context(wrapped(trainer, "push_to_hub", hold))
         job.current().channel().together(lambda: _let_trainer_save(trainer, engine, staged, own_save), f"saving {out}")
     for push in pushes:
         push()
     return None
 
 
+def _warn(cause: str) -> None:
+    job.current().say(f"Trainer saves the model in its own way, because {cause}.", logging.WARNING)
+
+
+def _is_custom(trainer: Any) -> bool:
+    return type(trainer)._save is not library.Trainer._save or "_save" in vars(trainer) or _saves_its_own_way(trainer)
+
+
+def _save_alone(trainer: Any, engine: Any, inner: Any, *args: Any, **kwargs: Any) -> None:
+    """Below stage 3 a script may call `save_model` on one rank only, so nothing here waits for another."""
+    request = Request(_SHARD_SIZE)
+    try:
+        if schedule_free_mode(engine):
+            raise UnsupportedError(
+                "its optimizer is schedule-free: after optimizer.eval(), shardwright.save_model writes the average"
+            )
+        plan = make_plan(engine, request, resized=is_resized(engine, request))
+        if odd := [name for name, live in plan.lives.items() if live.trained and not live.value.isfinite().all()]:
+            raise not_finite(odd)
+    except ShardwrightError as error:
+        _warn(error.cause)
+        plan = None
+    if plan is None or not (plan.prefix.replace("_orig_mod.", "") or plan.beside):
+        inner(*args, **kwargs)
+        return
+    folder = bind(inner, args, kwargs).arguments["output_dir"] or trainer.args.output_dir
+    write_alone(plan, Path(folder), tokenizer_of(trainer))
+    torch.save(trainer.args, os.path.join(folder, library.TRAINING_ARGS_NAME))
+    for note in plan.notes:
+        job.current().say(note, logging.WARNING)
+
+
 def _let_trainer_save(trainer: Any, engine: Any, staged: StagedModel, save_model: Any) -> None:
     """Run Trainer's own method, with the answer to its one request for a state dict ready."""
-    custom = type(trainer)._save is not library.Trainer._save or "_save" in vars(trainer) or _saves_its_own_way(trainer)
+    custom = _is_custom(trainer)
     handover = _Handover(staged, staged.state_dict() if custom and trainer.args.should_save else None)
     answers = [handover.state]
 

@@ -9,7 +9,7 @@ from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.serialization.pickled_tensors import as_shape
 from shardwright.serialization.torch_reader import interpreting, refuse_stand_ins
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import DTYPES, Source, Tensor
+from shardwright.tensors import DTYPES, FP4_PAIR, Source, Tensor
 from shardwright.transfer.sources import Chain, Raw, Stored
 from shardwright.transfer.verifier import Record
 
@@ -28,7 +28,8 @@ def safetensors_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] 
             cause = f"safetensors cannot hold the {tensor.dtype.name} tensor {name!r}"
             raise UnsupportedError(cause, advice="Export to a .bin file, or leave it out with --exclude.")
         span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": tensor.dtype.safetensors, "shape": tensor.shape, "data_offsets": span}
+        shape = (*tensor.shape[:-1], 2 * (tensor.shape or (1,))[-1]) if tensor.dtype == FP4_PAIR else tensor.shape
+        header[name] = {"dtype": tensor.dtype.safetensors, "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     return Chain([Raw(len(text).to_bytes(8, "little") + text), *(tensor.source for _, tensor in ordered)])
@@ -56,5 +57,7 @@ def read_safetensors(path: StoragePath) -> dict[str, Tensor]:
             if 8 + length + stop > size:
                 raise DamagedError(f"is cut short: it ends inside {name}", file=path, code="file-cut")
             record = Record(path, 8 + length + start, stop - start, None, name)
-            tensors[name] = Tensor(_BY_NAME[entry["dtype"]], as_shape(entry["shape"]), Stored(record))
+            dtype, shape = _BY_NAME[entry["dtype"]], as_shape(entry["shape"])
+            shape = (*shape[:-1], shape[-1] // 2) if dtype == FP4_PAIR else shape
+            tensors[name] = Tensor(dtype, shape, Stored(record))
     return tensors

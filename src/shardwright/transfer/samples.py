@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from shardwright.tensors import Tensor
+from collections.abc import Mapping
+
+from shardwright.tensors import FP32, PRECISIONS, DType, Tensor
 from shardwright.transfer.casts import cast
 from shardwright.transfer.executor import read
-from shardwright.transfer.sources import Slice
+from shardwright.transfer.sources import Chain, Raw, Slice
 
 _SAMPLE = 4096  # bytes that nearly always tell two weights apart
+_SPOT = 256  # elements
+_BATCH = 512  # tensors whose samples are read together
 
 
 def sample(tensor: Tensor, *, end: bool = False) -> bytes:
@@ -21,3 +25,44 @@ def rounds_to(master: Tensor, working: Tensor) -> bool:
     if (rounded.dtype, rounded.shape) != (working.dtype, working.shape):
         return False
     return all(sample(rounded, end=end) == sample(working, end=end) for end in (False, True))
+
+
+def not_rounded(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:
+    """The names whose working copy, the second tensor, is not the master rounded. Ends and middle are compared."""
+    differing, names = [], list(pairs)
+    for first in range(0, len(names), _BATCH):
+        batch = {name: (cast(pairs[name][0], pairs[name][1].dtype), pairs[name][1]) for name in names[first:][:_BATCH]}
+        spots = {name: [*map(_spots, pair)] for name, pair in batch.items()}
+        data, at = read(Chain(spot for pair in spots.values() for spot in pair)), 0
+        for name, (one, other) in spots.items():
+            rounded, working = batch[name]
+            left, right = data[at : (at := at + one.size)], data[at : (at := at + other.size)]
+            same_kind = (rounded.dtype, rounded.shape) == (working.dtype, working.shape)
+            if not same_kind or (left != right and not _as_near(pairs[name][0], left, right, working.dtype)):
+                differing.append(name)
+    return differing
+
+
+def _spots(tensor: Tensor) -> Chain:
+    width = tensor.dtype.itemsize
+    if tensor.numel <= 3 * _SPOT:
+        return Chain([tensor.source])
+    starts = (0, tensor.numel // 2, tensor.numel - _SPOT)
+    return Chain(Slice(tensor.source, start * width, _SPOT * width) for start in starts)
+
+
+def _as_near(master: Tensor, rounded: bytearray, working: bytearray, dtype: DType) -> bool:
+    """Processors differ in the bits that they give a NaN, and in which way they round a tie."""
+    import numpy as np
+
+    if dtype not in PRECISIONS.values() or master.dtype not in PRECISIONS.values():
+        return False
+    count = (len(rounded) // dtype.itemsize,)
+    samples = [
+        Tensor(master.dtype, count, _spots(master)),
+        *(Tensor(dtype, count, Raw(bytes(d))) for d in (rounded, working)),
+    ]
+    exact, ours, found = (np.frombuffer(read(cast(each, FP32).source), np.float32) for each in samples)
+    with np.errstate(all="ignore"):
+        tie = np.isfinite(ours) & (abs(found - exact) == abs(ours - exact))
+    return bool(np.all((ours == found) | (np.isnan(ours) & np.isnan(found)) | tie))

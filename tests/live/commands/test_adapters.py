@@ -66,7 +66,7 @@ RUNS = {
     "prompt": (llama, prompt(), 2, True),
     "vera": (llama, peft.VeraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"]), 2, True),
 }
-UNMERGEABLE = {"dora": "DoRA", "tokens": "trainable tokens", "ia3": "IA3", "prompt": "PROMPT_TUNING", "vera": "VERA"}
+UNMERGEABLE = {"tokens": "trainable tokens", "ia3": "IA3", "prompt": "PROMPT_TUNING", "vera": "VERA"}
 MERGEABLE = [name for name in RUNS if name not in (*UNMERGEABLE, "loha", "lokr")]
 
 
@@ -140,10 +140,10 @@ def test_the_merged_model_is_what_peft_merges(runs, name, tmp_path):
     result = shardwright.export(folder / "run", tmp_path / "merged", merge_lora=True, base=folder / "base")
     merged, report = type(expected).from_pretrained(tmp_path / "merged", output_loading_info=True)
     assert not any(report.values()), report
-    torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=0, atol=1e-6)
-    assert any("are tied" in note for note in result.notes) == (name == "tied-target")
-    if name != "tied-target":
-        torch.testing.assert_close(logits(merged), live, rtol=0, atol=1e-5)
+    torch.testing.assert_close(logits(merged), live, rtol=0, atol=1e-5)
+    assert any("parted the head" in note for note in result.notes) == (name in ("tied-target", "own-embedding"))
+    if name != "tied-target":  # PEFT adds the head's LoRA to the embedding too
+        torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=0, atol=1e-6)
 
 
 def test_a_run_that_saved_its_frozen_weights_merges_without_a_base(runs, tmp_path):
@@ -231,8 +231,8 @@ def test_a_projector_and_modules_to_save_come_from_a_middle_step(jobs, cli):
     state = {f"{key}/{name}": value for name, each in truth.state.items() for key, value in each.items()}
     assert differences(load_file(folder / "adapter/optimizer.safetensors"), state) == []
     model = peft.PeftModel.from_pretrained(type(base).from_pretrained(folder / "base"), folder / "adapter").eval()
-    assert not model.load_state_dict(others, strict=False).unexpected_keys
     torch.testing.assert_close(model(**PICTURE).logits, live, rtol=0, atol=1e-6)
+    assert not model.load_state_dict(others, strict=False).unexpected_keys
 
     result = cli(
         "export", folder / "run/checkpoint-2", folder / "merged", "--merge-lora", "--base", folder / "base", "--json"

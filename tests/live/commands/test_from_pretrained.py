@@ -1,20 +1,16 @@
 """Folders made from live names, loaded by real transformers."""
 
 import copy
-import json
 import re
 
 import pytest
 
 import shardwright
-from shardwright.errors import MissingWeightsError
 from shardwright.huggingface.base import fill_from_base, perhaps_left_out
-from shardwright.huggingface.experts import NAMED_EXPERTS, NUMBERED_EXPERTS
 from shardwright.huggingface.files import companion_files, read_config
-from shardwright.huggingface.names import for_from_pretrained
-from shardwright.huggingface.ties import FAMILIES, declared_ties, retied
+from shardwright.huggingface.folder import plan_model_folder, stock_loader
 from shardwright.huggingface.wrappers import wrapper_prefix
-from shardwright.serialization.weights import read_weights, sharded_files
+from shardwright.serialization.weights import read_weights
 from shardwright.storage.paths import LocalPath
 from shardwright.tensors import FP32
 from shardwright.transfer.executor import read
@@ -90,14 +86,13 @@ def same(tensors, expected):
 
 def write_folder(weights, tied, run, out):
     config = read_config([run])
-    dropped = retied(tied, config)
-    named = for_from_pretrained({name: weights[name] for name in weights if name not in dropped}, config)
+    folder = plan_model_folder(weights, tied, config, stock_loader(config, weights), 10_000)
     out.mkdir()
-    for name, source in sharded_files(named, 10_000).items():
+    for name, source in folder.files.items():
         (out / name).write_bytes(read(source))
     for name, data in companion_files([run], FP32).items():
         (out / name).write_bytes(data)
-    return named
+    return folder.tensors
 
 
 def assert_loads_as(model, folder):
@@ -120,9 +115,9 @@ def test_a_folder_loads_as_the_live_model(kind, tmp_path):
     config = read_config([run])
     named = write_folder(weights, tied, run, out)
     assert_loads_as(model, out)
-    if kind not in ("llava", "llama-tied-by-hand"):
+    if kind != "llama-tied-by-hand":
         assert named.keys() == read_weights(run).keys()
-    assert wrapper_prefix(weights, config) is None
+    assert wrapper_prefix(weights, config) == ""
     assert wrapper_prefix([f"model.{name}" for name in weights], config) == "model."
 
 
@@ -176,54 +171,13 @@ def test_the_base_goes_under_pefts_layers(tmp_path):
     assert same(kept | fill_from_base(kept, [], True, {}, LocalPath(tmp_path)), model.state_dict())
 
 
-def test_a_base_whose_names_we_cannot_follow_is_refused(tmp_path):
+def test_a_base_is_renamed_as_transformers_renames_it(tmp_path):
     model = transformers.ViTForImageClassification(transformers.ViTConfig(**VISION))
     model.save_pretrained(tmp_path)
     frozen = train(model, r"\.1\.|classifier|vit\.layernorm")
     kept = {name: tensor for name, tensor in live(model, tmp_path)[0].items() if name not in frozen}
     assert not kept.keys() <= read_weights(LocalPath(tmp_path)).keys()
-    with pytest.raises(MissingWeightsError, match="names its tensors differently"):
-        fill_from_base(kept, [], True, {}, LocalPath(tmp_path))
-    model.save_pretrained(tmp_path, save_original_format=False)  # as the error advises
     assert same(kept | fill_from_base(kept, [], True, {}, LocalPath(tmp_path)), model.state_dict())
-
-
-def skeleton(model_type, **settings):
-    """A model of this type with its language head, and no memory behind it."""
-    auto = transformers.models.auto.modeling_auto
-    kinds = ("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")
-    name = next(filter(None, (getattr(auto, f"MODEL_FOR_{kind}_MAPPING_NAMES").get(model_type) for kind in kinds)))
-    model_class = getattr(transformers, name)
-    config = model_class.config_class(**settings)
-    for part in (config, getattr(config, "text_config", None), getattr(config, "vision_config", None)):
-        if model_type != "gemma4" and "num_hidden_layers" in getattr(part, "__dict__", ()):  # its layers share caches
-            part.num_hidden_layers = 1
-    with torch.device("meta"):
-        return model_class(config)
-
-
-def test_transformers_makes_every_tie_that_we_count_on():
-    for model_type, family in FAMILIES.items():
-        settings = {} if model_type in family.tied.split() else {"tie_word_embeddings": True}
-        state = skeleton(model_type, **settings).state_dict(keep_vars=True)
-        ties = declared_ties({"model_type": model_type, **settings})
-        assert ties, model_type
-        assert all(state[alias] is state[source] for alias, source in ties.items()), model_type
-
-
-def test_experts_are_split_only_where_transformers_joins_them_again():
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping as conversions
-
-    def described(model_type):
-        steps = conversions(model_type) or conversions(f"{model_type}_text")
-        return {
-            json.dumps([step.source_patterns, [vars(op) for op in step.operations]]).replace("feed_forward", "mlp")
-            for step in steps
-            if hasattr(step, "operations")
-        }
-
-    for model_types, loaded_above in ((NAMED_EXPERTS, "qwen3_moe"), (NUMBERED_EXPERTS, "mixtral")):
-        assert [kind for kind in model_types if described(kind) != described(loaded_above)] == []
 
 
 @pytest.mark.parametrize(

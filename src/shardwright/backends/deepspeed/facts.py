@@ -19,6 +19,10 @@ def whole_numel(parameter: Any) -> int:
     return int(getattr(parameter, "ds_numel", parameter.numel()))
 
 
+def whole_shape(parameter: Any) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def trains(engine: Any) -> bool:
     """Whether it has an optimizer, as a teacher or a reward model does not."""
     return engine.basic_optimizer is not None

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
-from shardwright.backends.deepspeed.facts import is_partitioned
+from shardwright.backends.deepspeed.facts import is_partitioned, whole_shape
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
 from shardwright.tensors import DTYPES, PRECISIONS, DType, Source, Tensor
 from shardwright.transfer.reader import Reader
+
+_SAMPLE = 1024  # elements
+_BLOCK = 4 << 20  # elements that are compared at a time
 
 
 class LocalShard(NamedTuple):
@@ -31,9 +34,11 @@ class ShardedTensor(Source):
     Attributes:
         held: This rank's stretch. Over all ranks each element is held once. None if only `whole` can get at them.
         whole: A collective context that gives all of the flat elements on every rank.
+        gathered: Its bytes, while the writer has all of them for a file that holds them in another order.
+        value: The module's own tensor.
     """
 
-    __slots__ = ("dtype", "held", "name", "shape", "whole")
+    __slots__ = ("dtype", "gathered", "held", "name", "shape", "value", "whole")
 
     def __init__(
         self, name: str, like: Any, dtype: DType | None, held: LocalShard | None, whole: Callable[[], Any]
@@ -42,18 +47,28 @@ class ShardedTensor(Source):
         if own is None:
             raise UnsupportedError(f"{name} has the type {like.dtype}, which safetensors cannot hold")
         self.dtype = dtype if dtype and own in PRECISIONS.values() else own
-        self.name, self.held, self.whole = name, held, whole
-        self.shape = tuple(getattr(like, "ds_shape", like.shape))
+        self.name, self.held, self.whole, self.value, self.shape = name, held, whole, like, whole_shape(like)
+        self.gathered: Source | None = None
         self.size = torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def fill(self, start: int, out: memoryview, reader: Reader) -> None:
-        raise ValueError(f"{self.name} is spread over the ranks")
+        if self.gathered is None:
+            raise ValueError(f"{self.name} is spread over the ranks")
+        self.gathered.fill(start, out, reader)
+
+    @property
+    def trained(self) -> bool:
+        return bool(self.value.requires_grad)
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.value, torch.nn.Parameter)
 
     def as_tensor(self) -> Tensor:
         return Tensor(self.dtype, self.shape, self)
 
 
-def why_unsupported(engine: Any) -> str | None:
+def how_split(engine: Any) -> str | None:
     """Under these, a rank's parameter is itself a slice, or other ranks have parameters that it lacks."""
     if getattr(engine, "pipeline_parallelism", False):
         return "pipeline parallelism"
@@ -61,6 +76,20 @@ def why_unsupported(engine: Any) -> str | None:
         return "tensor parallelism"
     if getattr(engine, "has_moe_layers", False) or getattr(engine, "_has_autoep_layers", bool)():
         return "DeepSpeed's expert parallelism"
+    return None
+
+
+def why_scrambled(engine: Any) -> str | None:
+    """Why the parameters' own memory does not have the model's layout, if it does not."""
+    if engine.zero_optimization_stage() == 3 and getattr(engine.optimizer, "zenflow", False):
+        return "ZenFlow keeps its matrices transposed at stage 3"
+    return None
+
+
+def why_unsupported(engine: Any) -> str | None:
+    """What a model uses that keeps its tensors from being read here."""
+    if reason := how_split(engine) or (why_scrambled(engine) and "ZenFlow at stage 3"):
+        return reason
     if any(getattr(module, "hf_quantizer", None) for module in engine.module.modules()):
         return None if any(hasattr(module, "peft_config") for module in engine.module.modules()) else "quantization"
     return None
@@ -81,8 +110,8 @@ def partitioned(engine: Any) -> Iterator[None]:
             engine.optimizer.checkpoint_event_epilogue()
 
 
-def live_tensors(engine: Any, dtype: DType | None, notes: list[str]) -> dict[str, ShardedTensor]:
-    """The state dict. Tied names get one object. A `dtype` other than the live one is made from the fp32 masters."""
+def live_tensors(engine: Any, dtype: DType | None, masters: bool, notes: list[str]) -> dict[str, ShardedTensor]:
+    """The state dict. Tied names get one object. With `masters`, trained parameters have their fp32 values."""
     lives: dict[int, ShardedTensor] = {}
     found = {}
     state = _state(engine)
@@ -91,33 +120,93 @@ def live_tensors(engine: Any, dtype: DType | None, notes: list[str]) -> dict[str
             notes.append(f"Left out {name}: not a tensor.")
             continue
         if id(value) not in lives:
-            lives[id(value)] = ShardedTensor(name, value, dtype, *_access(engine, value, dtype))
+            access = _master(engine, value) if masters and value.requires_grad else _access(engine, value)
+            lives[id(value)] = ShardedTensor(name, value, dtype, *access)
         found[name] = lives[id(value)]
     return found
 
 
-def _state(engine: Any) -> dict[str, Any]:
-    if engine.zero_optimization_stage() < 3:
-        return dict(engine.module.state_dict(keep_vars=True))
-    state: dict[str, Any] = {}  # a model's own state_dict would work on empty placeholders
-    for path, module in engine.module.named_modules(remove_duplicate=False):
+def module_tensors(root: Any, *, extra_state: bool = False) -> dict[str, Any]:
+    """What torch's own `state_dict` would give, whatever hooks and overrides the modules have."""
+    state: dict[str, Any] = {}
+    for path, module in root.named_modules(remove_duplicate=False):
         buffers = {name: b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set}
         members = {**module._parameters, **buffers}
+        if extra_state and type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            members["_extra_state"] = module.get_extra_state()
         state |= {f"{path}.{name}".lstrip("."): value for name, value in members.items() if value is not None}
     return state
 
 
-def _access(engine: Any, value: Any, dtype: DType | None) -> tuple[LocalShard | None, Callable[[], Any]]:
+def _state(engine: Any) -> dict[str, Any]:
+    """Hooks would work on empty placeholders at stage 3, and an override may hide a module or its prefix."""
+    overridden = any(type(each).state_dict is not torch.nn.Module.state_dict for each in engine.module.modules())
+    if engine.zero_optimization_stage() < 3 and not overridden and "state_dict" not in vars(engine.module):
+        state = dict(engine.module.state_dict(keep_vars=True))
+        if {id(p) for p in engine.module.parameters() if p.requires_grad} <= set(map(id, state.values())):
+            return state
+    return module_tensors(engine.module, extra_state=True)
+
+
+def schedule_free_mode(engine: Any) -> str | None:
+    """Either "train" or "eval" for a schedule-free optimizer that has stepped. Its `eval` changes the masters alone."""
+    optimizer = engine.basic_optimizer
+    modes = [group["train_mode"] for group in getattr(optimizer, "param_groups", ()) if "train_mode" in group]
+    if not modes or not any("z" in state for state in optimizer.state.values()):
+        return None
+    return "train" if any(modes) else "eval"
+
+
+def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
+    """Whether this rank's part of each trained parameter is its master, rounded. An average copied in is not."""
+    if sample and getattr(engine.optimizer, "swap_optimizer", False):
+        return True  # it would read all of them from NVMe
+    for parameter in (each for each in engine.module.parameters() if each.requires_grad):
+        try:
+            pair = _local_pair(engine, parameter)
+        except UnsupportedError:
+            return not _is_stage_1_or_2(engine.optimizer)  # there, its memory was replaced by the script
+        if pair is None:
+            continue
+        master, working = (each[:: max(len(pair[0]) // _SAMPLE, 1)] if sample else each for each in pair)
+        for start in range(0, len(master), _BLOCK):
+            own = working[start : start + _BLOCK]
+            rounded = master[start : start + _BLOCK].to(own.device, own.dtype)
+            if not torch.equal(rounded, own) and not ((rounded == own) | (rounded.isnan() & own.isnan())).all():
+                return False
+    return True
+
+
+def _local_pair(engine: Any, parameter: Any) -> tuple[Any, Any] | None:
+    """The same stretch of a parameter's master and of its working copy, if this rank has both."""
+    if hasattr(parameter, "_z3_optimizer"):
+        if not _in_memory(parameter):
+            return None
+        working = _stripe(parameter, parameter.ds_tensor).values
+        return safe_get_local_fp32_param(parameter).detach().reshape(-1)[: len(working)], working
+    if hasattr(parameter, "_hp_mapping") and not _is_stage_1_or_2(engine.optimizer):
+        mapping = parameter._hp_mapping
+        held = mapping and LocalShard(mapping.lp_fragment_address.start, mapping.hp_fragment.detach())
+    else:
+        held = _master(engine, parameter)[0] if _is_stage_1_or_2(engine.optimizer) else None
+    return held and (held.values, parameter.detach().reshape(-1)[held.start :][: len(held.values)])
+
+
+def _access(engine: Any, value: Any) -> tuple[LocalShard | None, Callable[[], Any]]:
     if not isinstance(value, torch.nn.Parameter):  # buffers may differ between ranks, and rank 0's count
-        flat = value.detach().reshape(-1)
+        flat = _flat(value)
         return _spread(LocalShard(0, flat if dist.get_rank() == 0 else flat[:0]), flat.numel(), None, engine.device)
-    if dtype and value.requires_grad and str(value.dtype) not in ("torch.float32", f"torch.{dtype.name}"):
-        return _master(engine, value)
     if is_partitioned(value):
-        return _stripe(value, value.ds_tensor) if _in_memory(value) else None, lambda: _gathered(value)
-    flat = value.detach().reshape(-1)
+        return _stripe(value, value.ds_tensor) if _in_memory(value) else None, lambda: gathered(value)
+    flat = _flat(value)
     start, stop = (flat.numel() * (dist.get_rank() + offset) // dist.get_world_size() for offset in (0, 1))
     return LocalShard(start, flat[start:stop]), lambda: contextlib.nullcontext(flat)
+
+
+def _flat(value: Any) -> Any:
+    """torch can do little with its narrowest types, and all that we do is move their bytes."""
+    flat = value.detach().reshape(-1)
+    return flat.view(torch.uint8) if flat.is_floating_point() and flat.element_size() == 1 else flat
 
 
 def _in_memory(parameter: Any) -> bool:
@@ -135,7 +224,8 @@ def _stripe(parameter: Any, stripe: Any) -> LocalShard:
 
 
 @contextlib.contextmanager
-def _gathered(parameter: Any) -> Iterator[Any]:
+def gathered(parameter: Any) -> Iterator[Any]:
+    """Collective: all of its elements, flat."""
     with deepspeed.zero.GatheredParameters([parameter]):
         yield parameter.detach().reshape(-1)
 
@@ -155,7 +245,7 @@ def _master(engine: Any, parameter: Any) -> tuple[LocalShard | None, Callable[[]
     groups = getattr(zero, "bit16_groups", None) or getattr(zero, "fp16_groups", ())
     if any(parameter is member for group in groups for member in group):
         raise UnsupportedError(f"the fp32 weights of {type(zero).__name__} cannot be read", advice="Leave dtype out.")
-    return _access(engine, parameter, None)  # the optimizer does not train it, so it has no master
+    return _access(engine, parameter)  # the optimizer does not train it, so it has no master
 
 
 def _is_stage_1_or_2(optimizer: Any) -> bool:

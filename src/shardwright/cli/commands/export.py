@@ -41,6 +41,12 @@ from shardwright.text import format_size, pluralize
     type=options.PATH,
     help="A folder, or a model in the local Hugging Face cache, for the config, tokenizer and weights never saved.",
 )
+@click.option(
+    "--weights",
+    type=click.Choice(["masters", "working"]),
+    help="Where the two differ: the optimizer's fp32 masters, or the weights that the model held.",
+)
+@click.option("--allow-nonfinite", is_flag=True, help="Write trained weights although they are NaN or infinite.")
 @options.force
 @with_output
 @distributed

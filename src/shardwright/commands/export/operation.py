@@ -11,9 +11,10 @@ from shardwright.checkpoint.conventions import OPTIMIZER_FILE
 from shardwright.commands.export.files import FILE_SUFFIXES, OTHER_SUFFIXES, as_sources
 from shardwright.commands.export.plan import ExportOptions, plan_export
 from shardwright.commands.export.selection import Patterns
+from shardwright.commands.export.source import ExportSource, open_source
 from shardwright.commands.protect import keep_from_model_folder, protect_checkpoints, protect_sources
 from shardwright.errors import UsageError
-from shardwright.runs.opening import Opened, naming_a_whole_save, open_save
+from shardwright.runs.opening import naming_a_whole_save
 from shardwright.runs.selection import following_a_job
 from shardwright.storage.addresses import Target, locate, target
 from shardwright.storage.commit import check_output
@@ -72,6 +73,8 @@ def export(
     adapter: bool = False,
     merge_lora: bool = False,
     base: str | os.PathLike[str] | None = None,
+    weights: Literal["masters", "working"] | None = None,
+    allow_nonfinite: bool = False,
     force: bool = False,
     progress: Progress | None = None,
 ) -> ExportResult:
@@ -96,20 +99,22 @@ def export(
         adapter=adapter,
         merge_lora=merge_lora,
         base=None if base is None else os.fspath(base),
+        weights=weights,
+        allow_nonfinite=allow_nonfinite,
     )
     state_file = output.parent / OPTIMIZER_FILE if optimizer and options.suffix else None
     if state_file and state_file.name == output.name:
         raise UsageError(f"the optimizer state goes to {state_file}", advice="Give the weights another name.")
 
     def attempt() -> ExportResult:
-        opened = open_save(path, tag, also=also, tolerate_defects=allow_missing)
+        opened = open_source(path, tag, also=also, tolerate_defects=allow_missing)
         return _export(opened, options, output, state_file, force, progress)
 
     return following_a_job(locate(path, also), tag, attempt)
 
 
 def _export(
-    opened: Opened,
+    opened: ExportSource,
     options: ExportOptions,
     output: Target,
     state_file: Target | None,
@@ -118,12 +123,12 @@ def _export(
 ) -> ExportResult:
     save, state = opened.save, opened.state
     with naming_a_whole_save(opened.given, save):
-        plan = plan_export(options, save, state)
+        plan = plan_export(options, opened)
         for each in filter(None, (output, state_file)):
             protect_sources(each, save, plan.sources)
             check_output(each, folder=not options.suffix, force=force)
             protect_checkpoints(each)
-        notes = [f"Went on although {damage.summary}."] if (damage := opened.report.check.damage) else []
+        notes = [f"Went on although {damage.summary}."] if (damage := opened.damage) else []
         notes += plan.selection.notes
         outputs: dict[Target, Folder | Source] = {}
         if isinstance(plan.weights, Source):
@@ -137,7 +142,7 @@ def _export(
             outputs[output] = Folder.of(files | as_sources(kept))
         selection = plan.selection
         written, unchecked = write_outputs(
-            outputs, force=force, partial=selection.partial, progress=progress, mode=save.mode()
+            outputs, force=force, partial=selection.partial, progress=progress, mode=opened.mode()
         )
 
     if overflowed := sorted(set().union(*COMMUNICATOR.get().share(plan.overflowed()))):

@@ -9,6 +9,7 @@ from shardwright.checkpoint import manifest
 from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.commands.diff import diff
 from shardwright.commands.export import export
+from shardwright.commands.export.source import open_source, thinned_contents
 from shardwright.commands.prune import contents
 from shardwright.commands.prune.plan import Assessment
 from shardwright.errors import DamagedError, OutputError, ShardwrightError
@@ -70,12 +71,21 @@ def _export(save: Save, alone: bool, progress: Progress | None) -> thinned.Thinn
         file = folder / name
         if not os.path.lexists(file):
             try:
-                export(str(save.folder), file, tied="copy", allow_missing=True, progress=progress)
+                export(
+                    str(save.folder),
+                    file,
+                    tied="copy",
+                    allow_missing=True,
+                    weights="masters",
+                    allow_nonfinite=True,
+                    progress=progress,
+                )
             except OutputError as error:
                 if error.code != "output-exists":
                     raise
         if file.is_file() and not file.is_symlink() and _same_weights(save, file):
-            return thinned.Thinned(name, file.stat().st_size, _crc(file))
+            known = thinned_contents(open_source(str(save.folder)))
+            return thinned.Thinned(name, file.stat().st_size, _crc(file), known)
     advice = "Nothing of this checkpoint was removed. Move that file away, and prune again."
     raise OutputError(f"does not hold the weights of {save.folder}", file=file, advice=advice)
 

@@ -47,6 +47,9 @@ def describe_optimizer(contents: ZeroContents, folder: StoragePath) -> None:
     inner = optimizer.wrapper.get("optimizer_state_dict", optimizer.wrapper.get("base_optimizer_state"))
     keys = {key for state in _states(inner).values() for key in state}
     optimizer.name = optimizer.name or next((name for key, name in _NAMED_BY_STATE.items() if key in keys), None)
+    modes = [group.settings["train_mode"] for group in optimizer.groups if "train_mode" in group.settings]
+    if modes and ("z" in keys or any("z" in state for state in optimizer.state.values())):
+        optimizer.averaged = not any(mode is True for mode in modes)
     if contents.layout == "plain":
         _add_numbered(optimizer)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from shardwright.checkpoint.state import Weights
 from shardwright.formats.deepspeed.model_file import ModelFile
-from shardwright.serialization.inert import as_dict
+from shardwright.serialization.inert import as_dict, is_dict
 from shardwright.serialization.pickled_tensors import View, is_tensor
 from shardwright.tensors import Tensor
 
@@ -17,6 +17,7 @@ def assemble(model: ModelFile, stage: int, masters: Mapping[str, Tensor], frozen
     weights = Weights(frozen_saved=_frozen_saved(model, stage))
     known = {**frozen, **masters}
     owners = _owners(model, stage, known)
+    weights.renamed = _renamed(model, {*known, *model.buffer_names, *_frozen_names(model)})
     for name in [*model.module, *(name for name in known if name not in model.module)]:
         owner = owners.get(name, name)
         view = model.views.get(owner)
@@ -35,7 +36,7 @@ def assemble(model: ModelFile, stage: int, masters: Mapping[str, Tensor], frozen
         elif name in masters:
             if view and real:
                 weights.working[name] = view.tensor()
-        elif name in model.buffer_names:
+        elif weights.renamed.get(name, name) in model.buffer_names:
             weights.buffers.add(name)
         elif name in weights.tensors and (stage or masters):
             weights.frozen.add(name)
@@ -44,6 +45,30 @@ def assemble(model: ModelFile, stage: int, masters: Mapping[str, Tensor], frozen
         if owner not in model.module and owner not in known and model.release >= (0, 10, 1):
             weights.frozen_saved = False
     return weights
+
+
+def _frozen_names(model: ModelFile) -> list[str]:
+    shapes = model.state.get("frozen_param_shapes")
+    return [*map(str, as_dict(shapes))] if is_dict(shapes) else []
+
+
+def _renamed(model: ModelFile, own: Collection[str]) -> dict[str, str]:
+    """An overridden `state_dict`, as in TRL's value head, gives the inner model's tensors without their prefix.
+
+    `own` are the names that DeepSpeed took from the modules themselves.
+    """
+    strange = {name for name in model.module if name not in own}
+    prefixes = Counter(
+        name[: dot + 1]
+        for name in own
+        if name not in model.module
+        for dot, letter in enumerate(name)
+        if letter == "." and name[dot + 1 :] in strange
+    )
+    if not prefixes:  # torch's wrapper for activation checkpointing hides itself in the same way
+        return {plain: name for name in own if (plain := name.replace("_checkpoint_wrapped_module.", "")) in strange}
+    prefix, roots = prefixes.most_common(1)[0][0], {name.partition(".")[0] for name in own if name in model.module}
+    return {name: prefix + name for name in strange if prefix + name in own or name.partition(".")[0] not in roots}
 
 
 def _frozen_saved(model: ModelFile, stage: int) -> bool | None:
@@ -56,7 +81,7 @@ def _frozen_saved(model: ModelFile, stage: int) -> bool | None:
 
 def _is_placeholder(model: ModelFile, stage: int, name: str, view: View) -> bool:
     """ZeRO-3 puts an empty tensor in each parameter's place, and before 0.6 one with a single element."""
-    if stage != 3 or name in model.buffer_names:
+    if stage != 3 or name in model.buffer_names or name.rpartition(".")[2] == "_extra_state":
         return False
     return view.shape == (0,) or (view.shape == (1,) and model.release < (0, 6))
 

@@ -2,28 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
-import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwright.backends.deepspeed.tensors import ShardedTensor, live_tensors
 from shardwright.checkpoint.names import under_prefix, without_compile
-from shardwright.errors import UnsupportedError
+from shardwright.distributed.wrapping import wrapped
+from shardwright.errors import ShardwrightError, UnsupportedError
+from shardwright.huggingface.adapters import PART, beside_adapters, loaded_name
 from shardwright.huggingface.diffusion import is_diffusers
 from shardwright.huggingface.files import companion_files
-from shardwright.huggingface.folder import ModelFolder, plan_model_folder
-from shardwright.serialization.safetensors import safetensors_file
+from shardwright.huggingface.folder import WRAPPER_FILE, ModelFolder, plan_model_folder, wrapper_file
+from shardwright.huggingface.names import without_torch_wrappers
 from shardwright.storage.paths import LocalPath
 from shardwright.tensors import DType, Source, Tensor
 from shardwright.text import abbreviate, pluralize
+from shardwright.training.final_model.models import (
+    choose_model,
+    config_files,
+    has_adapters,
+    loader_of,
+    resized_embeddings,
+)
 from shardwright.transfer.sources import Chain, Slice
 
-#: For the weights of a wrapper that lie outside the model in it.
-OUTSIDE_FILE = "wrapper.safetensors"
+NOT_FINITE = "weights-not-finite"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `save_model`. With `state_dict`, a subclass of Trainer will want every tensor."""
+
+    max_bytes: int
+    dtype: DType | None = None
+    strip_prefix: str | None = None
+    allow_nonfinite: bool = False
+    state_dict: bool = False
 
 
 class FileSpan(NamedTuple):
@@ -46,45 +66,77 @@ class LiveModelPlan:
     files: dict[str, Source] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     dtype: DType | None = None
+    resized: bool = False
+
+    @cached_property
+    def inner(self) -> dict[str, ShardedTensor]:
+        return {n.removeprefix(self.prefix): live for n, live in self.lives.items() if n.startswith(self.prefix)}
+
+    @cached_property
+    def beside(self) -> list[str]:
+        """What an adapter's file must hold although no adapter owns it: trained layers, and resized embeddings."""
+        if not has_adapters(self.model):
+            return []
+        trained = {name for name, live in self.inner.items() if live.trained}
+        buffers = {name for name, live in self.inner.items() if not live.is_parameter}
+        resized = [name for name in self._embeddings if ".original_module." not in name and not PART.fullmatch(name)]
+        return [*beside_adapters(self.inner, trained, buffers), *(resized if self.resized else ())]
 
     @property
+    def _embeddings(self) -> list[str]:
+        layers = [getattr(self.model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output")]
+        own = {id(p) for layer in layers if layer is not None for p in layer.parameters()}
+        return [name for name, live in self.inner.items() if id(live.value) in own]
+
+    @cached_property
     def adapters(self) -> dict[str, ShardedTensor]:
         """What PEFT may want to save: it chooses among these, and names them."""
-        if not _has_adapters(self.model):
+        if not has_adapters(self.model):
             return {}
-        layers = [getattr(self.model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output")]
-        wanted = {id(p) for layer in layers if layer is not None for p in layer.parameters()}
-        wanted |= {id(p) for p in self.model.parameters() if p.requires_grad}
-        named = dict(self.model.named_parameters(remove_duplicate=False))
-        marks = {*self.model.peft_config, "prompt_encoder"}
-        inner = {
-            name.removeprefix(self.prefix): live for name, live in self.lives.items() if name.startswith(self.prefix)
-        }
-        return {n: live for n, live in inner.items() if id(named.get(n)) in wanted or marks & set(n.split("."))}
+        wanted, marks = {*self._embeddings, *self.beside}, {*self.model.peft_config, "prompt_encoder"}
+        return {n: live for n, live in self.inner.items() if live.trained or n in wanted or marks & set(n.split("."))}
 
 
-def make_plan(engine: Any, dtype: DType | None, strip_prefix: str | None, max_bytes: int) -> LiveModelPlan:
+def is_resized(engine: Any, request: Request) -> bool:
+    """Whether this rank can tell that an adapter's embeddings were resized. It needs the base model's config."""
+    with contextlib.suppress(IndexError):  # a prefix that names no module, which planning reports
+        model = choose_model(engine.module, request.strip_prefix, [])[1]
+        return has_adapters(model) and bool(resized_embeddings(model))
+    return False
+
+
+def make_plan(engine: Any, request: Request, *, masters: bool = False, resized: bool = False) -> LiveModelPlan:
     notes: list[str] = []
-    lives = live_tensors(engine, dtype, notes)
+    lives, strip_prefix = live_tensors(engine, request.dtype, masters, notes), request.strip_prefix
     names = under_prefix({name: without_compile(name) for name in lives}, strip_prefix)
-    prefix, model = _choose(engine.module, strip_prefix, notes)
+    prefix, model = choose_model(engine.module, strip_prefix, notes)
     if strip_prefix is None:
-        names = {name: without_compile(name.removeprefix(prefix)) for name in lives if name.startswith(prefix)}
-    plan = LiveModelPlan(lives, model, prefix, notes, config=_config(model))
+        start = without_torch_wrappers(prefix)  # a state dict may show those, or hide them
+        plain = {name: without_torch_wrappers(name) for name in lives}
+        names = {name: own.removeprefix(start) for name, own in plain.items() if own.startswith(start)}
+    config = config_files(model).get("config.json")
+    plan = LiveModelPlan(lives, model, prefix, notes, config=json.loads(config) if config else None, resized=resized)
     tensors = {live: live.as_tensor() for live in lives.values()}
     inside = {lives[name] for name in names}
     outside = {name: tensors[live] for name, live in lives.items() if live not in inside}
     if outside and strip_prefix:
         notes.append(f"Left out {pluralize(len(outside), 'tensor')} outside {strip_prefix}: {abbreviate(outside)}.")
     elif outside:
-        plan.files[OUTSIDE_FILE] = safetensors_file(outside)
-        notes.append(f"{OUTSIDE_FILE} holds what lies outside {prefix.rstrip('.')}: {abbreviate(outside)}.")
-    if not _has_adapters(model):
-        ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
-        weights = {new: tensors[lives[name]] for name, new in names.items() if new not in ignored}
-        plan.dtype = next((tensor.dtype for tensor in weights.values() if tensor.dtype.is_float), None)
-        plan.files |= _model_folder(weights, plan, max_bytes).files
+        plan.files |= wrapper_file(outside)
+        notes.append(f"{WRAPPER_FILE} holds what lies outside {prefix.rstrip('.')}: {abbreviate(outside)}.")
+    if not has_adapters(model):
+        weights = {new: tensors[lives[name]] for name, new in names.items()}
+        floats = (lives[name] for name in names if lives[name].dtype.is_float and lives[name].dtype.itemsize > 1)
+        plan.dtype = next((live.dtype for live in sorted(floats, key=lambda live: not live.is_parameter)), None)
+        trained = [new for name, new in names.items() if lives[name].trained]
+        plan.files |= _model_folder(weights, trained, plan, request.max_bytes).files
     return plan
+
+
+def not_finite(names: Collection[str]) -> ShardwrightError:
+    cause = f"{abbreviate(sorted(names))} would be written with values that are NaN or infinite"
+    advice = "If they are too large for fp16, save in bf16. To write them all the same, give allow_nonfinite=True."
+    return ShardwrightError(cause, advice=advice, code=NOT_FINITE)
 
 
 def pieces(source: Source, offset: int = 0, start: int = 0, size: int | None = None) -> Iterator[FileSpan]:
@@ -104,7 +156,7 @@ def pieces(source: Source, offset: int = 0, start: int = 0, size: int | None = N
 def write_config(plan: LiveModelPlan, folder: Path) -> None:
     """The model's own methods write it, and it is then made to name the precision of the weights."""
     model = plan.model
-    if plan.config is None or _has_adapters(model):
+    if plan.config is None or has_adapters(model):
         return
     if is_diffusers(plan.config):
         model.save_config(folder)
@@ -123,62 +175,29 @@ def write_config(plan: LiveModelPlan, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _choose(module: Any, strip_prefix: str | None, notes: list[str]) -> tuple[str, Any]:
-    """The prefix and the module. Unless told, the one trained model of transformers, PEFT or diffusers."""
-    if strip_prefix is not None:
-        wanted = without_compile(strip_prefix.rstrip("."))
-        path, found = [pair for pair in module.named_modules() if without_compile(pair[0]) == wanted][-1]
-        return f"{path}.".lstrip("."), found
-    models = dict(_outermost_models(module, ""))
-    trained = {prefix: model for prefix, model in models.items() if any(p.requires_grad for p in model.parameters())}
-    if len(candidates := trained or models) == 1:
-        return candidates.popitem()
-    if candidates:
-        notes.append(
-            f"It holds several models, so names keep their prefixes. strip_prefix picks {abbreviate(candidates)}"
-        )
-    return "", module
+def save_adapters(plan: LiveModelPlan, values: Mapping[ShardedTensor, Any], folder: Path) -> None:
+    """PEFT writes its own files. What it left out of them is then added."""
+    from safetensors.torch import load_file, save_file
+
+    model, state = plan.model, {name: values[live] for name, live in plan.adapters.items()}
+    with contextlib.ExitStack() as stack:
+        if hasattr(type(model), "should_save_on_this_rank"):  # transformers 5 writes on rank 0 only
+            stack.enter_context(wrapped(model, "should_save_on_this_rank", lambda *_: True))
+        model.save_pretrained(str(folder), state_dict=dict(state))
+    beside = {loaded_name(without_torch_wrappers(name)): state[name] for name in plan.beside}
+    for file in list(folder.rglob("adapter_model.safetensors")) if beside else ():
+        saved = load_file(file)
+        if absent := {name: value.contiguous().clone() for name, value in beside.items() if name not in saved}:
+            save_file(saved | absent, whole := file.with_suffix(".whole"), {"format": "pt"})
+            whole.replace(file)
 
 
-def _outermost_models(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    if _is(module, "transformers.modeling_utils", "PreTrainedModel") or _is_diffusers(module) or _has_adapters(module):
-        yield prefix, module
-        return
-    for name, child in module.named_children():
-        yield from _outermost_models(child, f"{prefix}{name}.")
-
-
-def _is(model: Any, module: str, name: str) -> bool:
-    return isinstance(model, getattr(sys.modules.get(module), name, ()))
-
-
-def _is_diffusers(model: Any) -> bool:
-    return _is(model, "diffusers.models.modeling_utils", "ModelMixin")
-
-
-def _has_adapters(model: Any) -> bool:
-    if _is(model, "transformers.modeling_utils", "PreTrainedModel"):
-        return bool(getattr(model, "_hf_peft_config_loaded", False))
-    return _is(model, "peft.peft_model", "PeftModel")
-
-
-def _config(model: Any) -> dict[str, Any] | None:
-    if _is_diffusers(model):
-        return dict(json.loads(model.to_json_string()))
-    if not _is(model, "transformers.modeling_utils", "PreTrainedModel"):
-        return None
-    config = dict(json.loads(model.config.to_json_string(use_diff=False)), architectures=[type(model).__name__])
-    if getattr(model, "_auto_class", None):  # it brings its own code, so the rules for built-in models do not hold
-        config.setdefault("auto_map", {"AutoModel": type(model).__name__})
-    return config
-
-
-def _model_folder(weights: dict[str, Tensor], plan: LiveModelPlan, max_bytes: int) -> ModelFolder:
+def _model_folder(weights: dict[str, Tensor], trained: list[str], plan: LiveModelPlan, max_bytes: int) -> ModelFolder:
     owners: dict[Tensor, str] = {}
     tied = {name: owner for name, tensor in weights.items() if (owner := owners.setdefault(tensor, name)) != name}
-    built_in = type(plan.model).__module__.startswith("transformers.models.")  # any other may not tie them again
     try:
-        return plan_model_folder(weights, tied, plan.config, max_bytes, None if built_in else "copy")
-    except UnsupportedError as doubt:  # the weights exist nowhere else yet, so they are written all the same
-        plan.notes.append(f"from_pretrained may not load it: {doubt.cause}.")
-        return plan_model_folder(weights, tied, None, max_bytes)
+        loader = loader_of(plan.model, plan.config)
+        return plan_model_folder(weights, tied, plan.config, loader, max_bytes, trained=trained)
+    except UnsupportedError as error:
+        error.advice = "Save a checkpoint, so that the weights are kept, and use `shardwright export`."
+        raise

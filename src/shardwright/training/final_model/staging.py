@@ -14,18 +14,30 @@ from typing import Any
 import torch
 
 from shardwright import monitor
-from shardwright.backends.deepspeed.tensors import ShardedTensor, partitioned, why_unsupported
+from shardwright.backends.deepspeed.tensors import (
+    ShardedTensor,
+    holds_its_masters,
+    partitioned,
+    schedule_free_mode,
+    why_unsupported,
+)
 from shardwright.distributed import job, phases
-from shardwright.distributed.wrapping import wrapped
 from shardwright.errors import OutputError, ShardwrightError, UnsupportedError
 from shardwright.runs.heartbeats import this_machine
 from shardwright.storage.sinks import writing
 from shardwright.storage.space import require_space
-from shardwright.tensors import DType
 from shardwright.text import abbreviate, format_size
 from shardwright.training.final_model import publishing
-from shardwright.training.final_model.plan import LiveModelPlan, make_plan, write_config
-from shardwright.training.final_model.writing import Writer, mapped
+from shardwright.training.final_model.plan import (
+    LiveModelPlan,
+    Request,
+    is_resized,
+    make_plan,
+    not_finite,
+    save_adapters,
+    write_config,
+)
+from shardwright.training.final_model.writing import Writer, mapped, rearranged
 
 
 class StagedModel:
@@ -39,7 +51,7 @@ class StagedModel:
         self.plan, self.out, self.wanted = plan, out, True
         self._shown, self._job, self._what = shown, job.current(), f"writing the model to {shown}"
         self._channel = self._job.channel()
-        self._adapters: dict[ShardedTensor, Any] = {}
+        self._whole: dict[ShardedTensor, Any] = {}
         looks = self._channel.decide(self._look, _agree, self._what)
         token, exists, self._machines = looks
         home = out if exists else out.parent
@@ -55,7 +67,7 @@ class StagedModel:
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()
         return digest, self.out.is_dir(), f"{job.node_name()}/{this_machine().partition('/')[2][:36]}"
 
-    def write(self, engine: Any, tokenizer: Any) -> None:
+    def write(self, engine: Any, request: Request, tokenizer: Any) -> None:
         files, rank, is_leader = self.plan.files, self._job.rank, self.disks.is_leader
         on_my_disk = set(self.disks.mine)
         teams = [team for ranks in self._machines if (team := [each for each in ranks if each in on_my_disk])]
@@ -71,39 +83,49 @@ class StagedModel:
                     tokenizer.save_pretrained(self.folder)
 
         def write() -> tuple[int, set[str]]:
+            kept = [live for lives in rearranged(files) for live in lives] if request.state_dict else []
             with partitioned(engine):
-                for live in dict.fromkeys(self.plan.adapters.values()):
+                for live in dict.fromkeys([*self.plan.adapters.values(), *kept]):
                     with live.whole() as values:
                         if any(rank == team[0] for team in teams):
-                            dtype = getattr(torch, live.dtype.name)
-                            self._adapters[live] = values.to("cpu", dtype, copy=True).view(live.shape)
+                            own = self._whole[live] = _copied(live, values)
+                            changed = live.trained or own.dtype != values.dtype
+                            if (
+                                changed
+                                and own.is_floating_point()
+                                and own.element_size() > 1
+                                and not own.isfinite().all()
+                            ):
+                                writer.not_finite.add(live.name)
                 writer.write(one_machine=len(self._machines) == 1 and self.disks.shared, progress=phase.progress)
-            return writer.written, writer.overflowed
+            return writer.written, writer.not_finite
 
         def check(results: list[tuple[int, set[str]]]) -> set[str]:
             for ranks in self.disks.groups:
                 if (written := sum(results[each][0] for each in ranks)) != size:
                     cause = f"the ranks hold {written:,} of the model's {size:,} bytes: the layout is not one we know"
                     raise UnsupportedError(cause, advice="Save a checkpoint, and use `shardwright export`.")
-            return set().union(*(names for _, names in results))
+            found: set[str] = set().union(*(names for _, names in results))
+            if not request.allow_nonfinite and (weights := [n for n in found if self.plan.lives[n].is_parameter]):
+                raise not_finite(weights)
+            return found
 
         def finish() -> None:
             writer.sync()
             if is_leader and self.plan.adapters:
-                self._save_adapters()
+                with writing(self._shown):
+                    save_adapters(self.plan, self._whole, self.folder)
 
         with phases.phase(self._what) as phase:
             self._channel.together(lambda: describe() if is_leader else None, self._what)
             self._channel.together(writer.create, self._what)
-            if overflowed := self._channel.decide(write, check, self._what):
-                self.plan.notes.append(
-                    f"Values too large for fp16 became infinite in {abbreviate(sorted(overflowed))}."
-                )
+            if found := self._channel.decide(write, check, self._what):
+                self.plan.notes.append(f"Values are NaN or infinite in {abbreviate(sorted(found))}.")
             self._channel.together(finish, self._what)
 
     def state_dict(self) -> dict[str, Any]:
         """What DeepSpeed's gather would give, under the live names, on the first rank of a node."""
-        tensors = self._adapters | mapped(self.plan.files, self.folder)
+        tensors = self._whole | mapped(self.plan.files, self.folder)
         return {name: tensors[live] for name, live in self.plan.lives.items() if live in tensors}
 
     def publish(self, started: float) -> None:
@@ -124,34 +146,57 @@ class StagedModel:
             for note in self.plan.notes:
                 self._job.say(note, logging.WARNING)
 
-    def _save_adapters(self) -> None:
-        model = self.plan.model
-        state = {name: self._adapters[live] for name, live in self.plan.adapters.items()}
-        with contextlib.ExitStack() as stack, writing(self._shown):
-            if hasattr(type(model), "should_save_on_this_rank"):  # transformers 5 writes on rank 0 only
-                stack.enter_context(wrapped(model, "should_save_on_this_rank", lambda *_: True))
-            model.save_pretrained(str(self.folder), state_dict=state)
+
+def _copied(live: ShardedTensor, values: Any) -> Any:
+    dtype, own = getattr(torch, live.dtype.name), values.to("cpu", copy=True)
+    return (own.view(dtype) if live.dtype.itemsize == 1 else own.to(dtype)).view(live.shape)
 
 
 @contextlib.contextmanager
-def staged_model(
-    engine: Any, out: Path, dtype: DType | None, strip_prefix: str | None, max_bytes: int, tokenizer: Any
-) -> Iterator[StagedModel]:
+def staged_model(engine: Any, out: Path, request: Request, tokenizer: Any) -> Iterator[StagedModel]:
     """Write the model, and publish it when the block ends."""
     if reason := why_unsupported(engine):
         advice = "Save a checkpoint, and use `shardwright export`."
         raise UnsupportedError(f"save_model cannot write a model that uses {reason}", advice=advice)
     with monitor.collective("save_model", "saving"):
         started, channel = time.monotonic(), job.current().channel()
-        plan = channel.together(lambda: make_plan(engine, dtype, strip_prefix, max_bytes), "naming the model's weights")
+        what = "naming the model's weights"
+        masters, resized = channel.decide(
+            lambda: _look(engine, request), lambda each: _choose(engine, request, each), what
+        )
+        plan = channel.together(lambda: make_plan(engine, request, masters=masters, resized=resized), what)
         staged = StagedModel(plan, Path(os.path.realpath(out)), out)
         try:
-            staged.write(engine, tokenizer)
+            staged.write(engine, request, tokenizer)
             yield staged
             staged.publish(started)
         finally:
             if staged.disks.is_leader:
                 publishing.discard(staged.folder)
+
+
+def _wants_masters(engine: Any, request: Request) -> bool:
+    """Another type than the live one is best made from them."""
+    own = {str(parameter.dtype) for parameter in engine.module.parameters() if parameter.requires_grad}
+    return request.dtype is not None and bool(own - {"torch.float32", f"torch.{request.dtype.name}"})
+
+
+def _look(engine: Any, request: Request) -> tuple[bool, bool]:
+    """Whether the model holds this rank's masters, where that matters, and whether its embeddings were resized."""
+    matters = schedule_free_mode(engine) or _wants_masters(engine, request)
+    return not matters or holds_its_masters(engine), is_resized(engine, request)
+
+
+def _choose(engine: Any, request: Request, looks: list[tuple[bool, bool]]) -> tuple[bool, bool]:
+    """Whether to write the masters: only if they are the model as it stands, or a schedule-free optimizer's average."""
+    held, resized, mode = all(look[0] for look in looks), any(look[1] for look in looks), schedule_free_mode(engine)
+    if mode == "train" or (mode and held and engine.zero_optimization_stage() == 3):
+        raise UnsupportedError(
+            "the weights of a schedule-free optimizer in train mode are not the ones to evaluate",
+            advice="Call optimizer.eval() first. At stage 3 it does not reach the weights, so use stage 1 or 2.",
+            code="weights-ambiguous",
+        )
+    return bool(mode) or (held and _wants_masters(engine, request)), resized
 
 
 def _agree(looks: list[tuple[str, bool, str]]) -> tuple[str, bool, list[list[int]]]:

@@ -7,6 +7,7 @@ several, each file falls to one machine on each disk, and the tensors pass throu
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 from collections import defaultdict
@@ -23,25 +24,34 @@ from shardwright.storage.sinks import Sink, writing
 from shardwright.tensors import FP16, DType, Source
 from shardwright.training.final_model.plan import FileSpan, pieces
 from shardwright.transfer.executor import CopyItem, run
+from shardwright.transfer.finite import all_finite
 from shardwright.transfer.reader import Reader
 from shardwright.transfer.sources import Slice
+from shardwright.transfer.views import Strided
 
 
 class Elements(Source):
-    """A flat tensor on any device, in the type that the file has."""
+    """A flat tensor on any device, in the type that the file has.
 
-    __slots__ = ("dtype", "on_overflow", "values")
+    `not_finite` is called for a number that overflows fp16, and with `trained` for any NaN or infinity.
+    """
 
-    def __init__(self, values: Any, dtype: DType, on_overflow: Callable[[], object]) -> None:
-        self.values, self.dtype, self.on_overflow = values, dtype, on_overflow
+    __slots__ = ("dtype", "not_finite", "trained", "values")
+
+    def __init__(self, values: Any, dtype: DType, not_finite: Callable[[], object], trained: bool = False) -> None:
+        self.values, self.dtype, self.not_finite, self.trained = values, dtype, not_finite, trained
         self.size = values.numel() * dtype.itemsize
 
     def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        values = self.values[start // self.dtype.itemsize :][: len(out) // self.dtype.itemsize]
+        if self.dtype.itemsize == 1:
+            torch.frombuffer(out, dtype=torch.uint8).copy_(values.view(torch.uint8))
+            return
         target = torch.frombuffer(out, dtype=getattr(torch, self.dtype.name))
-        values = self.values[start // self.dtype.itemsize :][: target.numel()]
         target.copy_(values)
-        if self.dtype == FP16 and values.dtype != target.dtype and target.isinf().any():
-            self.on_overflow()
+        watched = self.trained or (self.dtype == FP16 and values.dtype != target.dtype)
+        if watched and self.dtype.is_float and not all_finite(out, self.dtype):
+            self.not_finite()
 
 
 class Range(Sink):
@@ -79,7 +89,7 @@ class Writer:
         self._team = next(ranks for ranks in machines if rank in ranks)
         self._place = self._team.index(rank)
         self._mine = list(files)[machines.index(self._team) :: len(machines)]
-        self.overflowed: set[str] = set()
+        self.not_finite: set[str] = set()
         self.written = 0
 
     def create(self) -> None:
@@ -99,7 +109,7 @@ class Writer:
         rest = where.keys() - set(direct)
         moves = [move for live in direct if live.held for move in self._moves(live, live.held, where[live])]
         for name in self._mine[self._place :: len(self._team)]:
-            headers = (piece for piece in pieces(self._files[name]) if not isinstance(piece.source, ShardedTensor))
+            headers = (piece for piece in pieces(self._files[name]) if not _leaves(piece.source))
             moves += [CopyItem(Slice(p.source, p.start, p.size), self._range(name, p.offset)) for p in headers]
         errors: list[Exception] = []
         self._run(moves, errors, None if rest else progress)
@@ -120,6 +130,9 @@ class Writer:
                 done += live.size
             self._run(moves, errors, None)
             progress(done, total)
+        for lives, spots in rearranged(self._files).items():
+            self._write_rearranged(lives, spots, errors)
+            progress(done, total)
         if errors:
             raise errors[0]
 
@@ -128,8 +141,27 @@ class Writer:
             with writing(self._shown / name):
                 disk.sync_file(self._folder / name)
 
+    def _write_rearranged(
+        self, lives: Sequence[ShardedTensor], spots: Iterable[tuple[str, FileSpan]], errors: list[Exception]
+    ) -> None:
+        """Every rank has these tensors whole for a moment, and writes its share of what is made from them."""
+        with contextlib.ExitStack() as stack:
+            for live in lives:
+                live.gathered = self._elements(live, stack.enter_context(live.whole()))
+                stack.callback(setattr, live, "gathered", None)
+            moves, width = [], lives[0].dtype.itemsize
+            for name, piece in spots:
+                start, stop = (piece.size // width * (self._place + i) // len(self._team) * width for i in (0, 1))
+                if start < stop and name in self._mine:
+                    part = Slice(piece.source, piece.start + start, stop - start)
+                    moves.append(CopyItem(part, self._range(name, piece.offset + start)))
+            self._run(moves, errors, None)
+
+    def _elements(self, live: ShardedTensor, values: Any) -> Elements:
+        return Elements(values, live.dtype, lambda: self.not_finite.add(live.name), live.trained)
+
     def _moves(self, live: ShardedTensor, held: LocalShard, spots: Iterable[tuple[str, FileSpan]]) -> list[CopyItem]:
-        source = Elements(held.values, live.dtype, lambda: self.overflowed.add(live.name))
+        source = self._elements(live, held.values)
         begins, moves = held.start * live.dtype.itemsize, []
         for name, piece in spots:
             first, last = max(begins, piece.start), min(begins + source.size, piece.start + piece.size)
@@ -160,14 +192,36 @@ def places(files: Mapping[str, Source]) -> dict[ShardedTensor, list[tuple[str, F
     return dict(where)
 
 
+def rearranged(files: Mapping[str, Source]) -> dict[tuple[ShardedTensor, ...], list[tuple[str, FileSpan]]]:
+    """The stretches of the files that hold tensors' elements in another order, by the tensors that they need."""
+    where: dict[tuple[ShardedTensor, ...], list[tuple[str, FileSpan]]] = defaultdict(list)
+    for name, source in files.items():
+        for piece in pieces(source):
+            if not isinstance(piece.source, ShardedTensor) and (lives := _leaves(piece.source)):
+                where[lives].append((name, piece))
+    return dict(where)
+
+
+def _leaves(source: Source) -> tuple[ShardedTensor, ...]:
+    if isinstance(source, ShardedTensor):
+        return (source,)
+    parts = [source.source] if isinstance(source, Slice | Strided) else getattr(source, "parts", ())
+    return tuple(dict.fromkeys(live for part in parts for live in _leaves(part)))
+
+
 def mapped(files: Mapping[str, Source], folder: Path) -> dict[ShardedTensor, Any]:
-    """The written tensors, read from their files only as they are used. Changes to them stay in memory."""
+    """The written tensors, read from their files only as they are used. Changes to them stay in memory.
+
+    Those that are `rearranged` are left out.
+    """
     maps = {}
     for name in files:
         with (folder / name).open("rb") as file:
             maps[name] = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-    tensors = {}
+    tensors, shuffled = {}, {live for lives in rearranged(files) for live in lives}
     for live, spots in places(files).items():
+        if live in shuffled:
+            continue
         parts = {p.start: (name, p) for name, p in sorted(spots, key=lambda spot: spot[1].start)}.values()
         (name, first), *_ = parts
         if all(each == name and p.offset - p.start == first.offset for each, p in parts):

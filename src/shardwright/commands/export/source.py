@@ -1,0 +1,152 @@
+"""What an export reads: a save's shards, a thinned save's one file, or a model folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_
+
+from shardwright.checkpoint import conventions
+from shardwright.checkpoint.names import own_names, without_compile
+from shardwright.checkpoint.state import CheckpointState, Header, OptimizerState, Partitioning, Weights
+from shardwright.commands.export.weights import AMBIGUOUS, model_state
+from shardwright.errors import DamagedError, NotFoundError, ShardwrightError, UnsupportedError
+from shardwright.huggingface.files import read_config
+from shardwright.huggingface.folder import WRAPPER_FILE
+from shardwright.huggingface.record import FORMAT, TOPIC, ModelRecord
+from shardwright.runs.model_folders import model_folder, read_model
+from shardwright.runs.opening import Opened, open_save
+from shardwright.runs.saves import Save
+from shardwright.runs.selection import choose_save
+from shardwright.runs.thinned import Contents
+from shardwright.runs.validation.structure import validate
+from shardwright.serialization.weights import read_weights, weight_files
+from shardwright.storage.addresses import Where, locate
+from shardwright.storage.paths import StoragePath
+from shardwright.tensors import Tensor
+
+_NO_STATE = "it holds the weights alone"
+
+
+@dataclass(frozen=True)
+class ExportSource:
+    """A save's tensors, and what else tells of its model.
+
+    Attributes:
+        given: The user's path, and `reason` says why it means this save.
+        around: Where its run keeps the config and the tokenizer, the nearest first.
+        record: What its job recorded, under `attach`.
+        files: What it is read from, if that is no shard.
+        published: Its names are those of `save_pretrained` already, or of PEFT's.
+        outside: What its wrapper.safetensors holds.
+        damage: Why its manifest cannot be read, if it has one that cannot.
+    """
+
+    given: StoragePath
+    reason: str
+    save: Save
+    state: CheckpointState
+    around: Sequence[StoragePath]
+    record: ModelRecord | None = None
+    files: Sequence[StoragePath] = ()
+    published: bool = False
+    outside: Mapping[str, Tensor] = field(default_factory=dict)
+    damage: ShardwrightError | None = None
+
+    @classmethod
+    def of(cls, opened: Opened) -> ExportSource:
+        save, manifest = opened.save, opened.report.check.manifest
+        fields = manifest.recorded.get(TOPIC) if manifest else None
+        record = None if fields is None else FORMAT.convert(fields, save.folder)
+        return cls(
+            opened.given, opened.reason, save, opened.state, _around(save), record, damage=opened.report.check.damage
+        )
+
+    def mode(self) -> int:
+        """The most that a file made of its tensors may allow."""
+        return reduce(and_, (file.mode() for file in self.files if file.is_file()), self.save.mode())
+
+    @staticmethod
+    def own_name(recorded: str) -> str:
+        """A recorded name or prefix, as the user's own model has it."""
+        return without_compile(recorded).removeprefix("_forward_module.")
+
+
+def open_source(
+    where: Where, tag: str | None = None, *, also: Sequence[Where] = (), tolerate_defects: bool = False
+) -> ExportSource:
+    """As `open_save`, which it is for a save with all of its shards."""
+    try:
+        return ExportSource.of(open_save(where, tag, also=also, tolerate_defects=tolerate_defects))
+    except (NotFoundError, DamagedError) as error:
+        given = locate(where, also)
+        if error.code == "thinned":
+            return _open_thinned(given, *choose_save(given, tag))
+        if folder := model_folder(given, tag):
+            return _open_model(given, folder)
+        raise
+
+
+def thinned_contents(source: ExportSource) -> Contents:
+    """What a later export must know of a save that is about to lose its shards and its manifest."""
+    state, record = model_state(source.state, source.record, "masters"), source.record
+    try:
+        model_state(source.state, record, None)
+        ambiguous = False
+    except UnsupportedError as error:
+        ambiguous = error.code == AMBIGUOUS
+    weights, own = state.weights, own_names(state)
+    if record:  # its names are in the rest
+        record = replace(record, tied={}, untrained=None if record.untrained is None else (), masters_differ=False)
+    return Contents(
+        tied={own[alias]: own[owner] for alias, owner in weights.tied.items() if alias in own},
+        frozen=sorted(own[name] for name in weights.frozen if name in own),
+        buffers=sorted(own[name] for name in weights.buffers if name in own),
+        missing=[own[name] for name in weights.missing],
+        frozen_saved=weights.frozen_saved,
+        trained_known=bool(state.partitioning.stage or state.optimizer.masters),
+        ambiguous=ambiguous,
+        model=FORMAT.fields(record) if record else None,
+    )
+
+
+def _around(save: Save) -> list[StoragePath]:
+    return [save.folder, save.root, *([save.root.parent] if conventions.is_checkpoint_folder(save.root.name) else [])]
+
+
+def _open_thinned(given: StoragePath, save: Save, reason: str) -> ExportSource:
+    report = validate(save, auxiliary=False)
+    damage = [each for each in report.findings if each.severity == "error" and each.code != "latest-dangling"]
+    if damage or report.thinned is None:
+        raise (damage or report.findings)[0].as_error()
+    note, header = report.thinned, report.header or Header(save.folder)
+    tensors, known = note.tensors(save), note.contents or Contents()
+    tensors |= {alias: tensors[owner] for alias, owner in known.tied.items() if owner in tensors}
+    weights = Weights(
+        tensors, dict(known.tied), set(known.frozen), set(known.buffers), {}, list(known.missing), known.frozen_saved
+    )
+    weights.buffers_known, weights.ambiguous = note.contents is not None, known.ambiguous
+    still = {*known.frozen, *known.buffers, *known.tied}
+    masters = {name: tensor for name, tensor in tensors.items() if name not in still and known.trained_known}
+    optimizer = OptimizerState(masters, state_problem=_NO_STATE)
+    state = CheckpointState(save.folder, header, Partitioning(header.world_size), weights, optimizer)
+    record = None if known.model is None else FORMAT.convert(known.model, save.folder)
+    return ExportSource(given, reason, save, state, _around(save), record, [note.file(save)])
+
+
+def _open_model(given: StoragePath, folder: StoragePath) -> ExportSource:
+    files, save, wrapper = weight_files(folder), Save(folder, folder), folder / WRAPPER_FILE
+    adapter = files[0].name.startswith("adapter_")
+    weights = Weights(read_model(folder), frozen_saved=not adapter, buffers_known=False)
+    state = CheckpointState(folder, Header(folder), Partitioning(), weights, OptimizerState(state_problem=_NO_STATE))
+    return ExportSource(
+        given,
+        "a model without shards",
+        save,
+        state,
+        _around(save),
+        files=[folder, *files],
+        published=adapter or read_config([folder]) is not None,
+        outside=read_weights(wrapper) if wrapper.is_file() else {},
+    )

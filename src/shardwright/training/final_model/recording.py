@@ -1,0 +1,97 @@
+"""With each save, record what an export needs to know of the live model."""
+
+from __future__ import annotations
+
+import json
+import logging
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwright.backends.deepspeed import tensors
+from shardwright.backends.deepspeed.facts import whole_shape
+from shardwright.distributed import job
+from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.wrapping import bind, wrap
+from shardwright.huggingface.record import FORMAT, RESIZED_KEY, TOPIC, Loader, ModelRecord
+from shardwright.training.final_model import models
+
+T = TypeVar("T")
+
+#: For each model: its tensors' names and shapes, and the loader that was worked out for those.
+_loaders: weakref.WeakKeyDictionary[Any, tuple[object, Loader]] = weakref.WeakKeyDictionary()
+
+
+def install(engine: Any, attachment: Attachment) -> None:
+    """Call it before the save is hooked, so that it sees the arguments that DeepSpeed's own method gets."""
+
+    def save_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        call = bind(inner, args, kwargs)
+        if call.arguments.get("exclude_frozen_parameters") and (kept := _frozen_and_resized(engine)):
+            call.arguments["client_state"] = {**(call.arguments["client_state"] or {}), RESIZED_KEY: kept}
+        return inner(*call.args, **call.kwargs)
+
+    attachment.recorders[TOPIC] = partial(_on_first_rank, _record)
+    wrap(engine, "save_checkpoint", save_checkpoint)
+
+
+def _on_first_rank(ask: Callable[[Any], T], engine: Any) -> T | None:
+    """The model's own code runs here, and no fault in it is a reason to lose a checkpoint."""
+    try:
+        return None if dist.get_rank() else ask(engine)
+    except Exception as error:
+        message = f"This save does not describe the model, so its export may need --base or a config: {error!r}"
+        job.current().say(message, logging.WARNING)
+        return None
+
+
+def _record(engine: Any) -> dict[str, Any]:
+    prefix, model = models.choose_model(engine.module, None, [])
+    base, split = models.base_of(model), tensors.how_split(engine)
+    files = models.config_files(base)
+    state = {name: value for name, value in tensors.module_tensors(engine.module).items() if torch.is_tensor(value)}
+    owners: dict[int, str] = {}
+    tied = {name: owner for name, value in state.items() if (owner := owners.setdefault(id(value), name)) != name}
+    untrained = (name for name, value in state.items() if not value.requires_grad and not name.endswith("_extra_state"))
+    record = ModelRecord(
+        prefix=prefix,
+        files=files,
+        loader=_loader(base, files, state) if files and not split else None,
+        adapters=models.adapter_configs(model),
+        tied={} if split else tied,
+        untrained=None if split else tuple(untrained),
+        resized=tuple(_resized(engine)),
+        masters_differ=not split and not tensors.holds_its_masters(engine, sample=True),
+        problem=tensors.why_scrambled(engine),
+    )
+    return FORMAT.fields(record)
+
+
+def _loader(model: Any, files: dict[str, str], state: dict[str, Any]) -> Loader:
+    key = (files["config.json"], [(name, whole_shape(value)) for name, value in state.items()])
+    if model not in _loaders or _loaders[model][0] != key:
+        _loaders[model] = key, models.loader_of(model, json.loads(files["config.json"]))
+    return _loaders[model][1]
+
+
+def _resized(engine: Any) -> list[str]:
+    resized = set(map(id, models.resized_embeddings(models.choose_model(engine.module, None, [])[1])))
+    return [name for name, value in engine.module.named_parameters(remove_duplicate=False) if id(value) in resized]
+
+
+def _frozen_and_resized(engine: Any) -> dict[str, Any]:
+    """Collective. Rank 0 says which they are, since another node may not have the base model, and gets their values."""
+    frozen = {name: value for name, value in engine.module.named_parameters() if not value.requires_grad}
+    if not frozen or tensors.how_split(engine):
+        return {}
+    channel, kept = job.current().channel(), {}
+    names = channel.decide(partial(_on_first_rank, _resized, engine), lambda each: each[0], "naming weights")
+    for name in [name for name in names or () if name in frozen]:
+        with tensors.gathered(frozen[name]) as values:
+            if dist.get_rank() == 0:
+                kept[name] = values.to("cpu", copy=True).view(whole_shape(frozen[name]))
+    return kept

@@ -1,0 +1,1 @@
+"""Programs that generate or check parts of the package. They need the development environment."""
