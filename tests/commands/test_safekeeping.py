@@ -158,6 +158,29 @@ def test_a_save_of_several_engines_is_one_save(tmp_path, cli):
             command(root, tmp_path / "out")
 
 
+def test_a_save_that_lacks_its_first_model_is_not_whole(tmp_path):
+    root = case("ds0.20-z2-bf16-w2-accelerate").copy_to(tmp_path / "step_3")
+    (root / "pytorch_model").rename(root / "pytorch_model_1")
+    assert shardwright.verify(root).good_for == "nothing"
+
+
+def test_engines_with_tags_of_their_own_are_one_save_too(tmp_path, cli):
+    for tag in ("actor", "critic"):
+        shutil.copytree(
+            case(damage.STAGES[2]).checkpoint / "global_step3",
+            tmp_path / "checkpoint-3" / tag,
+            copy_function=shutil.copyfile,
+        )
+    assert "actor, critic" in cli("export", tmp_path, tmp_path / "x.pt", status=1).stderr
+    os.truncate(damage.optimizer_file(tmp_path / "checkpoint-3/critic", 0), 3000)
+    assert not shardwright.verify(tmp_path).ok
+
+
+def test_a_report_replaces_no_file_of_a_save(made):
+    with pytest.raises(shardwright.ShardwrightError, match="a file of a checkpoint"):
+        shardwright.doctor(report=made[4] / "trainer_state.json", force=True)
+
+
 def test_an_export_follows_a_job_that_deletes_what_it_is_reading(made, tmp_path):
     newer = made[7].rename(tmp_path / "checkpoint-7")
 

@@ -194,3 +194,27 @@ def test_file_times_only_make_prune_keep_more(stock, tmp_path):
     assert shardwright.latest(world.run).step == 12
     shardwright.prune(world.run, keep=1)
     assert world.present() == {7, 12}
+
+
+@pytest.mark.parametrize("lose", [lambda file: file.write_text("{"), os.unlink])
+def test_an_abandoned_save_stays_so_without_its_manifest(rolled_back, lose):
+    lose(rolled_back.path(12) / "global_step12/shardwright.json")
+    assert shardwright.latest(rolled_back.run).step == 7
+    shardwright.prune(rolled_back.run, keep=1)
+    assert rolled_back.present() == {7, 8, 12}
+
+
+def test_a_stretch_without_shardwright_does_not_split_a_run(stock, tmp_path):
+    world = World(stock, tmp_path / "run")
+    world.save(4)
+    world.save(6, attached=False)
+    world.resume(6)
+    world.save(8)
+    shardwright.prune(world.run, keep=1)
+    assert world.present() == {8}
+
+
+def test_a_save_whose_trainer_state_is_written_is_not_finished_yet(rolled_back):
+    (rolled_back.path(9) / staging_name("0" * 32) / IN_PLACE).mkdir(parents=True)
+    shutil.copy(rolled_back.path(7) / "trainer_state.json", rolled_back.path(9))
+    assert shardwright.open_checkpoint(rolled_back.run).step == 7

@@ -55,8 +55,8 @@ class Lineage:
 
     Attributes:
         follows: The saves that it continues, its parent last. Empty after a fresh start.
-        abandoned: Saves with no lineage of their own that the run had made, and then went back from.
-        unrelated: Such saves that another run had left in the folder.
+        abandoned: Those that the run went back from, each by the key that it has without a manifest.
+        unrelated: Likewise those that another run had left in the folder.
     """
 
     follows: tuple[str, ...] = ()
@@ -78,7 +78,7 @@ class Manifest:
         created: Seconds since 1970, by rank 0's clock.
         files: What is in the tag folder, by relative path.
         beside: The auxiliary files, by their path from the folder that has `latest`.
-        lineage: None if the job could not tell what it continued, and in the manifests of release 0.1.
+        lineage: None in the manifests of release 0.1.
         tags: Those of all the engines that were saved together.
         made_by: "job" or "reshard".
         recorded: What only the live job knew, by topic. Each topic has a version of its own.

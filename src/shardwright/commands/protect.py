@@ -63,7 +63,9 @@ def protect_checkpoints(output: Target) -> None:
     path = locate(output)
     if path.is_dir() and (save := next(find_saves(path), None)) and save.folder.iterdir():
         raise OutputError(f"holds the checkpoint {save.folder}", file=output, advice=_ELSEWHERE)
-    if path.is_file() and _is_a_save(path.parent):
+    if path.is_file() and (
+        _is_a_save(path.parent) or (conventions.is_auxiliary(path.name) and (path.parent / TRAINER_STATE).is_file())
+    ):
         raise OutputError(
             "is a file of a checkpoint, which may be its only copy", file=output, advice="Choose another name."
         )

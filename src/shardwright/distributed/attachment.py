@@ -104,8 +104,9 @@ class Attachment:
         #: The step that was last saved or loaded, and which ranks share its disk.
         self.saved_step: int | None = None
         self.disks: Disks | None = None
-        #: That of the next save. None while it is not known what the engine has been loaded from.
-        self.lineage: Lineage | None = Lineage()
+        #: That of the next save, and the engine's step if it was loaded out of our sight.
+        self.lineage = Lineage()
+        self.loaded_step: int | None = None
         #: The run folders whose earlier saves it accounts for.
         self.surveyed: set[Path] = set()
         #: Run by `wait`, for work that outlasts a save.

@@ -11,11 +11,14 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.manifest import Lineage
 from shardwright.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from shardwright.runs.saves import Save
 
 
 class Ranked(Protocol):
@@ -124,10 +127,17 @@ def _newest(ordered: Sequence[S]) -> S:
     untimed = [each for each in ordered if not each.created and each.keys.isdisjoint(earlier)]
     # What `reshard` made of an abandoned save is no newer than that.
     untimed = [each for each in untimed if not each.lineage or not recent.keys.isdisjoint(each.lineage.follows)]
+    # A folder whose step cannot be read, and whose name gives none, is later only if its number is.
+    untimed = [each for each in untimed if likely_step(each) < math.inf or not _numbered_before(each, recent)]
     return max(
         [recent, *untimed[-1:]],
         key=lambda each: (likely_step(each), not each.lineage or each is recent, number_in(each.name) or 0),
     )
+
+
+def _numbered_before(save: Ranked, other: Ranked) -> bool:
+    first, second = number_in(save.name), number_in(other.name)
+    return first is not None and second is not None and first < second
 
 
 def _from(tip: S, ordered: Sequence[S]) -> History[S]:
@@ -199,27 +209,29 @@ def continued(lineage: Lineage | None, keys: Iterable[str]) -> Lineage:
     return replace(lineage, follows=(*lineage.follows, *sorted(set(keys) - set(lineage.follows))))
 
 
-def among(lineage: Lineage, saves: Sequence[Ranked]) -> Lineage:
-    """A job's lineage, with its relation to the saves of its folder that have none of their own.
+def among(lineage: Lineage, saves: Sequence[Save], loaded_step: int | None = None) -> Lineage:
+    """A job's lineage, with its relation to the saves that are in its folder before it writes there.
 
-    Those can only be ranked by step, so it is recorded now that they were there first.
+    A save that has no manifest, or loses it, can only be ranked by step. So it is recorded now that it was there first.
+    `loaded_step` is for a job that was loaded out of our sight: it is taken to continue the save at that step.
     """
-    known = {*lineage.follows, *lineage.abandoned, *lineage.unrelated}
+    if parents := [each for each in saves if loaded_step is not None and each.step == loaded_step]:
+        parent = _newest(oldest_first(parents))
+        lineage = continued(parent.lineage, parent.keys)
     ours = [each for each in oldest_first(saves) if not each.keys.isdisjoint(lineage.follows)]
+    own = trace(saves, tip=ours[-1]) if ours else History([], [], list(saves), None)
     before = trace(saves)
-    line = trace(saves, tip=ours[-1]).line if ours else []
-    shares = any(each is own for each in before.line for own in line)
+    left = [*own.abandoned, *([*before.line, *before.abandoned] if set(before.line) & set(own.line) else ())]
+    known = {*lineage.follows, *lineage.abandoned, *lineage.unrelated}
 
-    def untracked(part: Iterable[Ranked]) -> tuple[str, ...]:
-        keys = tuple(
-            key for each in part if not each.lineage and each.keys.isdisjoint(known) for key in sorted(each.keys)
-        )
-        known.update(keys)
-        return keys
+    def new(keys: Iterable[str]) -> tuple[str, ...]:
+        found = tuple(key for key in dict.fromkeys(keys) if key not in known)
+        known.update(found)
+        return found
 
-    follows = untracked(line) + lineage.follows
-    abandoned = lineage.abandoned + untracked([*before.line, *before.abandoned] if shares else ())
-    return Lineage(follows, abandoned, lineage.unrelated + untracked(saves))
+    follows = new(key for each in own.line for key in each.keys) + lineage.follows
+    abandoned = lineage.abandoned + new(each.digest for each in left if each not in own.line)
+    return Lineage(follows, abandoned, lineage.unrelated + new(each.digest for each in saves if each not in own.line))
 
 
 def merged(lineages: Iterable[Lineage]) -> Lineage:

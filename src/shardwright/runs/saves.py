@@ -14,7 +14,7 @@ from functools import cached_property
 from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint import manifest as manifests
-from shardwright.checkpoint.conventions import LATEST_FILES, STEP_TAG, TRAINER_STAGING
+from shardwright.checkpoint.conventions import ACCELERATE, LATEST_FILES, STEP_TAG, TRAINER_STAGING
 from shardwright.checkpoint.format import Format
 from shardwright.checkpoint.manifest import THINNED_NAME, Lineage, Manifest, ManifestCheck
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
@@ -85,7 +85,9 @@ class Save:
         """The most that a file made of this save's tensors may allow."""
         shards = self.shards()
         return functools.reduce(
-            operator.and_, (shard.mode() for shard in shards), shards[0].mode(1) if shards else 0o666
+            operator.and_,
+            (shard.mode() for shard in shards),
+            shards[0].mode(1 + self.format.tagged) if shards else 0o666,
         )
 
     @cached_property
@@ -127,15 +129,17 @@ class Save:
 
     @cached_property
     def keys(self) -> frozenset[str]:
-        """Its id. Without one, a digest of its name and of the end of its first shard, which has the checksums."""
-        if self.manifest:
-            return frozenset([manifests.key_of(self.manifest.id)])
+        return frozenset([manifests.key_of(self.manifest.id) if self.manifest else self.digest])
+
+    @cached_property
+    def digest(self) -> str:
+        """Its key without a manifest: a hash of its tag and the end of its first shard, where the checksums are."""
         end = b""
         with contextlib.suppress(DamagedError, DeniedError):
             roles = {shard: self.format.role_of(shard.name) for shard in self.shards()}
             for shard in sorted(roles, key=lambda shard: not ((role := roles[shard]) and role.optimizer))[:1]:
                 end = shard.read(max(shard.size() - manifests.TAIL, 0), min(shard.size(), manifests.TAIL))
-        return frozenset([manifests.key_of(hashlib.sha256(os.fsencode(self.tag) + end).hexdigest())])
+        return manifests.key_of(hashlib.sha256(os.fsencode(self.tag) + end).hexdigest())
 
     @cached_property
     def thinned(self) -> bool:
@@ -146,11 +150,13 @@ class Save:
     def models(self) -> list[Save]:
         """The saves of all the engines that were saved with it, whether or not they are there. It is among them."""
         tags = set(self.manifest.tags if self.manifest and self.tag in self.manifest.tags else [self.tag])
-        if self.format.tagged and conventions.is_model_tag(self.tag):
+        if self.path != self.folder and not STEP_TAG.match(self.tag):
             with contextlib.suppress(DamagedError):
-                tags |= {
-                    each.name for each in self.root.iterdir() if conventions.is_model_tag(each.name) and each.is_dir()
-                }
+                beside = (each for each in self.root.iterdir() if not STEP_TAG.match(each.name) and each.is_dir())
+                tags |= {each.name for each in beside if _is_a_model_beside(each, self.tag)}
+        numbers = [int(tag.rpartition("_")[2]) for tag in tags if conventions.is_model_tag(tag) and tag[-1].isdigit()]
+        if numbers:  # Accelerate counts its models, and leaves no gap
+            tags |= {f"{ACCELERATE.tag}_{number}".removesuffix("_0") for number in range(min(max(numbers), 64))}
         return [self if tag == self.tag else Save(self.root, self.root / tag) for tag in sorted(tags)]
 
 
@@ -161,6 +167,12 @@ def _is_a_run(folder: StoragePath) -> bool:
     except ShardwrightError:
         return False
     return not any(map(conventions.is_trainers, names)) and sum(bool(STEP_TAG.fullmatch(name)) for name in names) > 1
+
+
+def _is_a_model_beside(folder: StoragePath, tag: str) -> bool:
+    if conventions.is_fixed_tag(tag):
+        return conventions.is_model_tag(tag) and conventions.is_model_tag(folder.name)
+    return not folder.name.startswith(".") and not folder.name.endswith("_universal") and holds_shards(folder)
 
 
 def format_of(folder: StoragePath) -> Format | None:

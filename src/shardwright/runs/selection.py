@@ -14,6 +14,7 @@ from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import LATEST, LATEST_FILES, STEP_TAG, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, from_error
 from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
+from shardwright.runs import commit
 from shardwright.runs.history import History, likely_step, trace
 from shardwright.runs.saves import Save, find_saves, format_of, holds_shards, list_saves, one_each, read_latest
 from shardwright.runs.validation.frameworks import point_latest
@@ -50,7 +51,7 @@ def choose_save(path: StoragePath, tag: str | None = None) -> Choice:
     if not saves:
         raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=_WHAT_TO_NAME)
     save, reason = _newest(path, saves)
-    pointed = _by_latest(save.root) if not save.unstarted else None
+    pointed = _by_latest(save.root)
     return pointed or Choice(save, reason)
 
 
@@ -71,6 +72,8 @@ def _newest(path: StoragePath, saves: list[Save]) -> Choice:
 
 def _is_unfinished(save: Save, saves: list[Save]) -> bool:
     """Whether a framework's folder lacks all that comes last in a save, as while a job is writing it."""
+    if save.unstarted and commit.unfinished(save.root):
+        return True
     if save.path != save.root or save.manifest or any((save.root / name).is_file() for name in (LATEST, TRAINER_STATE)):
         return False
     return any(other.path == other.root and (other.root / LATEST).is_file() for other in saves)

@@ -26,3 +26,8 @@ def whole_shape(parameter: Any) -> tuple[int, ...]:
 def trains(engine: Any) -> bool:
     """Whether it has an optimizer, as a teacher or a reward model does not."""
     return engine.basic_optimizer is not None
+
+
+def has_loaded(engine: Any) -> bool:
+    """Whether it has been resumed from a checkpoint."""
+    return getattr(engine, "loaded_checkpoint_dp_world_size", None) is not None and engine.global_steps > 0

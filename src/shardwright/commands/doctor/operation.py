@@ -21,6 +21,7 @@ from shardwright.commands.doctor.machine import Gpu, Machine, named_gpu, require
 from shardwright.commands.doctor.reading.finder import Finder
 from shardwright.commands.doctor.reading.job import JobShape, training_jobs
 from shardwright.commands.doctor.result import AnyPath, DoctorResult, Planned
+from shardwright.commands.protect import protect_checkpoints
 from shardwright.errors import ShardwrightError
 from shardwright.launch.hostfile import read_hostfile
 from shardwright.storage.commit import check_output, write_file
@@ -49,6 +50,7 @@ def doctor(
     output = None if report is None or isinstance(report, bool) else Path(report)
     if output:
         check_output(output, folder=False, force=force)
+        protect_checkpoints(output)
     if command is not None and not isinstance(command, str):
         words = [os.fspath(word) for word in command]
         command = words[0] if len(words) == 1 else words

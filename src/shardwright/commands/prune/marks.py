@@ -49,13 +49,16 @@ def _lightning_best(report: ValidationReport) -> Iterator[str]:
                 yield PurePosixPath(last).name
 
 
+def name_pattern(name: str) -> str:
+    """A checkpoint's name without the values that ModelCheckpoint fills in. Digits in a word, as in seed2, stay."""
+    return re.sub(
+        r"(?:(?<=[=_-])|(?<=epoch)|(?<=step)|^)-?\d[\d.]*(?<!\.)(e[-+]\d+)?", "0", re.sub(r"-v\d+(?=\.\w+$)", "", name)
+    )
+
+
 def has_lightnings_pattern(name: str, report: ValidationReport) -> bool:
-    """Whether `name` differs only in its numbers from one that the save's own ModelCheckpoint has given."""
-
-    def pattern(name: str) -> str:
-        return re.sub(r"(?<==)-?[\d.e+-]*\d|\d+", "0", re.sub(r"-v\d+(?=\.\w+$)", "", name))
-
-    return bool(re.search(r"\d", name)) and pattern(name) in map(pattern, _lightning_best(report))
+    """Whether `name` differs only in its values from one that the save's own ModelCheckpoint has given."""
+    return bool(re.search(r"\d", name)) and name_pattern(name) in map(name_pattern, _lightning_best(report))
 
 
 def link_targets(run: Path, kept: Iterable[Path]) -> dict[Path, Path]:

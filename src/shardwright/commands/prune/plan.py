@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from shardwright.checkpoint.conventions import ACCELERATE
 from shardwright.checkpoint.findings import Finding, blocking_finding
 from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.checkpoint.names import own_names
@@ -125,13 +126,21 @@ def decide(
 
 def _keep_the_doubtful(older: list[Assessment], newest: Assessment, keep: int) -> None:
     """Where no manifest records that the newest save continues an older one, their contents must bear it out."""
-    tip = newest.saves[0]
+    tip, number = newest.saves[0], ACCELERATE.number_of(newest.path.name)
     follows = tip.lineage.follows if tip.lineage else ()
     inferred = [item for item in older if not (item.saves[0].lineage and item.saves[0].keys.intersection(follows))]
     for item in inferred:
         report, theirs = item.reports[0], newest.reports[0]
         if report.state and theirs.state and _shapes(report.state) != _shapes(theirs.state):
             item.reason = f"of another model than {newest.path.name}"
+        elif not _named_alike(item.path.name, newest.path.name):
+            item.reason = f"named unlike {newest.path.name}, so it may be of another run"
+        elif (
+            report.framework is ACCELERATE
+            and number is not None
+            and (ACCELERATE.number_of(item.path.name) or 0) > number
+        ):
+            item.reason = f"numbered after {newest.path.name}: the run may have gone back"
         elif report.step is not None and report.step == theirs.step and item.saves[0].keys != tip.keys:
             item.reason = f"at the same step as {newest.path.name}, so it may be of another run"
     # A run without manifests that went back looks like this. So does a slow copy, and keeping more is the safe error.
@@ -145,6 +154,11 @@ def _keep_the_doubtful(older: list[Assessment], newest: Assessment, keep: int) -
         item.reason = f"its files are newer than those of {newest.path.name}: the run may have gone back"
 
 
+def _named_alike(name: str, other: str) -> bool:
+    usual = all(_ROUTINE.fullmatch(each) or each.isdigit() for each in (name, other))
+    return usual or marks.name_pattern(name) == marks.name_pattern(other)
+
+
 def _shapes(state: CheckpointState) -> dict[str, Shape]:
     names = own_names(state)
     return {names[name]: tensor.shape for name, tensor in state.weights.tensors.items()}
@@ -154,7 +168,11 @@ def _why_not_ours(item: Assessment) -> str:
     if any(os.path.islink(str(path)) for save in item.saves for path in (save.path, save.folder)):
         return "a link"
     name, report = item.path.name, item.reports[0]
-    if not (_ROUTINE.fullmatch(name) or name == str(report.step) or marks.has_lightnings_pattern(name, report)):
+    if not (
+        _ROUTINE.fullmatch(name)
+        or (name == str(report.step) and name == item.saves[0].tag)
+        or marks.has_lightnings_pattern(name, report)
+    ):
         return "not named like a periodic save"
     return ""
 

@@ -15,6 +15,7 @@ from shardwright.backends.deepspeed.facts import trains
 from shardwright.backends.deepspeed.loading import load_save
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.checkpoint.batches import batch_advice, saved_batch
+from shardwright.checkpoint.manifest import Lineage
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job as jobs
 from shardwright.distributed.attachment import Attachment
@@ -59,8 +60,9 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
     pin = next((pin for pin in reversed(_pins) if pin.path == os.path.abspath(folder)), None)
     if engine.load_universal_checkpoint():
         jobs.current().say("The config has load_universal, so DeepSpeed loads this itself, with no checks.")
-        attachment.lineage = None
-        return inner(str(pin.union.root) if pin else folder, tag, **arguments)
+        result = inner(str(pin.union.root) if pin else folder, tag, **arguments)
+        attachment.lineage, attachment.surveyed, attachment.loaded_step = Lineage(), set(), engine.global_steps
+        return result
     if unknown := arguments.keys() - vars(LoadOptions()).keys():
         cause = f"this release of DeepSpeed has options for load_checkpoint that Shardwright lacks: {sorted(unknown)}"
         raise UnsupportedError(cause, advice="Upgrade Shardwright.", code="unsupported-release")
@@ -97,7 +99,7 @@ def _load(
     if isinstance(attachment.tracker, SampleCounter) and engine is attachment.engine and not wanted.load_module_only:
         attachment.tracker.resume(union, schedule)
     if not wanted.load_module_only and trains(engine):
-        attachment.lineage, attachment.surveyed = union.lineage, set()
+        attachment.lineage, attachment.surveyed, attachment.loaded_step = union.lineage, set(), None
     union.job.say(f"Loaded {union.folder}, saved at step {union.header.step:,}.")
     old = saved_batch(union.header) if wanted.optimizer else None
     if old and (advice := batch_advice(old, batch_of(engine), attachment.framework)):

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from shardwright.backends.deepspeed.facts import has_loaded
 from shardwright.backends.deepspeed.saving import sets_tag_validation
 from shardwright.checkpoint.conventions import LIGHTNING
 from shardwright.distributed import job
@@ -43,8 +44,8 @@ def install(engine: Any, attachment: Attachment) -> None:
                 save.add(engine, tag, save_latest, write)
         return True
 
-    if engine.global_steps:  # it was trained or loaded before it was attached
-        attachment.lineage = None
+    if has_loaded(engine):
+        attachment.loaded_step = engine.global_steps
     wrap(engine, "save_checkpoint", save_checkpoint)
 
 

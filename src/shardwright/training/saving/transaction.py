@@ -119,20 +119,23 @@ class SaveTransaction:
         job.look_again(root)
         return staged
 
-    def _lineage(self, disks: Disks) -> Lineage | None:
+    def _lineage(self, disks: Disks) -> Lineage:
         """Before the first save into a folder, one rank on each disk looks at what is there."""
         attachment, run = self._attachment, self.root if self._kind == "run" else self.root.parent
         lineage = attachment.lineage
-        if lineage is None or run in attachment.surveyed:
+        if run in attachment.surveyed:
             return lineage
 
         def look() -> Lineage:
             with contextlib.suppress(ShardwrightError):  # saves that cannot be listed rank by their steps
-                return history.among(lineage, checkpoints_in(LocalPath(run)) if disks.is_leader else [])
+                return history.among(
+                    lineage, checkpoints_in(LocalPath(run)) if disks.is_leader else [], attachment.loaded_step
+                )
             return lineage
 
         attachment.lineage = self._channel.decide(look, history.merged, self._what)
         attachment.surveyed.add(run)
+        attachment.loaded_step = None
         return attachment.lineage
 
     def _renames_folders(self, home: Path) -> bool:
