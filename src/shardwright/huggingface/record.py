@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,7 @@ class ModelRecord:
     Attributes:
         prefix: What a wrapper puts before the names of the model of transformers, PEFT or diffusers.
         files: The text of its config.json and generation_config.json. Under PEFT, the base model's.
+        code: The text of its own Python modules, if it is no class of transformers'. It is copied, never run.
         loader: None if transformers does not say, and its own classes' rules hold.
         adapters: The text of each PEFT adapter's config.
         tied: Each alias, with its owner.
@@ -47,6 +49,7 @@ class ModelRecord:
 
     prefix: str = ""
     files: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
     loader: Loader | None = None
     adapters: dict[str, str] = field(default_factory=dict)
     tied: dict[str, str] = field(default_factory=dict)
@@ -58,6 +61,8 @@ class ModelRecord:
     def __post_init__(self) -> None:
         if not all(isinstance(json.loads(text), dict) for text in (*self.files.values(), *self.adapters.values())):
             raise ValueError("a config is not an object")
+        if not all(re.fullmatch(r"\w+\.py", name) for name in self.code):
+            raise ValueError("a module's name is not a plain file name")
 
     @property
     def config(self) -> dict[str, Any] | None:

@@ -97,6 +97,9 @@ def train_each(runs):
         engine.save_checkpoint(f"{name}/run", exclude_frozen_parameters=exclude)
         if dist.get_rank() == 0:
             model.peft_config["default"].save_pretrained(f"{name}/run")
+        shardwright.attach(engine)
+        engine.save_checkpoint(f"{name}/attached", exclude_frozen_parameters=exclude)
+        shardwright.save_model(engine, f"{name}/final")
         engine.eval()
         found[name] = logits(engine)
         engine.destroy()
@@ -130,6 +133,19 @@ def test_the_adapter_gives_the_live_logits(runs, name, tmp_path):
     ]
     torch.testing.assert_close(logits(load_adapter(folder / "base", tmp_path / "adapter")), live, rtol=0, atol=1e-6)
     assert not torch.allclose(logits(load_base(folder / "base")), live[:, -7:], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_an_attached_save_and_save_model_give_the_same(runs, name, tmp_path):
+    folder, live = runs[name]
+    torch.testing.assert_close(logits(load_adapter(folder / "base", folder / "final")), live, rtol=0, atol=1e-6)
+    assert not any(".default" in key for key in load_file(folder / "final/adapter_model.safetensors"))
+    if name != "vera":
+        shardwright.export(folder / "attached", tmp_path / "out")
+        torch.testing.assert_close(logits(load_adapter(folder / "base", tmp_path / "out")), live, rtol=0, atol=1e-6)
+    if name in MERGEABLE:
+        shardwright.export(folder / "attached", tmp_path / "merged", merge_lora=True, base=folder / "base")
+        torch.testing.assert_close(logits(load_base(tmp_path / "merged")), live, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", MERGEABLE)

@@ -144,3 +144,24 @@ def test_zenflows_transposed_matrices_are_refused_though_the_config_is_a_path(jo
     for run in ("attached", "stock"):
         with pytest.raises(shardwright.UnsupportedError, match="ZenFlow"):
             shardwright.export(jobs.folder / run, jobs.folder / "out.safetensors")
+
+
+def test_an_attached_trainer_warns_and_saves_in_its_own_way_where_we_would_refuse(jobs):
+    def script():
+        from tests.live.recipe import Recipe
+        from tests.live.runs import build
+
+        run = build(
+            Recipe("trainer", 3, zero={"stage3_gather_16bit_weights_on_model_save": True}, model="gpt2", steps=1)
+        )
+        shardwright.attach(run.target)
+        run.train()
+        with deepspeed.zero.GatheredParameters([bias := run.model.transformer.ln_f.bias], modifier_rank=0):
+            bias.data[0] = torch.nan
+        run.target.save_model("final")
+
+    outcomes = jobs.attempt(script, 2)
+    assert [outcome.error for outcome in outcomes] == ["", ""]
+    assert "in its own way, because transformer.ln_f.bias" in outcomes[0].stderr
+    assert tensors_in(jobs.folder / "final")["transformer.ln_f.bias"].isnan().sum() == 1
+    assert not list(jobs.folder.rglob(".*"))

@@ -156,3 +156,45 @@ def test_extra_state_and_narrow_buffers_keep_their_bytes(runs, tmp_path):
         assert [found[f"{name}._extra_state"].tolist() for name in ("some", "none")] == [[0, 1, 2], []]
         assert {name: found[name].dtype for name in NARROW} == NARROW
         assert all(torch.equal(found[name].view(torch.uint8), RAW) for name in NARROW)
+
+
+OWN_CODE = """
+import torch
+import transformers
+
+
+class OwnConfig(transformers.PretrainedConfig):
+    model_type = "own"
+
+
+class OwnModel(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.llm = torch.nn.Embedding(48, 4)
+        self.post_init()
+"""
+
+
+def test_an_attached_save_of_a_model_with_its_own_code_loads_with_no_flag(jobs):
+    def script():
+        import os
+        import sys
+
+        import transformers
+
+        sys.path.insert(0, ".")
+        from own_code import OwnConfig, OwnModel
+
+        OwnConfig.register_for_auto_class()
+        OwnModel.register_for_auto_class("AutoModel")
+        model = OwnModel(OwnConfig())
+        train(model, 2, attach=True, count=0).save_checkpoint("run")
+        shardwright.export("run", "out")
+        transformers.dynamic_module_utils.HF_MODULES_CACHE = os.path.abspath("modules")
+        loaded = transformers.AutoModel.from_pretrained("out", trust_remote_code=True)
+        return differences(dict(loaded.state_dict()), dict(model.state_dict()))
+
+    (jobs.folder / "own_code.py").write_text(OWN_CODE)
+    assert jobs.run(script, 1) == [[]]

@@ -226,8 +226,12 @@ def _model_folder(
     if selection.outside:
         outside = abbreviate(selection.outside)
         selection = selection.noted(f"{folder.WRAPPER_FILE} holds what lies outside the model: {outside}.")
-    own = {name: text.encode() for name, text in (record.files if record else {}).items() if name == _GENERATION}
-    companions = as_sources(companion_files(around, options.precision, config) | own)
+    texts = (
+        {**record.code, **{name: text for name, text in record.files.items() if name == _GENERATION}} if record else {}
+    )
+    companions = as_sources(
+        companion_files(around, options.precision, config) | {n: t.encode() for n, t in texts.items()}
+    )
     files = {**planned.files, **folder.wrapper_file(selection.outside), **companions}
     return selection.without_extras(selection.extras), files, {**selection.outside, **planned.tensors}
 
@@ -236,7 +240,7 @@ def _record_for(source: ExportSource, prefix: str | None) -> ModelRecord | None:
     """A record describes one model, and `--strip-prefix` may ask for another."""
     record = source.record
     if record and prefix is not None and prefix.rstrip(".") != source.own_name(record.prefix).rstrip("."):
-        return replace(record, files={}, loader=None)
+        return replace(record, files={}, code={}, loader=None)
     return record
 
 

@@ -6,7 +6,9 @@ import copy
 import json
 import re
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -90,11 +92,25 @@ def config_files(model: Any) -> dict[str, str]:
     config.architectures = [type(model).__name__]
     if auto := getattr(model, "_auto_class", None):  # it brings its own code
         own = {auto: f"{type(model).__module__.rpartition('.')[2]}.{type(model).__name__}"}
+        if config_auto := getattr(config, "_auto_class", None):
+            own[config_auto] = f"{type(config).__module__.rpartition('.')[2]}.{type(config).__name__}"
         config.auto_map = own | (getattr(config, "auto_map", None) or {})
     files = {"config.json": config.to_json_string()}
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = model.generation_config.to_json_string()
     return files
+
+
+def code_files(model: Any) -> dict[str, str]:
+    """The text of the modules that `save_pretrained` copies for a model that brings its own code."""
+    if not is_pretrained(model) or not getattr(model, "_auto_class", None):
+        return {}
+    from transformers.dynamic_module_utils import custom_object_save
+
+    with tempfile.TemporaryDirectory() as folder:
+        for each in (model, model.config):
+            custom_object_save(each, folder)
+        return {file.name: file.read_text(encoding="utf-8") for file in Path(folder).glob("*.py")}
 
 
 def adapter_configs(model: Any) -> dict[str, str]:

@@ -80,7 +80,8 @@ class LiveModelPlan:
         trained = {name for name, live in self.inner.items() if live.trained}
         buffers = {name for name, live in self.inner.items() if not live.is_parameter}
         resized = [name for name in self._embeddings if ".original_module." not in name and not PART.fullmatch(name)]
-        return [*beside_adapters(self.inner, trained, buffers), *(resized if self.resized else ())]
+        unowned = [name for name in self.inner if not set(self.model.peft_config).intersection(name.split("."))]
+        return [*beside_adapters(unowned, trained, buffers), *(resized if self.resized else ())]
 
     @property
     def _embeddings(self) -> list[str]:

@@ -60,6 +60,7 @@ def _record(engine: Any) -> dict[str, Any]:
     record = ModelRecord(
         prefix=prefix,
         files=files,
+        code=models.code_files(base),
         loader=_loader(base, files, state) if files and not split else None,
         adapters=models.adapter_configs(model),
         tied={} if split else tied,
