@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 import shardwright
 from tests.live.resuming import in_turn
@@ -212,7 +212,7 @@ def lightning(script, net, data, attach):
             self.net = net
 
         def training_step(self, batch):
-            return self.net(**batch)["loss"]
+            return self.net(batch["ids"])["loss"]
 
         def on_train_batch_end(self, *_):
             job.should_stop = net.is_done()
@@ -233,13 +233,13 @@ def lightning(script, net, data, attach):
             Path(f"{script.out}-validated-{job.current_epoch}").touch()
 
     class Data(pl.LightningDataModule):
-        start = 0
+        start, words = 0, 0 if script.resume else script.more.get("state", {}).get("words", 0)
 
         def train_dataloader(self):
             rows = torch.utils.data.Subset(data, range(self.start, script.size)) if self.start else data
             if make := script.more.get("loader"):
                 return make(rows, script.micro)
-            return DataLoader(rows, script.micro)
+            return DataLoader(rows, script.micro, collate_fn=lambda rows: default_collate(rows) | {"words": self.words})
 
         def val_dataloader(self):
             return DataLoader(Indexed(4))
@@ -248,7 +248,7 @@ def lightning(script, net, data, attach):
             return script.more.get("state", {})
 
         def load_state_dict(self, state):
-            self.start = state.get("start", 0)
+            self.start, self.words = state.get("start", 0), state.get("words", 0)
 
     settings, ranks = config(script), dist.get_world_size()
     del settings["gradient_accumulation_steps"]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -27,12 +28,14 @@ class SavedLoaders:
         states: Of the loaders that have one, such as torchdata's.
         own: They are this rank's, as of the last batch. Lightning's may be rank 0's, and a batch ahead.
         own_place: The DataModule's state moves the start of the data.
+        built_before: The loaders are older than that state, as after `estimated_stepping_batches`.
     """
 
     states: list[Any]
     own: bool
     order: dict[str, Any]
     own_place: bool
+    built_before: bool
 
 
 class LoaderStates:
@@ -41,6 +44,7 @@ class LoaderStates:
     def __init__(self, trainer: Any, attachment: Attachment, order: Callable[[], dict[str, Any]]) -> None:
         self._trainer, self._attachment, self._order = trainer, attachment, order
         self._before_prefetch: list[Any] = []
+        self._first_batch: str | None = None  # of a stream's epoch, as a digest
         wrap(trainer.fit_loop.epoch_loop, "advance", self._advance)
         wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint)
 
@@ -48,14 +52,15 @@ class LoaderStates:
         """Of a loader with no length, Lightning holds one batch ready. Taking that fetches the next."""
         ahead = getattr(fetcher, "batches", None)
         self._before_prefetch = copy.deepcopy(fetcher.combined_loader._state_dicts()) if ahead else []
+        if ahead and self._trainer.datamodule and not self._trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+            self._first_batch = _digest_of(lambda: iter(ahead[0]))
         return inner(fetcher)
 
     def _save_checkpoint(self, inner: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         def own() -> tuple[list[Any], dict[str, Any]]:
             ahead = getattr(self._trainer.fit_loop._data_fetcher, "batches", None)
-            return (ahead and self._before_prefetch) or _loop_state(checkpoint).get(
-                "combined_loader", []
-            ), self._order()
+            states = (ahead and self._before_prefetch) or _loop_state(checkpoint).get("combined_loader", [])
+            return states, self._order() | ({"first_batch": self._first_batch} if self._first_batch else {})
 
         if job.started() and "loops" in checkpoint:
             ranks = job.current().channel("main", self._attachment.options.timeout).run(own, "saving the loaders")
@@ -67,9 +72,11 @@ class LoaderStates:
         """Removes the states, which Lightning would load too early, or not at all once the loaders exist."""
         stock, ranks = _loop_state(checkpoint).pop("combined_loader", []), checkpoint.pop(LIGHTNING_LOADERS, None)
         states, order = ranks[job.current().rank % len(ranks)] if ranks else (stock, {})
+        order = dict(order)
+        self._first_batch = order.pop("first_batch", None)
         channel = job.current().channel("main", self._attachment.options.timeout)
         own_place = channel.decide(lambda: not states and self._moves_the_start(checkpoint), any, "reading the data")
-        return SavedLoaders(states, bool(ranks), order, own_place)
+        return SavedLoaders(states, bool(ranks), order, own_place, self._trainer.fit_loop._combined_loader is not None)
 
     def restore(self, states: list[Any], fetcher: Any, *, finished: bool) -> None:
         fetcher.combined_loader._load_state_dicts(states)
@@ -84,12 +91,20 @@ class LoaderStates:
             return False
         before = _start_of(module)
         module.load_state_dict(copy.deepcopy(state))
-        return _start_of(module) != before
+        return _start_of(module) not in (before, self._first_batch or before)
 
 
 def _loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     state: dict[str, Any] = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
     return state
+
+
+def _digest_of(start: Callable[[], Iterator[Any]]) -> str | None:
+    """None for a batch that cannot be pickled, which then tells nothing."""
+    try:
+        return digest(start()).hex()
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        return None
 
 
 def _start_of(module: Any) -> object:
@@ -104,7 +119,7 @@ def _start_of(module: Any) -> object:
             while isinstance(loader, list | tuple | dict) and loader:
                 loader = next(iter(loader.values() if isinstance(loader, dict) else loader))
             if Loader(loader).stream:
-                return digest(iter(loader))
+                return _digest_of(lambda: iter(loader))
             indices = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
             if getattr(getattr(indices, "sampler", None), "generator", None):  # drawing would change the order
                 return len(loader)

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.utils.data import DistributedSampler
+
 from shardwright.backends.deepspeed.engine import batch_of
 from shardwright.checkpoint.batches import Batch, saved_batch
 from shardwright.checkpoint.position import Measure, Position, lightning_position, recorded_position
@@ -48,6 +50,7 @@ class LightningPosition:
         self._start: Position | None = None  # where the pass that is under way began
         self._first: int | None = None  # the loop's count of batches then. None before the first pass.
         self._loaders: list[Loader] = []
+        self._whole: int | None = None  # the epoch's size, while the DataModule's loader has only its rest
         wrap(self._fit, "run", self._run)
         wrap(self._fit, "_load_combined_loader_states", self._on_new_loaders)
         wrap(self._loop, "reset", self._on_epoch_reset)
@@ -59,7 +62,8 @@ class LightningPosition:
         if start is None or self._first is None:
             return start
         done = counts.processed - self._first
-        if counts.ready == counts.processed and done > 0 and self._loop._num_ready_batches_reached():
+        ended = self._loop._num_ready_batches_reached() or getattr(self._fit._data_fetcher, "done", False)
+        if counts.ready == counts.processed and done > 0 and ended:
             end = start.advanced(done * start.batch.width)
             return end if end.epoch > start.epoch else end.next_epoch()
         return start.advanced(max(done - done % start.batch.accumulation, 0) * start.batch.width)
@@ -92,6 +96,7 @@ class LightningPosition:
         whole = replace(batch, accumulation=1).steps(size or 0, first.drop_last)
         if batches != math.inf and (len(self._loaders) > 1 or trainer.limit_train_batches != 1.0) and batches != whole:
             size = batches * batch.width
+        size = self._whole or size
         by_steps = trainer.max_steps != -1 and (
             trainer.max_epochs in (None, -1) or trainer.estimated_stepping_batches == trainer.max_steps
         )
@@ -104,11 +109,20 @@ class LightningPosition:
             self._start = self._first = None
             self._fit.setup_data()
             if self._loaders:
+                if resume.loaders.own_place and self._is_whole_epoch(resume):
+                    resume = self._resume = replace(resume, loaders=replace(resume.loaders, own_place=False))
                 self._find_place(resume)
         try:
             return inner()
         finally:
             self._resume = None
+
+    def _is_whole_epoch(self, resume: _Resume) -> bool:
+        """Whether the loader has all of the saved epoch, whatever the DataModule's state would do to a new one."""
+        sampler = self._loaders[0].sampler
+        if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__:
+            return False
+        return resume.loaders.built_before or bool(resume.recorded and resume.recorded.size == len(sampler.dataset))
 
     def _saved_position(self, resume: _Resume, fresh: Position) -> Position:
         if saved := resume.recorded:
@@ -120,6 +134,9 @@ class LightningPosition:
         return replace(saved, drop_last=fresh.drop_last, first_accumulation=old.accumulation)
 
     def _find_place(self, resume: _Resume) -> None:
+        whole = resume.recorded.size if resume.recorded and resume.recorded.offset else None
+        if resume.loaders.own_place and whole and (self._measured(None).size or whole) < whole:
+            self._whole = whole
         trainer, fresh = self._trainer, self._measured(None)
         saved, batch = replace(self._saved_position(resume, fresh), order=resume.loaders.order), fresh.batch
         by_epochs = fresh.schedule == "epochs" and fresh.size and trainer.max_epochs not in (None, -1)
@@ -136,8 +153,8 @@ class LightningPosition:
             callback._last_global_step_saved = trainer.global_step
         if by_epochs and start.resized:
             total, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
-            whole, rest = (math.ceil((batches - n) / batch.accumulation) for n in (0, self._first_batch(start, batch)))
-            left = (trainer.max_epochs - start.epoch - 1) * whole + rest
+            each, rest = (math.ceil((batches - n) / batch.accumulation) for n in (0, self._first_batch(start, batch)))
+            left = (trainer.max_epochs - start.epoch - 1) * each + rest
             for schedule in resume.schedules:
                 schedule.end_with_the_data(saved, trainer.max_epochs, total, left)
 
@@ -153,6 +170,8 @@ class LightningPosition:
     def _first_batch(self, start: Position, batch: Batch) -> int:
         """The count from which the rest of the epoch ends at Lightning's last batch, so that validation follows."""
         batches, left = self._trainer.num_training_batches, self._loaders[0].batches_left(start, batch)
+        if self._whole:
+            return 0
         counted = start.offset // batch.width
         return counted if left == math.inf or batches == math.inf or not start.offset else max(batches - left, counted)
 
@@ -189,7 +208,7 @@ class LightningPosition:
             self._start, self._first = now, self._first_batch(now, now.batch)
             self._seek(resume.loaders, self._saved, now.batch, fetcher)
         else:
-            self._first = self._loop.batch_progress.current.ready
+            self._first, self._whole = self._loop.batch_progress.current.ready, None
             now = self._measured(now)
             self._start = replace(now, epoch=self._trainer.current_epoch, offset=self._first * now.batch.width)
         self._accumulation.first = self._first
@@ -201,7 +220,8 @@ class LightningPosition:
         for stage in _STAGES:
             setattr(self._loop.batch_progress.current, stage, first)
         if saved.offset:
-            job.current().say(f"Going on after the first {saved.offset:,} samples of epoch {saved.epoch + 1:,}.")
+            whose = ", where the DataModule's state starts its loader" if loaders.own_place else ""
+            job.current().say(f"Going on after the first {saved.offset:,} samples of epoch {saved.epoch + 1:,}{whose}.")
         same = (saved.batch.ranks, saved.batch.micro) == (batch.ranks, batch.micro)
         streams = any(each.stream for each in self._loaders)
         restore = bool(loaders.states) and same and (loaders.own or not streams)

@@ -103,7 +103,9 @@ class TrainerPosition:
         return max(int(trainer.get_total_train_batch_size(args) // each), 1)
 
     def _batch(self, micro: int, accumulation: int, ranks: int) -> Batch:
-        split = self._trainer.accelerator.split_batches  # then the setting is for all ranks together
+        """As the loader makes it from these settings. A subclass's may take more at a time, as TRL's GRPO does."""
+        setting, split = self._trainer._train_batch_size, self._trainer.accelerator.split_batches  # for all ranks
+        micro = max(micro * ((self._loader.sampler is not None and self._loader.micro) or setting) // setting, 1)
         return Batch(max(micro // ranks, 1) if split else micro, accumulation, ranks)
 
     def _find_place(self, resume: Resume, fresh: Position, epoch_steps: int, total: int) -> _Plan | None:

@@ -6,7 +6,7 @@ import random
 from itertools import pairwise
 
 import pytest
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler, WeightedRandomSampler
 
 from tests.live.numbered import (
     PEAK,
@@ -32,7 +32,9 @@ def chain(draw, framework, name, world_sizes):
     size, epochs = draw.randint(25, 44), draw.randint(2, 3) if CHAINS > 4 else 2
     if framework == "lightning":  # a run that has never been resized is stock, which drops a short last step
         size += -size % (world_sizes[0] * math.prod(splits[0])) * (splits[0][1] > 1)
-    more = {"arguments": {"train_sampling_strategy": draw.choice(["random", "sequential"])}}
+    more = draw.choice(
+        [{}, {"sampler": lambda trainer: SequentialSampler(trainer.train_dataset), "loader": unshuffled}]
+    )
     curve = draw.choice(["linear", "annealing"]) if framework == "lightning" else "linear"
     steps = draw.choice([-1, -1, 9])
     first = Script(framework, name, size, epochs=epochs, steps=steps, stage=draw.randint(1, 3), curve=curve, more=more)
@@ -157,6 +159,10 @@ def by_length(trainer):
     return LengthGroupedSampler(trainer.args.train_batch_size, lengths=[n % 7 for n in range(24)])
 
 
+def unshuffled(rows, micro):
+    return DataLoader(rows, micro, sampler=DistributedSampler(rows, shuffle=False))
+
+
 def weighted(rows, micro):
     return DataLoader(rows, micro, sampler=WeightedRandomSampler([1.0] * len(rows), len(rows), replacement=False))
 
@@ -165,13 +171,14 @@ def test_an_order_that_a_generator_drew_is_drawn_again_and_a_datamodule_may_keep
     scripts = [
         TRAINER.but(size=24, epochs=2, stop=8, more={"sampler": by_length}),
         LIGHTNING.but(size=24, epochs=2, stop=8, more={"loader": weighted}),
+        LIGHTNING.but(out="too-late", size=16, stop=2, more={"state": {"start": 8}}),  # its loader is built first
         LIGHTNING.but(out="by-epoch", size=12, steps=7, stop=3, more={"saves": {}, "state": {"words": 9}}),
     ]
-    unsaved, own = (
-        scripts[0].but(out="stock", attach=False),
-        LIGHTNING.but(out="own", stop=2, more={"state": {"start": 8}}),
-    )
-    *first, _, _ = run(jobs, 2, *scripts, unsaved, own)
+    unsaved = scripts[0].but(out="stock", attach=False)
+    in_order = {"state": {"start": 8}, "loader": unshuffled}
+    own = LIGHTNING.but(out="own", size=16, steps=4, stop=2, more=in_order)
+    *first, _, kept, rest = run(jobs, 2, *scripts, unsaved, own, own.resumed(out="own2", resume="own/step=2.ckpt"))
+    assert_each_once(kept, rest)
     *second, unsaved, own = run(jobs, 1, *(each.resumed(micro=3) for each in (*scripts, unsaved, own)))
     for legs in zip(first, second, strict=True):
         assert_each_once(*legs)

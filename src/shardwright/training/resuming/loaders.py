@@ -46,7 +46,9 @@ class Loader:
         self._torch = isinstance(self._base, DataLoader)
         self.stream = not self._torch or isinstance(self._base.dataset, IterableDataset)
         batcher: Any = None if self.stream else self._base.batch_sampler
-        self._batcher: Any = batcher.batch_sampler if type(batcher).__name__ == "BatchSamplerShard" else batcher
+        while type(batcher).__name__ in ("SkipBatchSampler", "BatchSamplerShard"):  # Accelerate's
+            batcher = batcher.batch_sampler
+        self._batcher: Any = batcher
         grouped = getattr(type(self._batcher), "__iter__", None) is BatchSampler.__iter__
         sampler = self._batcher.sampler if grouped else None
         self.sampler: Any = sampler.inner if isinstance(sampler, Order) else sampler
@@ -207,7 +209,9 @@ def digest(values: Iterator[Any]) -> bytes:
 
     class ByValue(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            return repr(value.tolist()) if isinstance(value, torch.Tensor) else None
+            if not isinstance(value, torch.Tensor):
+                return None
+            return hashlib.sha256(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
 
     data = io.BytesIO()
     ByValue(data).dump(next(values, None))

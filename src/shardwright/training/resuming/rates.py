@@ -41,7 +41,7 @@ class Schedule:
             return
         left_before = saved.steps_left(epochs)
         if not self._counted:
-            if left_before > 0 and (saved.resized or self._changed()):
+            if left_before > 0 and (self._changed() or total in self._asked.values()):
                 self._stretch(left_before, left)
             return
         curve, rate, count = self._curve()

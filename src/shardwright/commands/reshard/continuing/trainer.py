@@ -43,7 +43,7 @@ class TrainerRun(ScriptRun):
             "batch_rebalance",
         )
         self._place, self._sizes = self._derive()
-        if position and (position.size or position.resized):
+        if position and (position.size or position.resized) and position.batch.total == old.total:
             self._place, self._sizes = position, {position.size} if position.size else set()
         self.other_ways = self.other_ways if self.schedule != "steps" or self._by_length else []
 
