@@ -83,5 +83,5 @@ def test_a_run_has_a_row_for_each_checkpoint_in_order_of_step(cli, tmp_path):
 
 @pytest.mark.parametrize("command", ["inspect", "verify", "latest"])
 def test_a_folder_with_no_checkpoint_is_one_clear_error(cli, command, tmp_path):
-    assert "holds no DeepSpeed checkpoint" in cli(command, tmp_path, status=1).stderr
+    assert "holds no checkpoint" in cli(command, tmp_path, status=1).stderr
     assert "does not exist" in cli(command, tmp_path / "typo", status=1).stderr

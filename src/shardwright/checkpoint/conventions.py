@@ -26,6 +26,14 @@ LIGHTNING_LOADERS = "shardwright_loaders"
 OPTIMIZER_FILE = "optimizer.safetensors"
 #: The tag that the engine gives a save unless told otherwise.
 STEP_TAG = re.compile(r"global_step(\d{1,18})")
+#: What the names of a model's files start with when Accelerate, or Trainer through it, saves under FSDP.
+ACCELERATE_FSDP = "pytorch_model_fsdp"
+#: In a sharded Lightning checkpoint: all but the weights and the optimizers.
+LIGHTNING_META = "meta.pt"
+#: verl's folder for a save, the folders of its models, and its file with the number of the last one that was finished.
+VERL_STEP = re.compile(r"global_step_(\d{1,18})")
+VERL_MODELS = ("actor", "critic")
+VERL_TRACKER = "latest_checkpointed_iteration.txt"
 
 
 @dataclass(frozen=True)

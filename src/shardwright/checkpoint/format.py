@@ -26,7 +26,7 @@ class FileRole(NamedTuple):
     """What a file or folder is to the save whose folder it lies in.
 
     Attributes:
-        shard: It is one of the files by which the format is recognised, and not in a folder of its own.
+        shard: It is one of the files by which the format is recognised. In a tag folder, these lie at the top.
         optimizer: It holds optimizer state and masters, and no other weights.
         rank: The rank that writes it, if each has its own.
     """
@@ -74,6 +74,8 @@ class ShardReport:
         reported: The names of the files that `findings` account for.
         files_by_rank: For each kind of file, its name for each rank, or None where that is absent.
         weights_apart: Whether the weights can be had without the optimizer's files.
+        weights_alone: Whether they are then the very same, so that those files can just be deleted.
+        unchecked: Files in which only some of the data has checksums.
     """
 
     header: Header | None = None
@@ -88,6 +90,8 @@ class ShardReport:
     reported: set[str] = field(default_factory=set)
     files_by_rank: dict[str, list[str | None]] = field(default_factory=dict)
     weights_apart: bool = False
+    weights_alone: bool = False
+    unchecked: set[str] = field(default_factory=set)
 
     def left_without(self, role: FileRole | None) -> GoodFor:
         """What the save is still good for when a file of this role is damaged."""
@@ -170,7 +174,7 @@ class Format(Protocol):
 
     Attributes:
         tagged: Whether that is a tag folder, which has `latest` and a framework's files beside it, and a run's other
-            saves nearby. Otherwise the folder is the whole checkpoint, and is found only by its path.
+            saves nearby. Otherwise the folder is the whole checkpoint, and shards may lie in folders inside it.
     """
 
     name: str

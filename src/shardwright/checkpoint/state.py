@@ -46,6 +46,7 @@ class OptimizerState:
         averaged: For a schedule-free optimizer, whether the masters are its average, as in eval mode.
         numbered: Where the files only number the parameters: all of the state, by number, named or not.
         numbered_masters: Likewise the masters that are stored apart from the weights.
+        scalars: Where each parameter has its own: its state that is not per element, as pickled.
     """
 
     masters: dict[str, Tensor] = field(default_factory=dict)
@@ -59,6 +60,7 @@ class OptimizerState:
     numbered: dict[str, dict[str, Tensor]] | None = None
     numbered_masters: list[Tensor] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass
@@ -75,6 +77,8 @@ class Weights:
         extras: State dict entries that are not tensors, as pickled.
         renamed: Names that an overridden `state_dict` gave, each with the module's own, which may be here too.
         ambiguous: The working copies were not these tensors, rounded, and are no longer there to show it.
+        foreign: The trainer whose own names and layouts these are, if `from_pretrained` knows nothing of them.
+        published: The names are those of `save_pretrained`, and not the live module's.
     """
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -88,6 +92,8 @@ class Weights:
     extras: dict[str, Any] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     ambiguous: bool = False
+    foreign: str | None = None
+    published: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,7 @@ class CheckpointState:
         folder: The folder that holds its shards.
         defects: Damage that leaves usable weights all the same. Whoever goes on despite it must say so.
         native: The format's own view of the files, for its writer and its loader alone.
+        companions: Folders inside the save that may hold the model's config and tokenizer.
     """
 
     folder: StoragePath
@@ -149,6 +156,7 @@ class CheckpointState:
     optimizer: OptimizerState
     defects: tuple[DamagedError, ...] = ()
     native: object = None
+    companions: list[StoragePath] = field(default_factory=list)
 
     @property
     def step(self) -> int | None:

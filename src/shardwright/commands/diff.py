@@ -136,7 +136,7 @@ def _like(side: _Side, other: _Side) -> dict[str, Tensor]:
 def _open(path: StoragePath, optimizer: bool, notes: list[str]) -> _Side:
     if not path.is_dir() and not path.is_file():
         raise path.not_found()
-    if _is_checkpoint(path):
+    if _is_checkpoint(path, optimizer):
         source = open_source(path)
         if source.state.folder not in source.files:
             return _open_checkpoint(source, optimizer, notes)
@@ -156,10 +156,14 @@ def _open(path: StoragePath, optimizer: bool, notes: list[str]) -> _Side:
     return _Side(path, tensors, state)
 
 
-def _is_checkpoint(path: StoragePath) -> bool:
+def _is_checkpoint(path: StoragePath, optimizer: bool) -> bool:
     """Shards come before a model file beside them, but a run's final model comes before its checkpoints."""
     if not path.is_dir():
-        return names_a_save(path.name)
+        return names_a_save(path.name) or (
+            optimizer
+            and formats.ONE_FILE.role_of(path.name) is not None
+            and not (path.parent / OPTIMIZER_FILE).is_file()
+        )
     return not weight_files(path) or format_of(path) is not None or any(map(holds_shards, path.iterdir()))
 
 

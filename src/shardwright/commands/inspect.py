@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.checkpoint.batches import global_batch
+from shardwright.checkpoint.conventions import ENGINE
 from shardwright.checkpoint.findings import Finding, GoodFor, blocking_finding, good_for, worst_first
 from shardwright.checkpoint.format import RankMap
 from shardwright.checkpoint.names import own_names
@@ -52,6 +53,7 @@ class InspectResult:
         good_for: By structure alone. `verify` checks the bytes.
         tensors: Only on request.
         checkpoints: Every save under the path given, by step, if there are several.
+        format: How the files are laid out. `framework` repeats it where no framework is known to have saved them.
     """
 
     path: str
@@ -74,6 +76,7 @@ class InspectResult:
     findings: tuple[Finding, ...]
     tensors: tuple[TensorRow, ...]
     checkpoints: tuple[Row, ...]
+    format: str
 
 
 def inspect(
@@ -85,14 +88,14 @@ def inspect(
     """
     chosen = choose(path, tag, also)
     report = validate(chosen.save)
-    header, state = report.header, report.state
+    header, state, format = report.header, report.state, chosen.save.format
     findings = [*report.findings, *world_size_findings(report, None), *model_file_findings(report, chosen.given)]
     findings += [each for save in chosen.other_models(tag) for each in validate(save).findings]
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
     return InspectResult(
         path=str(chosen.save.folder),
         chosen=chosen.reason,
-        framework=report.framework.name if chosen.save.format.tagged else chosen.save.format.name,
+        framework=report.framework.name if format.tagged or report.framework is not ENGINE else format.name,
         release=header.release if header else None,
         stage=report.shards.partitioning.stage,
         world_size=report.world_size,
@@ -110,6 +113,7 @@ def inspect(
         findings=worst_first(findings),
         tensors=tensor_rows(state) if state and tensors else (),
         checkpoints=_rows(chosen, report) if tag is None else (),
+        format=format.name,
     )
 
 
@@ -225,7 +229,7 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 def _size(path: StoragePath, depth: int = 4) -> int:
     try:
-        if path.is_dir():
+        if path.is_dir() and not path.is_file():
             return sum(_size(entry, depth - 1) for entry in path.iterdir()) if depth else 0
         return path.size()
     except ShardwrightError:

@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import LATEST, TRAINER_ARGUMENTS, TRAINER_STATE
+from shardwright.checkpoint.format import Depth
 from shardwright.checkpoint.manifest import NAME as MANIFEST_NAME
 from shardwright.checkpoint.manifest import OWN_FILES, TAIL
 from shardwright.errors import OutputError
@@ -36,14 +37,15 @@ _LITTER = re.compile(r"\.DS_Store|__pycache__|\.(nfs|fuse_hidden)[0-9a-f]+")
 _OF_THE_MODEL = re.compile(r"(adapter_)?config\.json|(optimizer|other_trained|wrapper)\.safetensors")
 #: The extended attribute of a folder that says which command wrote it. A copy of the folder does not have it.
 _MARK = "user.shardwright.output"
+_BLOCK = 8 << 20
 _ELSEWHERE = "Name a new folder. It may be inside this one."
 
 
 def protect_sources(output: Target, save: Save, others: Iterable[StoragePath] = ()) -> None:
     """`others` are further files or folders that the command reads."""
     advice = "Choose another name for the output."
-    if formats.is_shard(output.name):
-        raise OutputError("has the name of a DeepSpeed shard", file=output, advice=advice)
+    if formats.detect([output.name]):
+        raise OutputError("has the name of a shard", file=output, advice=advice)
     if isinstance(output, Path) and not os.path.exists(output):
         return
     replaced = PurePosixPath(str(output))
@@ -63,12 +65,20 @@ def protect_checkpoints(output: Target) -> None:
     path = locate(output)
     if path.is_dir() and (save := next(find_saves(path), None)) and save.folder.iterdir():
         raise OutputError(f"holds the checkpoint {save.folder}", file=output, advice=_ELSEWHERE)
+    if path.is_file() and formats.ONE_FILE.role_of(path.name) and _has_an_optimizer(path):
+        raise OutputError("is a checkpoint that a job saved", file=output, advice="Choose another name.")
     if path.is_file() and (
         _is_a_save(path.parent) or (conventions.is_auxiliary(path.name) and (path.parent / TRAINER_STATE).is_file())
     ):
         raise OutputError(
             "is a file of a checkpoint, which may be its only copy", file=output, advice="Choose another name."
         )
+
+
+def _has_an_optimizer(file: StoragePath) -> bool:
+    """An export may have the same suffix, and never has one."""
+    state = formats.ONE_FILE.validate(Save.of_file(file).folder, Depth.TENSORS, match_by_value=False).state
+    return bool(state and state.optimizer.groups)
 
 
 def _is_a_save(folder: StoragePath) -> bool:
@@ -143,12 +153,13 @@ def _of_any_save(name: str) -> bool:
 
 
 def _is_same(file: StoragePath, source: Source) -> bool:
-    """By its size and its last bytes, where a shard has the checksums of all the rest."""
-    size = min(source.size, TAIL)
+    """DeepSpeed's shards have the checksums of all the rest in their last bytes. Other files are compared in full."""
+    start = max(source.size - TAIL, 0) if formats.is_shard(file.name) else 0
+    blocks = ((at, min(_BLOCK, source.size - at)) for at in range(start, source.size, _BLOCK))
     return (
         file.size() == source.size
         and isinstance(source, Stored)
-        and file.read(source.size - size, size) == read(Slice(source, source.size - size, size))
+        and all(file.read(*block) == read(Slice(source, *block)) for block in blocks)
     )
 
 

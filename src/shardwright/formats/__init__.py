@@ -7,10 +7,20 @@ from collections.abc import Collection
 from shardwright.checkpoint.format import FileRole, Format
 from shardwright.formats.dcp import DcpFormat
 from shardwright.formats.deepspeed import DeepSpeedFormat
+from shardwright.formats.fsdp import FsdpFormat
+from shardwright.formats.lightning import LightningFileFormat
+from shardwright.formats.ranks import RanksFormat
 
-#: By the name that `reshard --to` takes. The first is assumed for a folder in which a save never got to write.
-FORMATS: dict[str, Format] = {"native": DeepSpeedFormat(), "dcp": DcpFormat()}
+#: By the name that `reshard` gives each. The first is assumed for a folder in which a save never got to write.
+FORMATS: dict[str, Format] = {
+    "native": DeepSpeedFormat(),
+    "dcp": DcpFormat(),
+    "fsdp": FsdpFormat(),
+    "ranks": RanksFormat(),
+}
 DEFAULT = FORMATS["native"]
+#: For a checkpoint that is a file, and not a folder.
+ONE_FILE: Format = LightningFileFormat()
 
 
 def detect(names: Collection[str]) -> Format | None:

@@ -14,13 +14,22 @@ from functools import cached_property
 from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint import manifest as manifests
-from shardwright.checkpoint.conventions import ACCELERATE, LATEST_FILES, STEP_TAG, TRAINER_STAGING
-from shardwright.checkpoint.format import Format
+from shardwright.checkpoint.conventions import (
+    ACCELERATE,
+    LATEST_FILES,
+    STEP_TAG,
+    TRAINER_STAGING,
+    VERL_MODELS,
+    VERL_STEP,
+    VERL_TRACKER,
+)
+from shardwright.checkpoint.format import FileRole, Format
 from shardwright.checkpoint.manifest import THINNED_NAME, Lineage, Manifest, ManifestCheck
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.runs.history import oldest_first
 from shardwright.storage.documents import decode_text
 from shardwright.storage.paths import DeniedError, StoragePath, UnreachableError
+from shardwright.storage.single import as_folder
 
 # Lightning's default is the deepest: lightning_logs/version_0/checkpoints/NAME.ckpt/checkpoint.
 _MAX_DEPTH = 5
@@ -46,6 +55,10 @@ class Save:
     @classmethod
     def at(cls, folder: StoragePath, format: Format = formats.DEFAULT) -> Save:
         return cls(folder.parent if format.tagged else folder, folder, format)
+
+    @classmethod
+    def of_file(cls, file: StoragePath) -> Save:
+        return cls.at(as_folder(file), formats.ONE_FILE)
 
     @property
     def tag(self) -> str:
@@ -76,19 +89,24 @@ class Save:
 
     def shards(self) -> list[StoragePath]:
         try:
-            entries = self.folder.iterdir()
+            entries = self.folder.iterdir() if self.format.tagged else self.format.list_files(self.folder)
         except DamagedError:  # a job or a prune has just deleted it
             return []
-        return [file for file in entries if (role := self.format.role_of(file.name)) and role.shard]
+        return [file for file in entries if (role := self.role_of(file)) and role.shard]
+
+    def role_of(self, file: StoragePath) -> FileRole | None:
+        return self.format.role_of(self._inside(file))
+
+    def _inside(self, file: StoragePath) -> str:
+        starts = (f"{layer}/" for layer in self.folder.layers)
+        return next((str(file).removeprefix(start) for start in starts if str(file).startswith(start)), file.name)
 
     def mode(self) -> int:
         """The most that a file made of this save's tensors may allow."""
         shards = self.shards()
-        return functools.reduce(
-            operator.and_,
-            (shard.mode() for shard in shards),
-            shards[0].mode(1 + self.format.tagged) if shards else 0o666,
-        )
+        modes = [shard.mode(self._inside(shard).count("/")) for shard in shards]
+        modes += [shard.mode(self._inside(shard).count("/") + 1 + self.format.tagged) for shard in shards[:1]]
+        return functools.reduce(operator.and_, modes, 0o666)
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -136,7 +154,7 @@ class Save:
         """Its key without a manifest: a hash of its tag and the end of its first shard, where the checksums are."""
         end = b""
         with contextlib.suppress(DamagedError, DeniedError):
-            roles = {shard: self.format.role_of(shard.name) for shard in self.shards()}
+            roles = {shard: self.role_of(shard) for shard in self.shards()}
             for shard in sorted(roles, key=lambda shard: not ((role := roles[shard]) and role.optimizer))[:1]:
                 end = shard.read(max(shard.size() - manifests.TAIL, 0), min(shard.size(), manifests.TAIL))
         return manifests.key_of(hashlib.sha256(os.fsencode(self.tag) + end).hexdigest())
@@ -177,7 +195,31 @@ def _is_a_model_beside(folder: StoragePath, tag: str) -> bool:
 
 def format_of(folder: StoragePath) -> Format | None:
     """The format of the shards that lie directly in `folder`, if there are any."""
-    return formats.detect([entry.name for entry in folder.iterdir()]) if folder.is_dir() else None
+    return _format_among(folder.iterdir()) if folder.is_dir() else None
+
+
+def _format_among(entries: list[StoragePath]) -> Format | None:
+    models = [entry for entry in entries if entry.name in VERL_MODELS and entry.is_dir()]
+    inner = [f"{model.name}/{entry.name}" for model in models for entry in model.iterdir()]
+    return formats.detect([*(entry.name for entry in entries), *inner])
+
+
+def save_at(folder: StoragePath) -> Save | None:
+    """The save whose own folder this is."""
+    return _save_among(folder, folder.iterdir())
+
+
+def _save_among(folder: StoragePath, entries: list[StoragePath]) -> Save | None:
+    """A folder that holds checkpoints is a run, whatever loose files lie in it too."""
+    found = _format_among(entries)
+    for entry in entries if found and not found.tagged else ():
+        if found and not found.role_of(entry.name) and not entry.name.startswith(".") and entry.is_dir():
+            with contextlib.suppress(DamagedError, DeniedError):
+                inner, outer = map(conventions.is_checkpoint_folder, (entry.name, folder.name))
+                numbered = inner and not outer
+                if holds_shards(entry) or (numbered and any(not each.unstarted for each in find_saves(entry, 1))):
+                    return None
+    return Save.at(folder, found) if found else None
 
 
 def holds_shards(folder: StoragePath) -> bool:
@@ -201,8 +243,8 @@ def find_saves(path: StoragePath, levels: int = _MAX_DEPTH) -> Iterator[Save]:
 
     def below(folder: StoragePath, depth: int, counted: bool) -> Iterator[Save]:
         entries = folder.iterdir()
-        if any(formats.is_shard(entry.name) for entry in entries) or STEP_TAG.fullmatch(folder.name):
-            yield Save.at(folder)
+        if (own := _save_among(folder, entries)) or STEP_TAG.fullmatch(folder.name):
+            yield own or Save.at(folder)
             return
         found, counted = False, counted and not conventions.is_checkpoint_folder(folder.name)
         for entry in entries if depth < levels else ():
@@ -225,8 +267,16 @@ def find_saves(path: StoragePath, levels: int = _MAX_DEPTH) -> Iterator[Save]:
                     yield Save.at(entry)
         if not found and conventions.is_numbered_folder(folder.name):
             yield Save(folder, folder)
+        elif not found and VERL_STEP.fullmatch(folder.name) and (folder.parent / VERL_TRACKER).is_file():
+            yield Save.at(folder, formats.FORMATS["ranks"])
+        elif not found and depth < levels:
+            yield from (Save.of_file(entry) for entry in entries if _is_one_file(entry))
 
     return below(path, 0, counted=True)
+
+
+def _is_one_file(entry: StoragePath) -> bool:
+    return bool(formats.ONE_FILE.role_of(entry.name)) and not entry.name.startswith(".") and entry.is_file()
 
 
 def checkpoints_in(run: StoragePath) -> list[Save]:
@@ -263,4 +313,7 @@ def read_latest(root: StoragePath) -> str | None:
             if len(set(lines)) > 1:
                 raise DamagedError("has more than one line", file=file, advice=advice, code="latest-dangling")
             return lines[0].strip("\"'").rstrip("/\\") or None if lines else None
+    if (root / VERL_TRACKER).is_file():
+        step = (root / VERL_TRACKER).read_bytes(_MAX_LATEST).strip()
+        return f"global_step_{step.decode()}" if step.isdigit() else None
     return None

@@ -16,7 +16,7 @@ from shardwright.checkpoint.findings import Finding, from_error
 from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
 from shardwright.runs import commit
 from shardwright.runs.history import History, likely_step, trace
-from shardwright.runs.saves import Save, find_saves, format_of, holds_shards, list_saves, one_each, read_latest
+from shardwright.runs.saves import Save, find_saves, holds_shards, list_saves, one_each, read_latest, save_at
 from shardwright.runs.validation.frameworks import point_latest
 from shardwright.serialization.weights import WEIGHT_FILES
 from shardwright.storage.addresses import locate
@@ -26,7 +26,7 @@ from shardwright.transfer.communicator import COMMUNICATOR
 
 T = TypeVar("T")
 _MAX_ATTEMPTS = 20
-_WHAT_TO_NAME = "Name a run folder, a checkpoint folder or a shard: the shards' names end in _states.pt."
+_WHAT_TO_NAME = "Name a run folder, a checkpoint folder or a shard that DeepSpeed or FSDP saved."
 
 
 class Choice(NamedTuple):
@@ -39,17 +39,18 @@ class Choice(NamedTuple):
 def choose_save(path: StoragePath, tag: str | None = None) -> Choice:
     """The save named by `tag`, else by `latest`, else the newest one. It may be damaged."""
     if not path.is_dir():
+        if formats.ONE_FILE.role_of(path.name) and path.is_file():
+            return Choice(Save.of_file(path), "named by its path")
         path = _folder_of(path)
     if tag is not None:
         return Choice(_tagged(path, tag), "named by its tag")
-    found = format_of(path)
-    if found and (found.tagged or all(save.unstarted for save in find_saves(path, levels=2))):
-        return Choice(Save.at(_behind_link(path), found), "named by its path")
+    if own := save_at(path):
+        return Choice(Save.at(_behind_link(path), own.format), "named by its path")
     if choice := _by_latest(path):
         return choice
     saves = list_saves(path)
     if not saves:
-        raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=_WHAT_TO_NAME)
+        raise NotFoundError("holds no checkpoint", file=path, advice=_WHAT_TO_NAME)
     save, reason = _newest(path, saves)
     pointed = _by_latest(save.root)
     return pointed or Choice(save, reason)
@@ -76,7 +77,8 @@ def _is_unfinished(save: Save, saves: list[Save]) -> bool:
         return True
     if save.path != save.root or save.manifest or any((save.root / name).is_file() for name in (LATEST, TRAINER_STATE)):
         return False
-    return any(other.path == other.root and (other.root / LATEST).is_file() for other in saves)
+    last = LATEST if save.format.tagged and not save.unstarted else TRAINER_STATE
+    return any(other.path == other.root and (other.root / name).is_file() for other in saves for name in {LATEST, last})
 
 
 def following_a_job(given: StoragePath, tag: str | None, use: Callable[[], T]) -> T:
@@ -112,8 +114,8 @@ def names_one_model(given: StoragePath, tag: str | None, save: Save) -> bool:
 def _folder_of(file: StoragePath) -> StoragePath:
     if not file.is_file():
         raise file.not_found()
-    if not names_a_save(file.name):
-        raise NotFoundError("is not a DeepSpeed checkpoint", file=file, advice=_WHAT_TO_NAME)
+    if not names_a_save(file.name) and not ((own := save_at(file.parent)) and own.role_of(file)):
+        raise NotFoundError("is not a checkpoint", file=file, advice=_WHAT_TO_NAME)
     return file.parent
 
 
@@ -140,6 +142,8 @@ def _tagged(path: StoragePath, tag: str) -> Save:
     folder = _inside(path, tag)
     if folder and holds_shards(folder):
         return Save(path, folder)
+    if folder and (own := save_at(folder)):
+        return own
     matches = [save for save in saves if tag.rstrip("/") in (save.tag, save.root.name)]
     if len(matches) == 1:
         return matches[0]
@@ -176,8 +180,11 @@ def one_run(path: StoragePath, saves: list[Save]) -> list[Save]:
     """The saves of the one run that `path` means, since steps of different runs cannot be compared.
 
     A run's folder often holds a copy, a link or a resharded form of one of its saves too. Those are passed over, as
-    long as each is a single step that is not ahead of the run's own.
+    long as each is a single step that is not ahead of the run's own. So are exports and conversions to other formats.
     """
+    for preferred in (lambda save: save.format.tagged, lambda save: save.format is not formats.ONE_FILE):
+        if any(preferred(save) and not save.unstarted for save in saves):
+            saves = [save for save in saves if preferred(save) or _is_a_frameworks(save)]
     runs = {save.run for save in saves}
     if len(runs) < 2:
         return saves
@@ -194,6 +201,10 @@ def one_run(path: StoragePath, saves: list[Save]) -> list[Save]:
         else f"Name one: {abbreviate(sorted(map(str, runs)))}."
     )
     raise NotFoundError("holds the saves of several runs", file=path, advice=advice)
+
+
+def _is_a_frameworks(save: Save) -> bool:
+    return save.format is not formats.ONE_FILE and conventions.is_checkpoint_folder(save.path.name)
 
 
 Paths = Sequence[str | os.PathLike[str]]
@@ -247,7 +258,7 @@ def run_history(path: StoragePath) -> History[Save]:
         raise NotFoundError("is not a folder", file=path, advice=advice) if path.is_file() else path.not_found()
     saves = one_each(one_run(path, list_saves(path)))
     if not saves:
-        raise NotFoundError("holds no DeepSpeed checkpoint", file=path, advice=advice)
+        raise NotFoundError("holds no checkpoint", file=path, advice=advice)
     tag = None
     with contextlib.suppress(DamagedError):
         tag = read_latest(saves[0].run)

@@ -13,6 +13,7 @@ from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint import manifest as manifests
 from shardwright.checkpoint.auxiliary import own_records
+from shardwright.checkpoint.format import Format
 from shardwright.checkpoint.manifest import Manifest, ManifestCheck, is_stale
 from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.runs.saves import Save
@@ -51,10 +52,10 @@ class Union(NamedTuple):
 
 
 def files_below(folder: StoragePath, prefix: str = "", depth: int = _MAX_DEPTH) -> dict[str, StoragePath]:
-    """The files in `folder` and `depth` levels below it, less hidden ones, by `prefix` and their relative path."""
+    """The files in `folder` and `depth` levels below it, by `prefix` and their path. Of hidden ones, only shards."""
     files = {}
     for entry in folder.iterdir():
-        if entry.name.startswith("."):
+        if entry.name.startswith(".") and not any(each.role_of(entry.name) for each in formats.FORMATS.values()):
             continue
         if entry.is_file():
             files[prefix + entry.name] = entry
@@ -132,12 +133,7 @@ def unite(tag: str, check: ManifestCheck, disks: Sequence[DiskReport], shown: Ca
             mismatches[name] = disks[first].mismatches[name]
         for other in copies[name] if not check.manifest else ():
             if disks[other].identities.get(name) != disks[first].identities.get(name):
-                raise DamagedError(
-                    f"differs from {shown(first, name)}, so two saves are mixed: they are from different saves",
-                    file=shown(other, name),
-                    advice="Leave out the disk that has the older one, or delete that save's files from it.",
-                    code="shards-mixed",
-                )
+                raise _mixed(shown(other, name), shown(first, name))
     return Union(copies, check._replace(mismatches=mismatches), passed_over)
 
 
@@ -172,10 +168,44 @@ def unite_folders(
     return UnitedSave(Save(root, UnionPath(folders, inside), manifest_check=union.check), copies, union.passed_over)
 
 
+def unite_whole_folders(folders: Sequence[StoragePath], format: Format) -> UnitedSave:
+    """For a format without tags or manifests. Copies of a shard must be alike, but for one that is cut short."""
+    copies: dict[str, list[StoragePath]] = {}
+    for files in in_parallel(files_below, folders):
+        for name, file in files.items():
+            copies.setdefault(name, []).append(file)
+    passed_over: list[ShardwrightError] = []
+    for name, found in copies.items():
+        if found[1:] and (((role := format.role_of(name)) and role.shard) or conventions.is_loaded(name)):
+            longest = max(found, key=lambda file: file.size())
+            copies[name] = [file for file in found if file.size() == longest.size()]
+            for file in found:
+                if file is not longest and not _starts_with(longest, file):
+                    raise _mixed(file, longest)
+                if file not in copies[name]:
+                    passed_over.append(DamagedError(f"is shorter than {longest}", file=file, code="file-cut"))
+    folder = UnionPath(folders, {name: files[0] for name, files in copies.items()})
+    return UnitedSave(Save(folder, folder, format, ManifestCheck()), copies, passed_over)
+
+
+def _starts_with(whole: StoragePath, part: StoragePath) -> bool:
+    """By the two ends of `part`. Those of a zip have the checksums of the rest."""
+    size = min(part.size(), manifests.TAIL)
+    return all(whole.read(at, size) == part.read(at, size) for at in {0, part.size() - size})
+
+
+def _mixed(file: object, other: object) -> DamagedError:
+    advice = "Leave out the disk that has the older one, or delete that save's files from it."
+    cause = f"differs from {other}, so two saves are mixed: they are from different saves"
+    return DamagedError(cause, file=file, advice=advice, code="shards-mixed")
+
+
 def united(save: Save) -> Save:
     """A save whose files lie in several folders, with the best copy of each in sight. Any other is unchanged."""
     folders = [layer for layer in save.folder.layers if layer.is_dir()] if save.folder.layers[1:] else []
-    if not folders or save.manifest_check or save.root == save.folder:
+    if not folders or save.manifest_check or save.unstarted:
         return save
+    if not save.format.tagged:
+        return unite_whole_folders(folders, save.format).save
     roots = [layer for layer in save.root.layers if layer.is_dir()]
     return unite_folders(folders, roots, lambda root: files_below(root, depth=0)).save

@@ -36,14 +36,19 @@ def safetensors_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] 
 
 
 def read_safetensors(path: StoragePath) -> dict[str, Tensor]:
-    size = path.size()
-    refuse_stand_ins(path, path.read(0, min(size, 64)))
-    length = int.from_bytes(path.read(0, 8), "little")
+    return read_annotated(path)[0]
+
+
+def read_annotated(path: StoragePath, offset: int = 0) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of the safetensors file that starts at `offset`."""
+    size = path.size() - offset
+    refuse_stand_ins(path, path.read(offset, min(size, 64)))
+    length = int.from_bytes(path.read(offset, 8), "little")
     if not 2 <= length <= min(size - 8, _MAX_HEADER):
         raise DamagedError("is not a safetensors file, or is cut short", file=path, code="file-corrupt")
     with interpreting(path):
         try:
-            header = json.loads(path.read(8, length))
+            header = json.loads(path.read(offset + 8, length))
         except RecursionError as error:
             raise ValueError("its header is nested too deeply") from error
         tensors = {}
@@ -56,8 +61,8 @@ def read_safetensors(path: StoragePath) -> dict[str, Tensor]:
             start, stop = as_shape(entry["data_offsets"])
             if 8 + length + stop > size:
                 raise DamagedError(f"is cut short: it ends inside {name}", file=path, code="file-cut")
-            record = Record(path, 8 + length + start, stop - start, None, name)
+            record = Record(path, offset + 8 + length + start, stop - start, None, name)
             dtype, shape = _BY_NAME[entry["dtype"]], as_shape(entry["shape"])
             shape = (*shape[:-1], shape[-1] // 2) if dtype == FP4_PAIR else shape
             tensors[name] = Tensor(dtype, shape, Stored(record))
-    return tensors
+    return tensors, header.get(_METADATA) or {}

@@ -18,10 +18,11 @@ from shardwright.storage.paths import StoragePath, VirtualFile
 from shardwright.tensors import Source
 from shardwright.transfer.executor import read
 from shardwright.transfer.sources import Stored
-from shardwright.transfer.verifier import Record, Records
+from shardwright.transfer.verifier import ChecksumVerifier, Record, Records
 
 _ZIP_START = b"PK\x03\x04"
 _ZEROED = 512  # a sector of zeros at the end is no chance
+_ARCHIVE_END = 2048
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -232,7 +233,25 @@ class _Archive(ZipFile):
 
     def __init__(self, file: StoragePath, start: int, size: int) -> None:
         self._file, self._start = file, start
-        super().__init__(VirtualFile(str(file), file.name, size, lambda at, out: file.read_into(start + at, out)))
+        # A save has an archive for each chunk, so all but the tensor data is fetched in two reads.
+        head = file.read(start, min(size, _ARCHIVE_END))
+        tail = head if len(head) == size else file.read(start + size - _ARCHIVE_END, _ARCHIVE_END)
+
+        def read_into(at: int, out: memoryview) -> None:
+            if at + len(out) <= len(head):
+                out[:] = head[at : at + len(out)]
+            elif size - len(tail) <= at <= size - len(out):
+                out[:] = tail[at - size :][: len(out)]
+            else:
+                file.read_into(start + at, out)
+
+        super().__init__(VirtualFile(str(file), file.name, size, read_into))
+
+    def _read(self, name: str) -> bytes:
+        record = super()._member(name)
+        data = self.path.read(record.start, record.size)
+        ChecksumVerifier().add(record, 0, memoryview(data))
+        return data
 
     def _member(self, name: str) -> Record:
         record = super()._member(name)

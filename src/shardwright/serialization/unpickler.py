@@ -70,14 +70,28 @@ def loads(data: bytes, persistent: Callable[[Any], Any], start: int = 0) -> tupl
 
     `persistent` gives the value that each persistent id stands for.
     """
-    machine = _Machine(data, start, persistent)
+    value, end = _run(_Machine(data, start, persistent), MAX_OPERATIONS)
+    _check_depth(value)
+    return value, end
+
+
+def loads_table(data: bytes, operations: int) -> Any:
+    """A long pickle without tensors, for a caller that only picks fields from it. Its depth is not checked."""
+
+    def refuse(_saved: Any) -> Any:
+        raise ValueError("it has tensor data of its own")
+
+    return _run(_Machine(data, 0, refuse), operations)[0]
+
+
+def _run(machine: _Machine, operations: int) -> tuple[Any, int]:
+    data, start = machine.data, machine.position
     try:
-        value = machine.run()
+        value = machine.run(operations)
     except (IndexError, KeyError, TypeError, ValueError, AttributeError, struct.error) as error:
         if machine.position + 8 > len(data):
             raise PickleCutError("it ends too soon") from error
         raise PickleError(f"it makes no sense at byte {machine.position - start}") from error
-    _check_depth(value)
     return value, machine.position
 
 
@@ -87,15 +101,17 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
 
-    def run(self) -> Any:
+    def run(self, operations: int) -> Any:
         """The commonest opcodes are handled in line: model files have some forty for each tensor."""
         data, position, stack = self.data, self.position, self.stack
         memo: dict[int, Any] = {}
         try:
-            for _ in range(MAX_OPERATIONS):
+            for _ in range(operations):
                 code = data[position]
                 position += 1
-                if form := _PUT.get(code):
+                if code == 0x94:  # MEMOIZE
+                    memo[len(memo)] = stack[-1]
+                elif form := _PUT.get(code):
                     memo[form.unpack_from(data, position)[0]] = stack[-1]
                     position += form.size
                 elif form := _GET.get(code):
@@ -117,8 +133,6 @@ class _Machine:
                     stack.append(decode(data[start:position]))
                 elif code in _EMPTY:
                     stack.append(_EMPTY[code]())
-                elif code == 0x94:  # MEMOIZE
-                    memo[len(memo)] = stack[-1]
                 elif code == ord("c"):  # GLOBAL
                     start, position = position, len(data)  # if a line has no end, the pickle is cut
                     middle = data.index(b"\n", start)
@@ -132,7 +146,7 @@ class _Machine:
                     raise PickleError(f"it has the opcode {code:#04x}, which torch.save never writes")
         finally:
             self.position = position
-        raise PickleLimitError(f"more than {MAX_OPERATIONS:,} operations")
+        raise PickleLimitError(f"more than {operations:,} operations")
 
     def mark(self) -> None:
         if len(self.marks) > 2 * MAX_DEPTH:

@@ -69,6 +69,24 @@ class Slice(Source):
         self.source.fill(self.offset + start, out, reader)
 
 
+class Deferred(Source):
+    """Bytes that are costly to find, and are looked for when they are first wanted."""
+
+    __slots__ = ("_find", "_found")
+
+    def __init__(self, size: int, find: Callable[[], Source]) -> None:
+        self.size, self._find = size, find
+        self._found: Source | None = None
+
+    def resolve(self) -> Source:
+        if self._found is None:
+            self._found = self._find()
+        return self._found
+
+    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
+        self.resolve().fill(start, out, reader)
+
+
 class _Restricted(Slice):
     __slots__ = ("_mode",)
 

@@ -17,6 +17,8 @@ from shardwright.text import format_ranks, format_size, pluralize
 
 _MAX_DRAWN = 64  # ranks; more are given as ranges
 
+_FORMATS = {"DCP": "PyTorch Distributed Checkpoint", "FSDP": "PyTorch state dicts (FSDP or DDP)"}
+
 
 @click.command("inspect")
 @options.checkpoint
@@ -52,8 +54,9 @@ def _lines(result: InspectResult) -> Iterator[str]:
 def _facts(result: InspectResult) -> Iterator[tuple[str, str]]:
     yield "Checkpoint", f"{result.path} ({result.chosen})"
     engine = f"DeepSpeed {result.release or ''}".strip()
-    if result.framework == "DCP":
-        yield "Format", "PyTorch Distributed Checkpoint"
+    if result.format != "DeepSpeed":
+        yield "Format", _FORMATS.get(result.format, result.format)
+        yield "Saved by", result.framework * (result.framework != result.format)
     else:
         yield "Saved by", engine if result.framework == "DeepSpeed" else f"{result.framework}, with {engine}"
     stage = result.stage is not None and f"ZeRO stage {result.stage}"

@@ -14,7 +14,7 @@ from shardwright.commands.export.files import as_sources, optimizer_file, single
 from shardwright.commands.export.selection import Patterns, Selection, account_for_missing, select, with_base
 from shardwright.commands.export.source import ExportSource
 from shardwright.commands.export.weights import model_state
-from shardwright.errors import ShardwrightError, UsageError
+from shardwright.errors import ShardwrightError, UnsupportedError, UsageError
 from shardwright.huggingface import folder
 from shardwright.huggingface.adapters import is_peft_run, wrapper_of
 from shardwright.huggingface.architectures import architecture_of
@@ -100,6 +100,9 @@ def plan_export(options: ExportOptions, source: ExportSource, like: StoragePath 
     """`like` is a folder of the same model, whose spelling and config count if the source has none of its own."""
     source = replace(source, state=model_state(source.state, source.record, options.weights))
     state, record = source.state, source.record
+    if state.weights.foreign and not options.suffix:
+        cause = f"has {state.weights.foreign}'s own names and layouts, which from_pretrained does not know"
+        raise UnsupportedError(cause, file=state.folder, advice="Export to one file, such as model.safetensors.")
     selection = replace(select(state, options.patterns.prefix), outside=dict(source.outside))
     selection.trained.update(source.outside)
     selection = selection.noted(

@@ -59,9 +59,9 @@ class ExportSource:
         save, manifest = opened.save, opened.report.check.manifest
         fields = manifest.recorded.get(TOPIC) if manifest else None
         record = None if fields is None else FORMAT.convert(fields, save.folder)
-        return cls(
-            opened.given, opened.reason, save, opened.state, _around(save), record, damage=opened.report.check.damage
-        )
+        state, damage = opened.state, opened.report.check.damage
+        around = [*_around(save), *state.companions]
+        return cls(opened.given, opened.reason, save, state, around, record, (), state.weights.published, damage=damage)
 
     def mode(self) -> int:
         """The most that a file made of its tensors may allow."""

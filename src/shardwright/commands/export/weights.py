@@ -100,7 +100,7 @@ def _refuse_two_versions(state: CheckpointState, record: ModelRecord | None) -> 
 
 def _take_working(state: CheckpointState) -> None:
     weights = state.weights
-    masters = {} if state.partitioning.stage == 0 else state.optimizer.masters  # stage 0 trains fp32 weights in place
+    masters = state.optimizer.masters if state.partitioning.stage else {}  # without ZeRO, weights are trained in place
     if absent := [name for name in masters if weights.tied.get(name, name) not in weights.working]:
         cause = f"has no working copy of {abbreviate(absent)}"
         raise MissingWeightsError(cause, file=state.folder, advice=f"{_ONLY_MASTERS} Give --weights masters.")

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardwright import formats
-from shardwright.checkpoint.conventions import LATEST
 from shardwright.commands.gather.plan import plan_gather
 from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
@@ -28,7 +26,7 @@ from shardwright.tensors import Source
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.executor import WINDOW, CopyItem, Progress, run
 from shardwright.transfer.outputs import Folder, write_outputs
-from shardwright.transfer.sources import Raw, Stored, checked_file
+from shardwright.transfer.sources import Stored, checked_file
 from shardwright.transfer.verifier import Record
 
 
@@ -64,7 +62,7 @@ def gather(
     force: bool = False,
     progress: Progress | None = None,
 ) -> GatherResult:
-    """Copy the pieces of one save into `out`, which becomes the folder that has `latest`.
+    """Copy the pieces of one save into `out`, which becomes the folder that has `latest`, or an FSDP save's own.
 
     A source is a folder, `host:path` or a URL. With `hostfile` or `slurm`, each local path is looked for on every host
     instead. After a failure, the same call takes up the files that had arrived.
@@ -74,23 +72,27 @@ def gather(
     given = list(map(locate, [sources] if isinstance(sources, str | os.PathLike) else sources))
     paths, notes = _reach(given, _hosts(hostfile, slurm))
     plan = plan_gather(paths, tag)
-    copies, latest = {name: files[0] for name, files in plan.copies.items()}, Raw(os.fsencode(plan.tag))
-    shards = [name for name, file in copies.items() if formats.is_shard(file.name)]
-    folders = list(dict.fromkeys(copies[name].parent for name in shards))
-    for folder in folders:
-        protect_sources(output, Save.at(folder), [*paths, *given])  # one of the hosts may be this one
-    protect_checkpoint_folder(
-        output, "gather", {name: Stored.whole(file) for name, file in copies.items()} | {LATEST: latest}
+    copies, added, format = (
+        {name: files[0] for name, files in plan.copies.items()},
+        dict(plan.added),
+        plan.report.save.format,
     )
+    roles = {name: format.role_of(file.name if format.tagged else name) for name, file in copies.items()}
+    shards = [
+        name for name, role in roles.items() if role and role.shard and not copies[name].name.endswith("metadata")
+    ]
+    for folder in plan.folders:
+        protect_sources(output, Save.at(folder, format), [*paths, *given])  # one of the hosts may be this one
+    protect_checkpoint_folder(output, "gather", {name: Stored.whole(file) for name, file in copies.items()} | added)
 
     reused, spares = 0, {name: iter(files[1:]) for name, files in plan.copies.items()}
     while True:
         try:
             if isinstance(output, Path):
-                reused = _fetch(copies, plan.records, latest, output, force, progress)
+                reused = _fetch(copies, plan.records, added, output, force, progress)
             else:
                 files = {name: checked_file(file, plan.records[name]) for name, file in copies.items()}
-                write_outputs({output: Folder.of(files | {LATEST: latest})}, force=force, progress=progress)
+                write_outputs({output: Folder.of(files | added)}, force=force, progress=progress)
             break
         except DamagedError as error:
             name = next((name for name, file in copies.items() if str(file) == error.file), "")
@@ -110,9 +112,9 @@ def gather(
         tag=plan.tag,
         step=plan.report.step,
         world_size=plan.report.world_size,
-        sources=tuple(map(str, folders)),
-        files=len(copies) + 1,
-        bytes=sum(file.size() for file in copies.values()) + latest.size,
+        sources=tuple(map(str, plan.folders)),
+        files=len(copies) + len(added),
+        bytes=sum(file.size() for file in copies.values()) + sum(each.size for each in added.values()),
         reused_bytes=reused,
         proven=plan.report.manifest is not None,
         notes=(*notes, *plan.notes),
@@ -147,7 +149,7 @@ def _reach(given: list[StoragePath], names: list[str]) -> tuple[list[StoragePath
 def _fetch(
     copies: Mapping[str, StoragePath],
     records: Mapping[str, Sequence[Record]],
-    latest: Source,
+    added: Mapping[str, Source],
     output: Path,
     force: bool,
     progress: Progress | None,
@@ -169,8 +171,8 @@ def _fetch(
         left = sum(file.size() for file in wanted.values())
         try:
             run(
-                _items(wanted, records, latest, staging),
-                total=left + latest.size,
+                _items(wanted, records, added, staging),
+                total=left + sum(each.size for each in added.values()),
                 progress=progress,
                 window=4 * WINDOW,
                 lanes=8,
@@ -184,7 +186,10 @@ def _fetch(
 
 
 def _items(
-    wanted: Mapping[str, StoragePath], records: Mapping[str, Sequence[Record]], latest: Source, staging: Staging
+    wanted: Mapping[str, StoragePath],
+    records: Mapping[str, Sequence[Record]],
+    added: Mapping[str, Source],
+    staging: Staging,
 ) -> Iterator[CopyItem]:
     """Each source's first file, then each one's second, so that all hosts send at once."""
     turns: dict[StoragePath, int] = {}
@@ -196,7 +201,7 @@ def _items(
         yield CopyItem(
             checked_file(wanted[name], records[name]), staging.sink(name, wanted[name].mode(name.count("/") + 1))
         )
-    yield CopyItem(latest, staging.sink(LATEST))
+    yield from (CopyItem(source, staging.sink(name)) for name, source in added.items())
 
 
 def _is_whole(kept: LocalPath, source: StoragePath, records: Sequence[Record]) -> bool:

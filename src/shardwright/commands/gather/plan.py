@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,21 +12,26 @@ from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.auxiliary import best_records
 from shardwright.checkpoint.conventions import LATEST, LATEST_FILES
+from shardwright.checkpoint.findings import Finding
+from shardwright.checkpoint.format import Format
 from shardwright.checkpoint.manifest import NAME as MANIFEST_NAME
-from shardwright.errors import NotFoundError
-from shardwright.runs.saves import find_saves, holds_shards, read_latest
+from shardwright.errors import NotFoundError, UsageError
+from shardwright.runs.saves import find_saves, holds_shards, read_latest, save_at
 from shardwright.runs.selection import choose_save
-from shardwright.runs.union import files_below, unite_folders
+from shardwright.runs.union import files_below, unite_folders, unite_whole_folders
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
 from shardwright.serialization.torch_reader import zip_records
-from shardwright.storage.paths import StoragePath
+from shardwright.storage.paths import StoragePath, VirtualFile
 from shardwright.storage.union import UnionPath, in_parallel
+from shardwright.tensors import Source
 from shardwright.text import abbreviate
+from shardwright.transfer.sources import Raw
 from shardwright.transfer.verifier import Record
 
 #: The shards are worth bringing together even so.
 _AUXILIARY_ABSENT = ("file-missing", "trainer-state-missing", "scheduler-missing")
+_UNPROVEN = "Consistent, unproven: with no manifest, shards of two runs at the same step look alike."
 _WORTH_A_NOTE = ("unsupported", "manifest-damaged", "beside-changed")
 
 
@@ -36,6 +42,8 @@ class GatherPlan:
     Attributes:
         copies: By path in the output, the equally good copies of each file.
         records: The stretches of each file that have checksums.
+        folders: Where the shards come from.
+        added: Files that the output gets besides.
     """
 
     tag: str
@@ -43,25 +51,27 @@ class GatherPlan:
     copies: Mapping[str, Sequence[StoragePath]]
     records: Mapping[str, Sequence[Record]]
     notes: Sequence[str]
+    folders: Sequence[StoragePath]
+    added: Mapping[str, Source]
 
     def records_of(self, name: str, spare: StoragePath) -> Sequence[Record]:
         """The checksums of another of a file's copies."""
-        return self.records[name] if self.report.manifest or not self.records[name] else zip_records(spare)
+        alike = self.report.manifest or not self.report.save.format.tagged
+        return self.records[name] if alike or not self.records[name] else zip_records(spare)
 
 
 def plan_gather(sources: Sequence[StoragePath], tag: str | None) -> GatherPlan:
+    own = [save for save in in_parallel(save_at, sources) if save]
+    if own and not own[0].format.tagged and tag in (None, own[0].tag):
+        return _plan_whole_folders(sources, own[0].format)
+    if not own and any(source.iterdir() for source in sources):
+        save = choose_save(UnionPath(sources), tag).save
+        if not save.format.tagged:
+            return _plan_whole_folders([layer for layer in save.folder.layers if layer.is_dir()], save.format)
     folders, roots = _tag_folders(sources, tag)
     found = unite_folders(folders, roots, partial(_auxiliary_files, tag=folders[0].name))
     report = validate(found.save, auxiliary=bool(roots))
-    inside_any = tuple(f"{folder}/" for folder in folders)
-    absent = [
-        each for each in report.findings if each.code in _AUXILIARY_ABSENT and not each.file.startswith(inside_any)
-    ]
-    if damage := replace(report, findings=[each for each in report.findings if each not in absent]).obstacle():
-        error = damage.as_error()
-        error.advice = _where_else(sources, folders) if damage.code == "shards-missing" else error.advice
-        raise error
-
+    absent = _require_whole(report, sources, folders)
     for other in found.save.models() if roots else ():
         if other != found.save and (damage := validate(other, auxiliary=False).obstacle()):
             raise damage.as_error()
@@ -95,8 +105,43 @@ def plan_gather(sources: Sequence[StoragePath], tag: str | None) -> GatherPlan:
     if lacking := [name for name in dict.fromkeys(lacking) if name not in copies]:
         notes.append(f"A resume may need {abbreviate(lacking)}, which no source has.")
     if not manifest:
-        notes.append("Consistent, unproven: with no manifest, shards of two runs at the same step look alike.")
-    return GatherPlan(tag, report, copies, records, notes)
+        notes.append(_UNPROVEN)
+    givers = dict.fromkeys(files[0].parent for files in copies.values() if formats.is_shard(files[0].name))
+    return GatherPlan(tag, report, copies, records, notes, list(givers), {LATEST: Raw(os.fsencode(tag))})
+
+
+def _plan_whole_folders(folders: Sequence[StoragePath], format: Format) -> GatherPlan:
+    """Without tags, the output is the checkpoint's own folder."""
+    if not folders:
+        raise UsageError("a checkpoint that is one file has no pieces to gather", advice="Copy the file.")
+    found = unite_whole_folders(folders, format)
+    report = validate(found.save)
+    absent = _require_whole(report, folders, ())
+    records = {}
+    for name, (file, *_) in found.copies.items():
+        stored = report.shards.records.get(file) or best_records(name, file, report.check)
+        # The checksums of compressed items are those of what they decode to.
+        records[name] = [each for each in stored if each.crc is not None and not isinstance(each.file, VirtualFile)]
+    notes = [f"Took another copy, because {error.summary}." for error in found.passed_over]
+    notes += [f"{each.summary}." for each in report.findings if each.code in _WORTH_A_NOTE or each in absent]
+    return GatherPlan(found.save.tag, report, found.copies, records, [*notes, _UNPROVEN], folders, {})
+
+
+def _require_whole(
+    report: ValidationReport, sources: Sequence[StoragePath], tags: Sequence[StoragePath]
+) -> list[Finding]:
+    """Returns the findings of the framework's files that no source has. `tags` are the save's tag folders, if any."""
+    absent = [
+        each
+        for each in report.findings
+        if each.code in _AUXILIARY_ABSENT and not each.file.startswith(tuple(f"{tag}/" for tag in tags))
+    ]
+    absent = [each for each in absent if tags or each.code != "file-missing"]
+    if damage := replace(report, findings=[each for each in report.findings if each not in absent]).obstacle():
+        error = damage.as_error()
+        error.advice = _where_else(sources, tags or sources) if damage.code == "shards-missing" else error.advice
+        raise error
+    return absent
 
 
 def _auxiliary_files(root: StoragePath, tag: str) -> dict[str, StoragePath]:
@@ -124,7 +169,7 @@ def _tag_folders(sources: Sequence[StoragePath], tag: str | None) -> tuple[list[
         folders += [layer for layer in save.folder.layers if layer.is_dir()]
         roots += [layer for layer in save.root.layers if layer.is_dir()]
     if not folders:
-        raise NotFoundError("holds no DeepSpeed checkpoint", file=sources[0], advice="Check the paths.")
+        raise NotFoundError("holds no checkpoint", file=sources[0], advice="Check the paths.")
     return folders, roots
 
 

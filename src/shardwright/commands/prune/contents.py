@@ -18,6 +18,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.runs.saves import Save
 from shardwright.storage.paths import local
 
+_WITH_OPTIMIZER = ("rng", "scheduler", "scaler", "sampler", "dl_state_dict")
+
 
 @dataclass(frozen=True)
 class Holdings:
@@ -38,12 +40,30 @@ def holdings(saves: list[Save], check: ManifestCheck) -> Holdings:
         if entry not in folders:
             recognised = not os.path.isdir(entry) and _is_the_jobs(entry, check)
             (ours if recognised else foreign).append(entry)
+    if not saves[0].format.tagged:
+        return _inside(saves[0], top, "", check)
     for folder in folders:
         inside = entries(folder)
         strangers = [entry for entry in inside if not (formats.role_of(entry.name) or entry.name in OWN_FILES)]
         ours += [entry for entry in inside if entry not in strangers] if strangers else [folder]
         foreign += strangers
     return Holdings(ours, foreign)
+
+
+def _inside(save: Save, folder: Path, prefix: str, check: ManifestCheck) -> Holdings:
+    """For a save whose shards and framework's files share a folder. Its shards come last."""
+    held = Holdings([], [])
+    for entry in sorted(entries(folder), key=lambda entry: bool(save.format.role_of(prefix + entry.name))):
+        role = save.format.role_of(prefix + entry.name)
+        if not os.path.isdir(entry):
+            (held.ours if role or (not prefix and _is_the_jobs(entry, check)) else held.foreign).append(entry)
+        elif role and not role.shard and not os.path.islink(entry):
+            below = _inside(save, entry, f"{prefix}{entry.name}/", check)
+            held.ours.extend(below.ours)
+            held.foreign.extend(below.foreign)
+        else:
+            held.foreign.append(entry)
+    return held if held.foreign else Holdings([folder], [])
 
 
 def _is_the_jobs(file: Path, check: ManifestCheck) -> bool:
@@ -65,8 +85,19 @@ def _is_the_jobs(file: Path, check: ManifestCheck) -> bool:
 
 
 def optimizer_shards(saves: list[Save]) -> list[Path]:
+    if not saves[0].format.tagged:
+        return _resume_state(saves[0])
     inside = [entry for save in saves for entry in entries(local(save.folder))]
     return [e for e in inside if (role := formats.role_of(e.name)) and role.optimizer]
+
+
+def _resume_state(save: Save) -> list[Path]:
+    """The optimizer's files, after those that are saved only with them. Without all these, a save is a whole one of
+    weights only.
+    """
+    shards = [local(file) for file in save.shards() if (role := save.role_of(file)) and role.optimizer]
+    beside = [entry for entry in entries(local(save.folder)) if conventions.state_kind(entry.name) in _WITH_OPTIMIZER]
+    return [*beside, *shards] if shards else []
 
 
 def entries(folder: Path, *, if_allowed: bool = False) -> list[Path]:

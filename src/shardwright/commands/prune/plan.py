@@ -131,7 +131,9 @@ def _keep_the_doubtful(older: list[Assessment], newest: Assessment, keep: int) -
     inferred = [item for item in older if not (item.saves[0].lineage and item.saves[0].keys.intersection(follows))]
     for item in inferred:
         report, theirs = item.reports[0], newest.reports[0]
-        if report.state and theirs.state and _shapes(report.state) != _shapes(theirs.state):
+        if item.saves[0].format is not tip.format and item.saves[0].keys.isdisjoint(follows):
+            item.reason = f"in another format than {newest.path.name}, so it may be of another run"
+        elif report.state and theirs.state and _shapes(report.state) != _shapes(theirs.state):
             item.reason = f"of another model than {newest.path.name}"
         elif not _named_alike(item.path.name, newest.path.name):
             item.reason = f"named unlike {newest.path.name}, so it may be of another run"

@@ -6,12 +6,14 @@ import os
 from pathlib import Path
 
 from shardwright.checkpoint import manifest
+from shardwright.checkpoint.findings import blocking_finding
 from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.commands.diff import diff
 from shardwright.commands.export import export
 from shardwright.commands.export.source import open_source, thinned_contents
 from shardwright.commands.prune import contents
 from shardwright.commands.prune.plan import Assessment
+from shardwright.commands.verify import with_data
 from shardwright.errors import DamagedError, OutputError, ShardwrightError
 from shardwright.runs import thinned
 from shardwright.runs.saves import Save
@@ -36,6 +38,9 @@ def delete(item: Assessment) -> None:
 
 def thin(item: Assessment, progress: Progress | None) -> None:
     """The weights are synced, read back and compared, and noted, before the first shard goes."""
+    if item.reports[0].shards.weights_alone:
+        _drop_optimizer(item, progress)
+        return
     for save, report in zip(item.saves, item.reports, strict=True):
         if report.thinned:
             _check_weights(save)
@@ -54,6 +59,17 @@ def thin(item: Assessment, progress: Progress | None) -> None:
         ):
             with writing(path):
                 scratch.remove(path)
+
+
+def _drop_optimizer(item: Assessment, progress: Progress | None) -> None:
+    """Where the weights have files of their own, nothing needs exporting. Every byte is checked first."""
+    if damage := blocking_finding(with_data(item.reports[0], progress)[0]):
+        raise DamagedError(damage.cause, file=damage.file, advice=damage.advice, code=damage.code)
+    going = contents.optimizer_shards(item.saves)
+    emptied = [folder for folder in {path.parent for path in going} if set(contents.entries(folder)) <= set(going)]
+    for path in (*(path for path in going if path.parent not in emptied), *emptied):
+        with writing(path):
+            scratch.delete(path, item.path.parent)
 
 
 def _abandoned_exports(save: Save) -> list[Path]:

@@ -151,7 +151,7 @@ def reshard(
 
 
 def _check_arguments(world_size: object, stage: object, config: object, to: object) -> None:
-    if to not in formats.FORMATS:
+    if to not in ("native", "dcp"):
         raise UsageError(f"{to!r} is not a format to reshard to", advice="Choose native or dcp.")
     if world_size is None and to == "native":
         raise UsageError("the new job's size is missing", advice="Add --world-size N: its GPUs on all nodes together.")

@@ -1,177 +1,101 @@
-"""Reads a DCP folder whose state dict has the keys of `get_state_dict`: "model", and perhaps "optimizer"."""
+"""Reads the state dict of a DCP folder."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from shardwright.checkpoint.format import ShardReport
-from shardwright.checkpoint.state import CheckpointState, Header, OptimizerGroup, OptimizerState, Partitioning, Weights
-from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
-from shardwright.formats.dcp.metadata import LEFT_OUT, METADATA, Span, TensorEntry, read_metadata
-from shardwright.serialization.inert import as_dict, dig
-from shardwright.serialization.pickled_tensors import as_tensor, pickled_tensor
-from shardwright.serialization.torch_reader import interpreting, open_archive
+from shardwright.errors import DamagedError
+from shardwright.formats.dcp.items import DataFile, overwritten
+from shardwright.formats.dcp.metadata import DATA_FILE, Span, TensorEntry, read_metadata
+from shardwright.formats.state_dicts.trees import KeyPath, Tree, inert, nested, tiled
+from shardwright.serialization.pickled_tensors import as_number
+from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import Shape, Tensor
-from shardwright.text import abbreviate
-from shardwright.transfer.joins import concatenate
-from shardwright.transfer.sources import Zeros
-from shardwright.transfer.verifier import Record
+from shardwright.tensors import Tensor
+from shardwright.transfer.sources import Deferred
+
+if TYPE_CHECKING:
+    from shardwright.formats.dcp.compressed import Decoders, Inflated
+
+_STEPS_TO_JUDGE = 3
 
 
-class _Folder:
-    """Opens each archive once, and keeps what it stores for the audit."""
+class DcpFolder:
+    """A folder whose data files are all there, at the right sizes. Each fault in them goes into the report.
 
-    def __init__(self, folder: StoragePath) -> None:
-        self.folder, self.entries = folder, read_metadata(folder)
-        self.records: dict[StoragePath, list[Record]] = {}
-        self._files: dict[str, StoragePath] = {}
-        self._values: dict[Span, Any] = {}
-        self._tensors: dict[TensorEntry, Tensor] = {}  # tied weights are stored once
+    Attributes:
+        tree: The state dict. A chunk's archive is opened when it is first read, or at once if `thorough`.
+        ranks: How many wrote it, if that is known.
+    """
 
-    def faults(self) -> Iterator[ShardwrightError]:
-        """The data files that are absent, or shorter than the metadata has them."""
-        ends: dict[str, int] = {}
-        for entry in self.entries.values():
-            for span in [entry] if isinstance(entry, Span) else [chunk.span for chunk in entry.chunks]:
-                ends[span.file] = max(ends.get(span.file, 0), span.offset + span.length)
-        for name, end in sorted(ends.items()):
-            file = self.folder / name
-            if not file.is_file():
-                advice = "If the job had no shared filesystem, it is on another node: copy it here."
-                yield DamagedError("is missing", file=file, advice=advice, code="shards-missing")
-            elif (size := file.size()) < end:
-                cause = f"is cut short: it has {size:,} bytes, and {METADATA} has data up to byte {end:,}"
-                yield DamagedError(cause, file=file, code="file-cut" if size else "file-empty")
+    def __init__(self, folder: StoragePath, report: ShardReport, thorough: bool) -> None:
+        metadata = read_metadata(folder)
+        self.file, self._thorough = metadata.file, thorough
+        self._files: dict[str, DataFile] = {}
+        self._tensors: dict[TensorEntry, Tensor] = {}  # `reshard` stores tied weights once
+        idle = [each.name for each in folder.iterdir() if each.name not in metadata.spans and _is_empty(each)]
+        numbers = [int(match[1]) for name in (*metadata.spans, *idle) if (match := DATA_FILE.fullmatch(name))]
+        self.ranks = max(numbers) + 1 if numbers and metadata.by_ranks else None
+        faults = []
+        for name, spans in sorted(metadata.spans.items()):
+            try:
+                file = self._files[name] = DataFile(folder / name, spans, self._inflate)
+                if thorough:
+                    report.records.update([file.records()])
+                    report.unchecked.update([str(file.path)] if file.boxes else [])
+            except DamagedError as error:
+                faults.append(error)
+        if faults:
+            report.faults += faults
+            raise faults[0]
+        with interpreting(self.file):
+            leaves = {path: self._leaf(path, entry) for path, entry in metadata.entries.items()}
+            self.tree: Tree = nested(leaves)
+            self._require_one_step(metadata.entries, leaves)
 
-    def state_dict(self) -> dict[Any, Any]:
-        """Nested as it was saved, but that a list is a dict by index. Its leaves are Tensors or inert values."""
-        state: dict[Any, Any] = {}
-        for (*parents, key), entry in self.entries.items():
-            node = state
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node[key] = self._value(entry) if isinstance(entry, Span) else self._tensor(entry)
-        return state
+    @cached_property
+    def _decoders(self) -> Decoders:
+        from shardwright.formats.dcp.compressed import Decoders
 
-    def _value(self, span: Span) -> Any:
-        if span not in self._values:
-            file = self._files.setdefault(span.file, self.folder / span.file)
-            archive = open_archive(file, span.offset, span.length)
-            self._values[span] = archive.value
-            self.records.setdefault(file, []).extend(archive.records())
-        return self._values[span]
+        return Decoders()
 
-    def _tensor(self, entry: TensorEntry) -> Tensor:
-        if not entry.chunks and not math.prod(entry.shape):
-            return Tensor(entry.dtype, entry.shape, Zeros(0))
-        if entry not in self._tensors:
-            parts = {}
-            for chunk in entry.chunks:
-                with interpreting(self.folder / chunk.span.file):
-                    part = parts[chunk.offsets] = as_tensor(self._value(chunk.span))
-                    if (part.dtype, part.shape) != (entry.dtype, chunk.shape):
-                        raise ValueError(f"a chunk is not the one that {METADATA} describes")
-            whole = self._tensors[entry] = _tiled(parts, 0)
-            if whole.shape != entry.shape:
-                raise ValueError(f"the chunks of a tensor of shape {entry.shape} do not fill it")
+    def _inflate(self, file: StoragePath, spans: Sequence[Span]) -> Inflated:
+        from shardwright.formats.dcp.compressed import Inflated  # few saves need zstd
+
+        return Inflated(file, spans, self._decoders)
+
+    def _leaf(self, path: KeyPath, entry: TensorEntry | Span) -> Any:
+        if isinstance(entry, Span):
+            return self._files[entry.file].value(entry)
+        key, boxes = ".".join(map(str, path)), []
+        shared = bool(entry.chunks) and not self._files[entry.chunks[0].span.file].boxes
+        if shared and entry in self._tensors:
+            return self._tensors[entry]
+        for chunk in entry.chunks:
+            find = partial(self._files[chunk.span.file].chunk, key, entry.dtype, chunk)
+            source = find() if self._thorough else Deferred(math.prod(chunk.shape) * entry.dtype.itemsize, find)
+            boxes.append((chunk.offsets, Tensor(entry.dtype, chunk.shape, source)))
+        self._tensors[entry] = tiled(key, entry.dtype, entry.shape, boxes)
         return self._tensors[entry]
 
-
-def _tiled(parts: Mapping[Shape, Tensor], axis: int) -> Tensor:
-    """The tensor that boxes make up, given where each starts. They must leave no gap and must not overlap."""
-    if axis == len(next(iter(parts))):
-        return next(iter(parts.values()))
-    slabs: dict[int, dict[Shape, Tensor]] = {}
-    for offsets, part in sorted(parts.items(), key=lambda item: item[0]):
-        slabs.setdefault(offsets[axis], {})[offsets] = part
-    joined = [_tiled(slab, axis + 1) for slab in slabs.values()]
-    if list(slabs) != list(accumulate((each.shape[axis] for each in joined[:-1]), initial=0)):
-        raise ValueError("the chunks of a tensor leave a gap or overlap")
-    return joined[0] if len(joined) == 1 else concatenate(joined, axis)
-
-
-def validate(folder: StoragePath) -> ShardReport:
-    report = ShardReport()
-    try:
-        opened = _Folder(folder)
-        report.faults += opened.faults()
-        if not report.faults:
-            with interpreting(folder / METADATA):
-                saved = opened.state_dict()
-                report.records |= opened.records
-                report.state = _interpret(folder, saved)
-            report.header = report.state.header
-    except ShardwrightError as error:
-        report.faults.append(error)
-    return report
+    def _require_one_step(self, entries: Mapping[KeyPath, TensorEntry | Span], leaves: Mapping[KeyPath, Any]) -> None:
+        """A later save of the same model fits the old metadata. It shows if each file has a step count of its own."""
+        counts: dict[str, list[Tensor]] = {}
+        for path, entry in entries.items():
+            is_count = isinstance(entry, TensorEntry) and not entry.shape and str(path[-1]).split(".")[-1] == "step"
+            if isinstance(entry, TensorEntry) and is_count and len(path) > 1:
+                counts.setdefault(entry.chunks[0].span.file, []).append(leaves[path])
+        counts = {name: each for name, each in counts.items() if len(each) >= _STEPS_TO_JUDGE}
+        first = {name: as_number(inert(each[0])) or 0 for name, each in counts.items()} if len(counts) > 1 else {}
+        if len(set(first.values())) > 1 and all(as_number(inert(t)) == first[n] for n in counts for t in counts[n]):
+            old, new = min(first, key=first.__getitem__), max(first, key=first.__getitem__)
+            raise overwritten(self._files[new].path, f"it is at step {first[new]:g}, and {old} at {first[old]:g}")
 
 
-def read_state(folder: StoragePath) -> CheckpointState:
-    report = validate(folder)
-    if report.state is None:
-        raise report.faults[0]
-    return report.state
-
-
-def _interpret(folder: StoragePath, saved: dict[Any, Any]) -> CheckpointState:
-    model = saved.pop("model", None)
-    if not isinstance(model, dict):
-        cause = f'holds a state dict with no "model" ({abbreviate(saved)}), which Shardwright cannot read'
-        raise UnsupportedError(
-            cause, file=folder, advice="Load it in the job that wrote it, and save the weights there."
-        )
-    weights = Weights(buffers_known=False)
-    for name, value in model.items():
-        if isinstance(value, Tensor):
-            weights.tensors[name] = value
-        else:
-            weights.extras[name] = _inert(value)
-    if isinstance(left_out := saved.pop(LEFT_OUT, None), list):
-        weights.missing, weights.frozen_saved = [*map(str, left_out)], None if left_out else False
-    optimizer = _optimizer(saved.pop("optimizer", None), weights.tensors)
-    owners = {tensor: name for name, tensor in optimizer.masters.items()}
-    for name, tensor in weights.tensors.items():
-        if owners.setdefault(tensor, name) != name:
-            weights.tied[name] = owners[tensor]
-        elif optimizer.groups and name not in optimizer.masters:
-            (weights.frozen if tensor.dtype.is_float else weights.buffers).add(name)
-    rest = {key: _inert(value) for key, value in saved.items()}
-    step = rest.pop("step") if type(rest.get("step")) is int else None
-    header = Header(folder / METADATA, step, scheduler=rest.pop("lr_scheduler", None), client_state=rest)
-    return CheckpointState(folder, header, Partitioning(), weights, optimizer)
-
-
-def _optimizer(saved: Any, tensors: Mapping[str, Tensor]) -> OptimizerState:
-    groups = _inert(dig(saved, "param_groups"))
-    if not isinstance(groups, list) or any(name not in tensors for group in groups for name in group["params"]):
-        return OptimizerState(state_problem='it has none under "optimizer", by the names of the model')
-    optimizer = OptimizerState()
-    for group in groups:
-        names = group.pop("params")
-        scalars: dict[str, Any] = {}
-        for name in names:
-            optimizer.masters[name], optimizer.state[name] = tensors[name], {}
-            for key, value in as_dict(dig(saved, "state", name)).items():
-                if key != "step" and isinstance(value, Tensor) and value.shape == tensors[name].shape:
-                    optimizer.state[name][key] = value
-                elif isinstance(value, Tensor) and value.numel > 1:
-                    optimizer.state_problem = f"its state {key!r} has not one value for each element"
-                else:
-                    scalars.setdefault(key, _inert(value))
-        optimizer.groups.append(OptimizerGroup({name: tensors[name].shape for name in names}, group, scalars))
-    return optimizer
-
-
-def _inert(value: Any) -> Any:
-    """A part of the state dict as a pickle would hold it."""
-    if isinstance(value, Tensor):
-        return pickled_tensor(value)
-    if not isinstance(value, dict):
-        return value
-    if value and set(value) == set(range(len(value))):
-        return [_inert(value[index]) for index in range(len(value))]
-    return {key: _inert(each) for key, each in value.items()}
+def _is_empty(file: StoragePath) -> bool:
+    """As the file of a rank that had nothing to write is."""
+    return file.is_file() and not file.size()

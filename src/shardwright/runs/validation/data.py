@@ -44,7 +44,7 @@ def check_data(report: ValidationReport, progress: Progress | None) -> DataCheck
         audit = Audit(list(_audits(report)))
         total = sum(each.size for each in audit.files.values())
         scan = ValueScan(report.state, comm.rank, comm.size) if report.state else None
-        unchecked = {name for name, each in audit.files.items() if not each.checked}
+        unchecked = {name for name, each in audit.files.items() if not each.checked} | report.shards.unchecked
         own = total // comm.size
         with comm.together():
             shown = progress and (lambda done, _: progress(min(done, own), own))
@@ -69,7 +69,7 @@ def check_data(report: ValidationReport, progress: Progress | None) -> DataCheck
     check.unchecked = sorted(unchecked)
     if check.unchecked:
         cause = f"has no checksums, so altered bytes would go unnoticed ({pluralize(len(unchecked), 'such file')})"
-        advice = "It is in torch's legacy format, is a swap file, or was saved with CRC-32 switched off."
+        advice = "It is in torch's legacy format, is a safetensors or swap file, or was saved with CRC-32 switched off."
         check.findings.append(finding("unchecked", check.unchecked[0], cause, advice, report.earlier))
     return check
 

@@ -10,6 +10,7 @@ from shardwright.checkpoint import conventions
 from shardwright.checkpoint.auxiliary import own_records
 from shardwright.checkpoint.conventions import (
     ACCELERATE,
+    ACCELERATE_FSDP,
     ENGINE,
     LATEST,
     LIGHTNING,
@@ -33,7 +34,7 @@ _FROM_THE_FIRST_NODE = "Copy it from the first node, or use an earlier checkpoin
 
 def framework_of(save: Save, header: Header | None) -> Framework:
     if not save.format.tagged:
-        return ENGINE
+        return _framework_inside(save, header)
     named_by_lightning = save.tag == LIGHTNING.tag and save.root.name.endswith(".ckpt")
     if named_by_lightning or (header and LIGHTNING_KEY in header.client_state):
         return LIGHTNING
@@ -44,6 +45,16 @@ def framework_of(save: Save, header: Header | None) -> Framework:
     if _is_numbered(save.root) and any((other / TRAINER_STATE).is_file() for other in siblings(save.root)):
         return TRAINER
     return ENGINE
+
+
+def _framework_inside(save: Save, header: Header | None) -> Framework:
+    """For a save that has its framework's files among its own. ENGINE stands for none."""
+    names = [entry.name for entry in save.root.iterdir()]
+    if header and LIGHTNING_KEY in header.client_state:
+        return LIGHTNING
+    if not save.format.role_of(f"{ACCELERATE_FSDP}.bin"):
+        return ENGINE
+    return TRAINER if _is_numbered(save.root) or any(map(conventions.is_trainers, names)) else ACCELERATE
 
 
 def state_files(report: ValidationReport) -> list[StoragePath]:
@@ -63,6 +74,8 @@ def resume_findings(report: ValidationReport, *, thorough: bool) -> Iterator[Fin
                 own_records(file)
         except ShardwrightError as error:
             yield from_error(error, file, "", "weights")
+    if any(each.code == "save-only-model" for each in report.findings):
+        return
     if framework is TRAINER:
         yield from _trainer(report)
     elif framework is ACCELERATE:
@@ -123,7 +136,8 @@ def _accelerate(report: ValidationReport) -> Iterator[Finding]:
     if state and scheduled and state.header.scheduler is None and not file.is_file():
         # The RNG files come last. With them there, the script may simply not have prepared its scheduler.
         expected = not _rng_ranks(report) or any(
-            (other / file.name).is_file() and (other / save.tag).is_dir() for other in siblings(save.root)
+            (other / file.name).is_file() and (not save.format.tagged or (other / save.tag).is_dir())
+            for other in siblings(save.root)
         )
         cause = "is missing, although the optimizer had a schedule"
         advice = "If the scheduler was passed to prepare(), load_state needs it: use an earlier checkpoint."

@@ -100,6 +100,8 @@ def model_file_findings(report: ValidationReport, given: StoragePath) -> Iterato
     save = report.save
     for folder in dict.fromkeys([save.root, *([given] if given == save.run else [])]):
         for file, code, cause in _model_faults(folder):
+            if file in report.shards.records or (not save.format.tagged and not report.state):
+                continue  # it is what the save was read from, and any fault has been reported
             if report.shards.records or report.good_for != "weights":
                 advice = "The weights are in the shards. Export them; a resume does not use this file."
                 yield finding(code, file, cause, advice, _rebuild(save, file))
@@ -107,7 +109,8 @@ def model_file_findings(report: ValidationReport, given: StoragePath) -> Iterato
                 advice = "No shards are here to rebuild it from. Export another checkpoint of the run."
                 yield finding(code, file, cause, advice, report.earlier, "nothing", "error")
     names = [entry.name for entry in save.root.iterdir()]
-    if report.framework is TRAINER and report.state and not any(name.startswith(WEIGHT_FILES) for name in names):
+    needs_one = report.framework is TRAINER and save.format.tagged
+    if needs_one and report.state and not any(name.startswith(WEIGHT_FILES) for name in names):
         cause = "is absent, as is any other model file. Older Trainers refuse to resume without one"
         advice = 'Only if a resume ends in "Can\'t find a valid checkpoint": export the weights under this name.'
         file = save.root / "pytorch_model.bin"

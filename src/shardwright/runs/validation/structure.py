@@ -134,8 +134,8 @@ def _without_shards(save: Save) -> Finding:
         cause = "is still being written, or its job died while writing it"
         return finding("save-unfinished", root, cause, "Wait for the job, or use an earlier checkpoint.", "", "nothing")
     if save.unstarted and weight_files(root) and (root / TRAINER_STATE).is_file():
-        cause = "has weights and no DeepSpeed shards: it was saved with save_only_model, or they were deleted"
+        cause = "has weights and no shards: it was saved with save_only_model, or they were deleted"
         advice = "Trainer cannot resume from it. Start a new run from its weights, or use another checkpoint."
         return finding("save-only-model", root, cause, advice, "", "weights")
     advice = "The save stopped before its first shard, or they are on other nodes. Use an earlier checkpoint."
-    return finding("shards-missing", save.folder, "holds no DeepSpeed shards", advice, "", "nothing")
+    return finding("shards-missing", save.folder, "holds no shards", advice, "", "nothing")
