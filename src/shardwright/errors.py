@@ -72,6 +72,12 @@ class MissingWeightsError(ShardwrightError):
     code = "weights-not-saved"
 
 
+class ModelMismatchError(MissingWeightsError, RuntimeError):
+    """A save's names or shapes are not the model's. Scripts catch torch's own complaint as a `RuntimeError`."""
+
+    code = "model-mismatch"
+
+
 class OutputError(ShardwrightError):
     """The output cannot be written where it was asked for."""
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from shardwright import errors
 from shardwright.errors import ShardwrightError
 from shardwright.text import format_ranks
 
@@ -167,7 +168,7 @@ _Failure = tuple[type[ShardwrightError], str, dict[str, Any]]
 
 def _describe(error: Exception) -> _Failure:
     if isinstance(error, ShardwrightError):
-        kind = type(error) if type(error).__module__ == ShardwrightError.__module__ else ShardwrightError
+        kind = next(each for each in type(error).__mro__ if getattr(errors, each.__name__, None) is each)
         return kind, error.cause, {"file": error.file, "advice": error.advice, "code": error.code}
     return ShardwrightError, f"{type(error).__name__}: {error}", {"advice": "That rank's log has the traceback."}
 

@@ -8,22 +8,23 @@ from typing import Any
 
 from shardwright.backends.deepspeed.by_name import ByNamePlanner
 from shardwright.backends.deepspeed.engine import EngineAdapter
+from shardwright.backends.deepspeed.module_state import ModuleLoad
 from shardwright.backends.deepspeed.own_file import OwnFilePlanner, own_file
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions, LoadPlanner
 from shardwright.backends.load_plan import LoadPlan
-from shardwright.checkpoint.names import without_compile
 from shardwright.checkpoint.schedules import regrouped
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import phases
-from shardwright.errors import DamagedError, MissingWeightsError
+from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.files import TagFolder, mixed
+from shardwright.serialization.inert import as_dict
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.communicator import Communicator, reduce_checksums
 from shardwright.transfer.verifier import ChecksumVerifier
 
 #: Up to this many ranks add up their partial checksums. What they exchange grows with the square of their number.
 _MAX_TO_SETTLE = 64
-_BULK = ("module", "frozen_param_fragments", "optimizer")
+_FRAGMENTS = "frozen_param_fragments"
 _CONSUMED = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd")
 
 
@@ -33,7 +34,7 @@ def load_directly(engine: Any, union: DistributedSave, wanted: LoadOptions, fres
     planner = _planner(adapter, union, fresh_state, what)
     only = f"{union.tag}/{planner.path.name}" if isinstance(planner, OwnFilePlanner) else None
     alone, plan = only is not None, LoadPlan()
-    apply = channel.together(lambda: _prepare(adapter, planner, plan, wanted), what)
+    module, apply = channel.together(lambda: _prepare(adapter, planner, plan, wanted), what)
     proven = not alone and union.job.world_size > _MAX_TO_SETTLE
     checksummed = planner.model.file.checksummed and not proven
     adapter.begin()
@@ -48,8 +49,10 @@ def load_directly(engine: Any, union: DistributedSave, wanted: LoadOptions, fres
     except DamagedError as error:
         error.advice += " The engine is partly overwritten: do not train it without loading another save."
         raise
+    if module.has_weights:
+        adapter.share_weights()
     client_state = channel.together(apply, what)
-    adapter.end()
+    adapter.end(from_masters=not module.has_weights)
     for note in planner.notes:
         union.job.say(note, logging.WARNING)
     path = str(union.root / union.tag / planner.model.path.name)
@@ -85,17 +88,23 @@ def _planner(adapter: EngineAdapter, union: DistributedSave, fresh_state: bool, 
 
 def _prepare(
     adapter: EngineAdapter, planner: LoadPlanner, plan: LoadPlan, wanted: LoadOptions
-) -> Callable[[], dict[str, Any]]:
-    """Plan all reads and compare all names. The result hands what has been read to the engine."""
-    load_module = fill_module(adapter, planner, plan, wanted.load_module_strict)
+) -> tuple[ModuleLoad, Callable[[], dict[str, Any]]]:
+    """Plan all reads and compare all names. The function hands what has been read to the engine."""
+    module = ModuleLoad(adapter, planner, plan, wanted.load_module_strict)
     planner.fill_masters(plan)
     inner = planner.fill_optimizer(plan) if wanted.optimizer and adapter.shapes else lambda: None
-    rest = plan.revive({key: value for key, value in planner.model.state.items() if key not in _BULK})
+    unread = {"module", *["optimizer"] * wanted.load_optimizer_states}
+    if as_dict(planner.model.state.get(_FRAGMENTS)):  # they go straight into place
+        unread.add(_FRAGMENTS)
+    rest = plan.revive({key: value for key, value in planner.model.state.items() if key not in unread})
 
     def apply() -> dict[str, Any]:
-        load_module()
-        adapter.adopt(inner(), planner.wrapper)
         state: dict[str, Any] = rest()
+        empty = {_FRAGMENTS: state.pop(_FRAGMENTS)} if _FRAGMENTS in state else {}  # the engine would look in it
+        module.finish(state)
+        state |= empty
+        adapter.make_masters(module.unmastered)
+        adapter.adopt(inner(), planner.wrapper, keep_masters=not module.has_weights or adapter.loads_masters)
         scheduler = adapter.engine.lr_scheduler
         if not wanted.load_module_only:
             adapter.set_counters(state)
@@ -110,7 +119,7 @@ def _prepare(
         ]
         return {key: value for key, value in state.items() if key not in consumed}
 
-    return apply
+    return module, apply
 
 
 def _finish_checks(verifier: ChecksumVerifier, union: DistributedSave, alone: bool, what: str) -> None:
@@ -126,48 +135,3 @@ def _finish_checks(verifier: ChecksumVerifier, union: DistributedSave, alone: bo
             raise DamagedError("had a bad copy among its files", file=union.folder, code="copy-dropped")
     elif unchecked:
         job.say(f"Unchecked, because they were saved without checksums: {abbreviate(unchecked)}.", logging.WARNING)
-
-
-def fill_module(adapter: EngineAdapter, planner: LoadPlanner, plan: LoadPlan, strict: bool) -> Callable[[], None]:
-    """Compares names now. Call the result after the plan: it runs the model's `load_state_dict`, hooks and all."""
-    module = adapter.engine.module
-    own = module.state_dict(keep_vars=True)
-    saved = {without_compile(key): key for key in planner.keys}
-    names = {id(param): name for name, param in adapter.parameters.items()}
-    keys: dict[str, list[str]] = {name: [] for name in adapter.parameters}
-    for key, value in own.items():
-        if id(value) in names:
-            keys[names[id(value)]].append(key)
-    missing = [key for key in own if without_compile(key) not in saved]
-    unexpected = sorted(saved.keys() - set(map(without_compile, [*own, *adapter.parameters])))
-    if strict and (missing or unexpected):
-        causes = [f"lacks the model's {abbreviate(missing)}"] if missing else []
-        causes += [f"has {abbreviate(unexpected)}, which the model lacks"] if unexpected else []
-        advice = "Build the model as the saved run did, or pass load_module_strict=False to load the names that match."
-        folder = planner.model.path.parent
-        raise MissingWeightsError(", and ".join(causes), file=folder, advice=advice, code="model-mismatch")
-
-    trained = {name for shapes in adapter.shapes for name in shapes}
-    settled, unsaved = set(), []
-    for name, its_keys in keys.items():
-        if isinstance(planner, ByNamePlanner) and its_keys[1:]:
-            planner.check_ties(its_keys)
-        saved_keys = [saved[key] for key in map(without_compile, its_keys) if key in saved]
-        if name in trained or planner.fill_parameter(plan, name, saved_keys):
-            settled.update(its_keys)
-        elif adapter.partitioned or planner.model.path.name.startswith("zero_pp"):  # one side has only a placeholder
-            settled.update(its_keys)
-            unsaved += [name] if saved_keys else []
-    if unsaved:
-        planner.notes.append(f"The save has no data for {abbreviate(unsaved)}, so they keep the model's values.")
-    present = [key for key in own if without_compile(key) in saved]
-    rest = plan.revive({key: planner.entry(saved[without_compile(key)]) for key in present if key not in settled})
-
-    def finish() -> None:
-        state, revived = module.state_dict(), rest()  # as it is now, so that copying what is settled does nothing
-        for key in missing:
-            state.pop(key, None)
-        state.update(revived)
-        module.load_state_dict(state, strict=strict)
-
-    return finish

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +68,21 @@ def flat_shapes(engine: Any) -> list[dict[str, Shape]]:
     if not any(hasattr(engine.optimizer, name) for name in _MASTERS.values()):
         return []
     return [{name: tuple(shape) for name, shape in each.items()} for each in engine._get_zero_param_shapes()]
+
+
+def has_own_loading(engine: Any) -> bool:
+    """Whether code that is neither torch's nor DeepSpeed's is given the saved state dict, and may change it."""
+
+    def foreign(method: Any) -> bool:
+        return not (getattr(method, "__module__", None) or "").startswith(("torch.", "deepspeed."))
+
+    return (
+        foreign(engine.load_module_state_dict)
+        or foreign(engine.module.load_state_dict)
+        or any(
+            each._load_state_dict_pre_hooks or foreign(each._load_from_state_dict) for each in engine.module.modules()
+        )
+    )
 
 
 def batch_of(engine: Any) -> Batch:
@@ -150,7 +165,26 @@ class EngineAdapter:
             (getattr(self._zero, "checkpoint_event_prologue", None) or self._zero.partition_all_parameters)()
         get_accelerator().synchronize()
 
-    def adopt(self, inner: Mapping[str, Any] | None, wrapper: Mapping[str, Any]) -> None:
+    @property
+    def loads_masters(self) -> bool:
+        """Older releases make them from the weights if `load_from_fp32_weights` is off. 0.20 never asks."""
+        asks = "zero_load_from_fp32_weights" in DeepSpeedEngine._load_zero_checkpoint.__code__.co_names
+        return not asks or bool(self.engine.zero_load_from_fp32_weights())
+
+    def share_weights(self) -> None:
+        """Collective: give every rank the trained weights that rank 0 has, below stage 3."""
+        for name in (name for shapes in self.shapes for name in shapes):
+            dist.broadcast(self.parameters[name].detach(), 0)
+
+    def make_masters(self, names: Collection[str]) -> None:
+        """From the weights of these parameters, below stage 3."""
+        for index, master in enumerate(self.masters if names else ()):
+            for name, start, numel, offset in self.segments(index):
+                if name in names:
+                    weights = self.parameters[name].detach().reshape(-1)
+                    master.detach()[offset : offset + numel].copy_(weights[start : start + numel])
+
+    def adopt(self, inner: Mapping[str, Any] | None, wrapper: Mapping[str, Any], *, keep_masters: bool) -> None:
         """Have DeepSpeed take up the masters, which are filled already, and the inner optimizer's state dict.
 
         The loss scale carries over from the saved `wrapper`. Clipping and the scaler's settings stay the job's.
@@ -162,7 +196,7 @@ class EngineAdapter:
         own = self._template | {ZERO3_MASTERS if self.partitioned else FLAT_MASTERS: self.masters}
         own["optimizer_state_dict" if self.partitioned else "base_optimizer_state"] = inner or {}
         self._zero.load_state_dict(
-            [own] * self.world_size, load_optimizer_states=inner is not None, load_from_fp32_weights=True
+            [own] * self.world_size, load_optimizer_states=inner is not None, load_from_fp32_weights=keep_masters
         )
         saved = wrapper.get("loss_scaler")
         dynamic = wrapper.get("dynamic_loss_scale") is True and getattr(self._zero, "dynamic_loss_scale", False)
@@ -172,9 +206,9 @@ class EngineAdapter:
                     setattr(self._zero.loss_scaler, name, value)
             self._zero.overflow = wrapper.get("overflow") is True
 
-    def end(self) -> None:
-        """Collective: make the weights that the forward pass uses from the masters."""
-        if not self.partitioned and self.shapes:
+    def end(self, *, from_masters: bool) -> None:
+        """Collective: get the weights ready for the forward pass."""
+        if from_masters and not self.partitioned and self.shapes:
             with torch.no_grad():  # in DeepSpeed 0.18 the flat buffers can be part of a graph
                 self._zero.update_lp_params()
         for name in ("invalidate_secondary_tensor", "checkpoint_event_epilogue") if self.partitioned else ():

@@ -2,24 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from shardwright import errors
 from shardwright.backends.deepspeed.direct_load import load_directly
-from shardwright.backends.deepspeed.engine import flat_shapes, own_layout_only
+from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, own_layout_only
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
-from shardwright.backends.deepspeed.stock_load import load_with_deepspeed
+from shardwright.backends.deepspeed.stock_load import is_renamed, load_with_deepspeed
 from shardwright.cluster.union import DistributedSave
+from shardwright.errors import ShardwrightError
 from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.formats.deepspeed.model_file import ModelFile
 
 
 def load_save(
     engine: Any, union: DistributedSave, wanted: LoadOptions, inner: Callable[..., Any], fresh_state: bool
 ) -> Loaded:
     """Collective. `inner` is the engine's own `load_checkpoint`."""
-    if reason := _needs_deepspeed(engine, TagFolder.scan(union.folder), wanted):
-        return load_with_deepspeed(engine, union, wanted, inner, reason)
-    return load_directly(engine, union, wanted, fresh_state)
+    tag = TagFolder.scan(union.folder)
+    try:
+        if reason := _needs_deepspeed(engine, tag, wanted) or _renames(engine, union, tag):
+            return load_with_deepspeed(engine, union, wanted, inner, reason)
+        return load_directly(engine, union, wanted, fresh_state)
+    except ShardwrightError as error:
+        raise _also_its_cause(error) from error.__cause__
+
+
+def _also_its_cause(error: ShardwrightError) -> ShardwrightError:
+    """What torch, DeepSpeed or a hook raised on this rank can still be caught by its class."""
+    cause = error.__cause__
+    if error.code == ShardwrightError.code and isinstance(cause, Exception) and not isinstance(cause, ShardwrightError):
+        with contextlib.suppress(TypeError):  # a class that cannot be mixed in, or wants other arguments
+            both = type(ShardwrightError.__name__, (ShardwrightError, type(cause)), {"__module__": errors.__name__})
+            mixed: ShardwrightError = both(error.cause)
+            vars(mixed).update(vars(cause) | vars(error))
+            return mixed
+    return error
+
+
+def _renames(engine: Any, union: DistributedSave, tag: TagFolder) -> str | None:
+    def look() -> bool:
+        shards = tag.groups.get(0)
+        path = shards and (shards.model or shards.rank_models.get(0))
+        return bool(union.job.rank == 0 and tag.plain and path and is_renamed(engine, ModelFile(path)))
+
+    renames = union.channel.decide(lambda: has_own_loading(engine) and look(), any, f"loading {union.folder}")
+    return "parameters that a hook renames" if renames else None
 
 
 def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: LoadOptions) -> str | None:

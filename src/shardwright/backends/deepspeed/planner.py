@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.backends.load_plan import LoadPlan
-from shardwright.errors import MissingWeightsError
+from shardwright.errors import ModelMismatchError
 from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.tensors import Shape
 
@@ -44,11 +44,9 @@ class LoadPlanner(ABC):
         return self.model.module[key]
 
 
-def other_shape(folder: object, name: str, saved: Shape, live: Shape) -> MissingWeightsError:
+def other_shape(folder: object, name: str, saved: Shape, live: Shape) -> ModelMismatchError:
     cause = f"has {name} in the shape {list(saved)}, and the model in {list(live)}"
-    return MissingWeightsError(
-        cause, file=folder, advice="Build the model as the saved run did.", code="model-mismatch"
-    )
+    return ModelMismatchError(cause, file=folder, advice="Build the model as the saved run did.")
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 
-from shardwright.backends.deepspeed.engine import flat_shapes
+from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
+from shardwright.checkpoint.names import without_compile
 from shardwright.cluster.scratch_folder import ScratchFolder, scratch_view
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import phases
 from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.formats.deepspeed.files import TagFolder
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
+from shardwright.tensors import Shape
 from shardwright.text import pluralize
 
 
@@ -64,7 +66,7 @@ def _check_layout(engine: Any, union: DistributedSave, wanted: LoadOptions, reas
         difference = f"it was saved by {pluralize(ranks, 'rank')}, {model.world_size} of them data-parallel"
     elif path.name.startswith("zero_pp") != bool(engine.zero_optimization_partition_weights()):
         difference = "it was saved at another ZeRO stage"
-    elif isinstance(saved, list) and [[*shapes_of(each)] for each in saved] != [[*each] for each in live]:
+    elif _other_names(model, live) and not is_renamed(engine, model):
         difference = "its optimizer has other parameters, or has them in another order"
     else:
         return model
@@ -74,6 +76,30 @@ def _check_layout(engine: Any, union: DistributedSave, wanted: LoadOptions, reas
         advice=f"A job with {reason} resumes only at the layout that saved it. Start it as it was started then.",
         code="layout-changed",
     )
+
+
+def _other_names(model: ModelFile, live: list[dict[str, Shape]]) -> bool:
+    saved = model.state.get("param_shapes")
+    return isinstance(saved, list) and [[*shapes_of(each)] for each in saved] != [[*each] for each in live]
+
+
+def is_renamed(engine: Any, model: ModelFile) -> bool:
+    """Whether the script's own loading code has trained parameters to rename, and nothing else has changed.
+
+    DeepSpeed then matches the masters and the optimizer's state by position.
+    """
+    live = flat_shapes(engine)
+    if not (has_own_loading(engine) and _other_names(model, live)) or model.world_size != engine.seq_dp_world_size:
+        return False
+    saved = [shapes_of(each) for each in model.state["param_shapes"]]
+    if model.path.name.startswith("zero_pp") != bool(engine.zero_optimization_partition_weights()):
+        return False
+    if [[*each.values()] for each in saved] != [[*each.values()] for each in live]:
+        return False
+    before, now = ([without_compile(name) for each in side for name in each] for side in (saved, live))
+    present = set(map(without_compile, engine.param_names.values())) & set(map(without_compile, model.module))
+    changed = [pair for pair in zip(before, now, strict=True) if pair[0] != pair[1]]
+    return bool(changed) and not any(name in present for pair in changed for name in pair)
 
 
 @contextlib.contextmanager

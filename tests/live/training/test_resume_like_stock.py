@@ -1,0 +1,124 @@
+"""What a script's own loading code sees and does is the same with Shardwright and without."""
+
+import pytest
+
+
+def net(seed, first="a"):
+    import torch
+
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential()
+    model.add_module(first, torch.nn.Linear(4, 4))
+    model.add_module("b", torch.nn.Linear(4, 4))
+    return model
+
+
+def start(model, stage, attach=False):
+    import deepspeed
+    import torch
+
+    zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+    if attach:
+        import shardwright
+
+        shardwright.attach(engine)
+    return engine
+
+
+def step(engine):
+    """Returns the output before it."""
+    import torch
+
+    output = engine(torch.ones(1, 4))
+    engine.backward(output.pow(2).mean())
+    engine.step()
+    return output.tolist()
+
+
+def renaming(old, new, seen):
+    def hook(module, state, prefix, metadata, *_):
+        seen.append((list(state), metadata.get("version")))
+        for key in [key for key in state if key.startswith(old)]:
+            state[new + key.removeprefix(old)] = state.pop(key)
+
+    return hook
+
+
+def save(stage):
+    import torch
+
+    model = net(0)
+    model.register_buffer("old", torch.tensor(7.0))
+    model._version = 5
+    engine = start(model, stage)
+    step(engine)
+    if stage < 3:
+        model.b.bias.data.fill_(0.5)  # so that the model file and the masters differ
+    engine.save_checkpoint("run", client_state={"optimizer": "mine"} if stage else {})
+    return model.a.weight.tolist()
+
+
+def observe(stage, attach):
+    import torch
+
+    seen = []
+
+    def engine_with(buffer, first="a", hook=None):
+        model = net(1, first)
+        model.register_buffer(buffer, torch.tensor(0.0))
+        if hook:
+            model.register_load_state_dict_pre_hook(hook)
+        return start(model, stage, attach)
+
+    def load(engine, **options):
+        state = engine.load_checkpoint("run", **options)[1]
+        seen.append((sorted(state), stage and state.get("optimizer"), [b.item() for b in engine.module.buffers()]))
+        seen.append([step(engine), step(engine)])
+
+    def refuse(*_):
+        raise KeyError("not this one")
+
+    def doubled(checkpoint, **options):
+        checkpoint["module"]["old"] = 2 * checkpoint["module"]["old"]
+        type(overridden).load_module_state_dict(overridden, checkpoint, **options)
+
+    load(engine_with("old"), load_optimizer_states=False)
+    load(engine_with("new", hook=renaming("old", "new", seen)))
+    load(engine_with("old", "c", renaming("a.", "c.", seen)))
+    overridden = engine_with("old")
+    overridden.load_module_state_dict = doubled
+    load(overridden)
+    grown = engine_with("new")
+    with pytest.raises(RuntimeError):
+        grown.load_checkpoint("run")
+    load(grown, load_module_strict=False)
+    with pytest.raises(KeyError):
+        engine_with("old", hook=refuse).load_checkpoint("run")
+    return seen
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_load_means_what_it_means_in_deepspeed(jobs, stage):
+    def run():
+        save(stage)
+        return observe(stage, attach=False), observe(stage, attach=True)
+
+    for stock, attached in jobs.run(run, 2):
+        assert attached == stock
+
+
+def test_hooks_rename_at_another_world_size_too(jobs):
+    def load():
+        import torch
+
+        model = net(1, "c")
+        model.register_buffer("new", torch.tensor(0.0))
+        for old, new in (("old", "new"), ("a.", "c.")):
+            model.register_load_state_dict_pre_hook(renaming(old, new, []))
+        start(model, 2, attach=True).load_checkpoint("run", load_optimizer_states=False)
+        return model.new.item(), model.c.weight.tolist()
+
+    weights = jobs.run(save, 1, 2)[0]
+    assert jobs.run(load, 2) == [(7.0, weights)] * 2
