@@ -140,14 +140,15 @@ class Expected:
     Attributes:
         tensors: By the state's name, or "" for the weight itself, and the parameter's.
         groups: Each optimizer group's parameters and step count.
-        tied: Aliases of trained parameters.
+        step: None if the files need not record it.
+        tied: Aliases of trained parameters. None where the format does not record them.
     """
 
     partitioning: Partitioning
     step: int | None
     tensors: Mapping[tuple[str, str], Tensor]
     groups: Sequence[tuple[set[str], float | None]]
-    tied: Mapping[str, str]
+    tied: Mapping[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ class WritePlan:
         files: By name in the save's folder. The same request gives the same bytes.
         keep: Settings that the new job must have.
         batch: The old job's, and `new_batch` the one that the new job should use.
+        inside: For a format without tags, the folder among `files` that is the save, if they are a whole run.
     """
 
     files: LazyFiles
@@ -167,6 +169,7 @@ class WritePlan:
     notes: Sequence[str]
     batch: Batch | None
     new_batch: Batch | None
+    inside: str = ""
 
 
 class Format(Protocol):

@@ -147,6 +147,7 @@ class CheckpointState:
         defects: Damage that leaves usable weights all the same. Whoever goes on despite it must say so.
         native: The format's own view of the files, for its writer and its loader alone.
         companions: Folders inside the save that may hold the model's config and tokenizer.
+        other_models: Its folder holds further models, which were saved with it.
     """
 
     folder: StoragePath
@@ -157,6 +158,7 @@ class CheckpointState:
     defects: tuple[DamagedError, ...] = ()
     native: object = None
     companions: list[StoragePath] = field(default_factory=list)
+    other_models: bool = False
 
     @property
     def step(self) -> int | None:

@@ -41,9 +41,9 @@ _MAX_LISTED = 24
 )
 @click.option(
     "--to",
-    type=click.Choice(["native", "dcp"]),
-    default="native",
-    help="DeepSpeed's own files (the default), or a PyTorch Distributed Checkpoint for FSDP.",
+    type=click.Choice(["native", "fsdp", "dcp"]),
+    help="DeepSpeed's own files, the framework's folder for FSDP, or a bare PyTorch Distributed Checkpoint. "
+    "Default: the source's format, for DeepSpeed's and per-rank files.",
 )
 @options.tag
 @options.also
@@ -69,6 +69,8 @@ def _lines(result: ReshardResult, seconds: float) -> Iterator[str]:
     old = job_line(result.source_stage, result.source_world_size, result.step)
     yield f"Read  {result.source} ({result.chosen}): {old}"
     new = "PyTorch Distributed Checkpoint"
+    if result.format != "dcp" and result.world_size:
+        new = f"FSDP, {pluralize(result.world_size, 'rank')}"
     if result.stage and result.world_size:
         new = f"ZeRO stage {result.stage}, {pluralize(result.world_size, 'rank')}, {result.dtype}"
     size = f"{pluralize(len(result.files), 'file')}, {format_size(result.bytes)}"

@@ -57,6 +57,13 @@ def auxiliary_files(saves: list[Save], framework: Framework, check: ManifestChec
     return found
 
 
+def files_inside(save: Save) -> dict[str, Callable[[], Source]]:
+    """What else lies in the folder of a save without a tag."""
+    entries = save.root.iterdir() if save.root.is_dir() else []
+    others = [entry for entry in entries if not save.role_of(entry) and not entry.name.startswith(".")]
+    return {name: make for entry in others for name, make in _walk(entry, entry.name, ManifestCheck())}
+
+
 def _walk(
     path: StoragePath, name: str, check: ManifestCheck, depth: int = 0
 ) -> Iterator[tuple[str, Callable[[], Source]]]:

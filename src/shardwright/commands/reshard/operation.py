@@ -16,6 +16,7 @@ from shardwright.checkpoint.position import recorded_position
 from shardwright.checkpoint.resume_files import trainer_micro_batch
 from shardwright.checkpoint.state import Header
 from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
+from shardwright.commands.reshard.moving import plan_move
 from shardwright.commands.reshard.plan import ReshardPlan, plan_reshard
 from shardwright.commands.reshard.read_back import in_memory, read_back
 from shardwright.commands.reshard.recording import ManifestRecorder
@@ -45,7 +46,7 @@ class ReshardResult:
 
     Attributes:
         source: The tag folder that was read, and `chosen` says why that one.
-        stage: The new stage. It and `dtype` are None for DCP.
+        stage: The new stage. It and `dtype` are None for FSDP's formats.
         files: Each file's size, by its path in the output. The manifest, a few kB, is not among them.
         samples: How many the run has consumed, if the checkpoint says.
         source_batch: The global batch until now. `global_batch` is the one that the result is for.
@@ -88,7 +89,7 @@ def reshard(
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     global_batch: int | None = None,
     schedule: Literal["steps", "epochs"] | None = None,
-    to: Literal["native", "dcp"] = "native",
+    to: Literal["native", "dcp", "fsdp"] | None = None,
     tag: str | None = None,
     also: Sequence[Where] = (),
     dry_run: bool = False,
@@ -100,18 +101,21 @@ def reshard(
     `config` is that job's DeepSpeed config, as a path or a dict. The other options are those of
     `shardwright reshard`. `progress` is called with the bytes written and the bytes in all.
     """
-    _check_arguments(world_size, stage, config, to)
-    _check_batch(global_batch, schedule, to)
+    _check_arguments(world_size, stage, to)
+    _check_batch(global_batch, schedule)
     output, settings = target(out), None if config is None else read_config(config)
-    format = formats.FORMATS[to]
     # The result gets a manifest of its own, so damage to the source's other files must not pass into it unseen.
-    opened = open_save(path, tag, also=also, auxiliary=format.tagged, any_model=format.tagged)
+    opened = open_save(path, tag, also=also, auxiliary=to != "dcp", any_model=to != "dcp")
     save, state = opened.save, opened.state
+    name = to or _same_format(save)
+    format, world_size = formats.FORMATS[name], world_size or (state.header.processes if to == "fsdp" else None)
+    _check_request(name, world_size, bool(stage) or config is not None, bool(global_batch or schedule))
     _protect(output, save, force)
 
     with naming_a_whole_save(opened.given, save):
         request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
-        plan = plan_reshard(opened, format, request, global_batch, schedule)
+        moves = name == "fsdp" or (format.tagged and save.format is not format)
+        plan = (plan_move if moves else plan_reshard)(opened, format, request, global_batch, schedule)
         protect_checkpoint_folder(output, "reshard", plan.files)
         sizes = {name: source.size for name, source in plan.files.items()}
         if dry_run:
@@ -131,7 +135,7 @@ def reshard(
         source_world_size=state.partitioning.world_size,
         step=state.step,
         output=str(output),
-        format=to,
+        format=name,
         stage=chosen.expected.partitioning.stage,
         world_size=world_size,
         dtype=next((name for name, dtype in PRECISIONS.items() if dtype == chosen.precision), None),
@@ -150,30 +154,43 @@ def reshard(
     )
 
 
-def _check_arguments(world_size: object, stage: object, config: object, to: object) -> None:
-    if to not in ("native", "dcp"):
-        raise UsageError(f"{to!r} is not a format to reshard to", advice="Choose native or dcp.")
-    if world_size is None and to == "native":
-        raise UsageError("the new job's size is missing", advice="Add --world-size N: its GPUs on all nodes together.")
+def _check_arguments(world_size: object, stage: object, to: object) -> None:
+    if to not in (None, "native", "dcp", "fsdp"):
+        raise UsageError(f"{to!r} is not a format to reshard to", advice="Choose native, fsdp or dcp.")
     if world_size is not None and not (type(world_size) is int and 0 < world_size <= MAX_NEW_RANKS):
         advice = f"Give the new job's number of GPUs, from 1 to {MAX_NEW_RANKS:,}."
         raise UsageError(f"{world_size!r} is not a world size", advice=advice)
     if stage is not None and not (type(stage) is int and 1 <= stage <= 3):
         advice = "Choose 1, 2 or 3. For a job without ZeRO, take the weights with `shardwright export`."
         raise UsageError(f"{stage!r} is not a ZeRO stage to reshard to", advice=advice)
-    if to == "dcp" and (stage is not None or config is not None):
-        raise UsageError("a DCP checkpoint has no ZeRO stage or config", advice="Leave out --stage and --config.")
 
 
-def _check_batch(global_batch: object, schedule: object, to: object) -> None:
+def _same_format(save: Save) -> str:
+    name = next((name for name in ("native", "ranks") if formats.FORMATS[name] is save.format), None)
+    if name is None:
+        cause = "loads on any number of ranks as it is, so there is only another format to reshard it to"
+        raise UsageError(cause, file=save.folder, advice="Add --to native for DeepSpeed, or --to fsdp or --to dcp.")
+    return name
+
+
+def _check_request(format: str, world_size: int | None, zero: bool, batch: bool) -> None:
+    """`zero` and `batch` are whether options for those were given."""
+    if world_size is None and format != "dcp":
+        raise UsageError("the new job's size is missing", advice="Add --world-size N: its GPUs on all nodes together.")
+    if zero and format != "native":
+        raise UsageError("only DeepSpeed's files have a ZeRO stage or config", advice="Leave out --stage and --config.")
+    if batch and format in ("dcp", "ranks"):
+        raise UsageError(
+            "these files have no place in the data to keep", advice="Leave out --global-batch and --schedule."
+        )
+
+
+def _check_batch(global_batch: object, schedule: object) -> None:
     if global_batch is not None and not (type(global_batch) is int and global_batch > 0):
         advice = "Give the new job's ranks x micro-batch x accumulation."
         raise UsageError(f"{global_batch!r} is not a global batch", advice=advice)
     if schedule not in (None, "steps", "epochs"):
         raise UsageError(f"{schedule!r} is not what a schedule is measured in", advice="Choose steps or epochs.")
-    if to == "dcp" and (global_batch or schedule):
-        advice = "Leave out --global-batch and --schedule."
-        raise UsageError("a DCP checkpoint has no place in the data to keep", advice=advice)
 
 
 def _protect(output: Target, save: Save, force: bool) -> None:
@@ -208,10 +225,9 @@ def _write(
             read_back(staged / tag if tag else UnionPath([staged], held), format, each.expected, output)
         mark_output(staged, "reshard")
 
+    last = recorder.manifests if format.tagged else None
     folder = Folder(LazyFiles({name: partial(watched, name) for name in plan.files}), sizes)
-    return write_outputs(
-        {output: folder}, force=force, progress=progress, last=recorder.manifests, check=check, mode=mode
-    ).unchecked
+    return write_outputs({output: folder}, force=force, progress=progress, last=last, check=check, mode=mode).unchecked
 
 
 def _samples(header: Header, batch: Batch | None) -> int | None:

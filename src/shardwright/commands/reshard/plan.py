@@ -30,7 +30,7 @@ class ReshardPlan:
 
     Attributes:
         files: By path in the output.
-        saves: By tag, with the chosen save first. A format without tags has one, under "".
+        saves: By tag, with the chosen save first. A format without tags has one, under its folder or "".
         recorded: By tag, what the new manifest carries over of the live job's knowledge.
     """
 
@@ -50,7 +50,7 @@ def plan_reshard(
 ) -> ReshardPlan:
     if not format.tagged:
         plan = format.plan(opened.state, request)
-        return ReshardPlan(plan.files, {"": plan}, plan.notes)
+        return ReshardPlan(plan.files, {plan.inside: plan}, plan.notes)
 
     assert request.world_size is not None
     if opened.state.partitioning.stage:

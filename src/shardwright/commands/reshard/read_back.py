@@ -26,13 +26,14 @@ def read_back(folder: StoragePath, format: Format, expected: Expected, shown: ob
     except DamagedError as error:
         raise _unproven(shown, error.summary) from error
     trained = {name for names, _ in expected.groups for name in names}
+    step = None if expected.step is None else found.step
     facts = {
-        "ranks, stage and step": ((found.partitioning, found.step), (expected.partitioning, expected.step)),
+        "ranks, stage and step": ((found.partitioning, step), (expected.partitioning, expected.step)),
         "groups": ([(set(group.shapes), group.step) for group in found.optimizer.groups], list(expected.groups)),
         "ties": ({alias: owner for alias, owner in found.weights.tied.items() if owner in trained}, expected.tied),
     }
     for what, (value, wanted) in facts.items():
-        if value != wanted:
+        if wanted is not None and value != wanted:
             raise _unproven(shown, f"its {what} are not the source's")
     tensors = {("", name): tensor for name, tensor in found.weights.tensors.items()}
     tensors |= {(key, name): tensor for name, state in found.optimizer.state.items() for key, tensor in state.items()}

@@ -20,6 +20,7 @@ from shardwright.formats.state_dicts.trees import open_file
 from shardwright.serialization.inert import as_dict
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
+from shardwright.tensors import Tensor
 
 _MEGATRON_STATE, _MEGATRON_BACKEND = "common.pt", "metadata.json"
 _BESIDE = (LIGHTNING_META, _MEGATRON_STATE, _MEGATRON_BACKEND, "integrity.json", f"{METADATA}.tmp")
@@ -47,13 +48,13 @@ class DcpFormat(FolderFormat):
     def load(self, folder: StoragePath, report: ShardReport, thorough: bool) -> CheckpointState:
         names = [entry.name for entry in folder.iterdir()]
         if any(map(SHARD.fullmatch, names)) and not any(name.endswith(DATA_SUFFIX) for name in names):
-            (tree, ranks), file = read_unlisted(folder, report), folder
+            (tree, ranks), file, sharded = read_unlisted(folder, report), folder, set[Tensor]()
         else:
             opened = DcpFolder(folder, report, thorough)
-            tree, ranks, file = opened.tree, opened.ranks or 0, opened.file
+            tree, ranks, file, sharded = opened.tree, opened.ranks or 0, opened.file, opened.sharded
         with interpreting(file):
             parts = sort_parts(tree, folder)
-            parts.step, parts.world_size = self.recorded_step(folder), ranks or None
+            parts.step, parts.world_size, parts.sharded = self.recorded_step(folder), ranks or None, sharded
             lightnings = "optimizer_0" in tree and ("state_dict" in tree or folder.name.endswith(".ckpt"))
             if LIGHTNING_META in names or lightnings:
                 _add_file(parts, folder / LIGHTNING_META, report, thorough)

@@ -50,6 +50,7 @@ class TensorEntry:
     dtype: DType
     shape: Shape
     chunks: tuple[Chunk, ...]
+    sharded: bool = False  # even if all chunks but one are empty
 
 
 @dataclass
@@ -153,4 +154,4 @@ def _tensor(key: str, fields: Mapping[str, Any], spans: Mapping[Any, Span], file
     if any((key, offsets) not in spans for offsets, shape in boxes if 0 not in shape):
         raise ValueError(f"a chunk of {key} is stored nowhere")
     chunks = tuple(Chunk(offsets, shape, spans[key, offsets]) for offsets, shape in boxes if 0 not in shape)
-    return TensorEntry(DTYPES[name], as_shape(fields["size"]), chunks)
+    return TensorEntry(DTYPES[name], as_shape(fields["size"]), chunks, len(boxes) > 1)

@@ -30,6 +30,7 @@ class DcpFolder:
     Attributes:
         tree: The state dict. A chunk's archive is opened when it is first read, or at once if `thorough`.
         ranks: How many wrote it, if that is known.
+        sharded: The tensors that several of them had a part of.
     """
 
     def __init__(self, folder: StoragePath, report: ShardReport, thorough: bool) -> None:
@@ -55,6 +56,9 @@ class DcpFolder:
         with interpreting(self.file):
             leaves = {path: self._leaf(path, entry) for path, entry in metadata.entries.items()}
             self.tree: Tree = nested(leaves)
+            self.sharded = {
+                leaves[path] for path, e in metadata.entries.items() if self.ranks and getattr(e, "sharded", 0)
+            }
             self._require_one_step(metadata.entries, leaves)
 
     @cached_property

@@ -164,31 +164,12 @@ _ADAM_CHOICES = dict.fromkeys(("foreach", "fused"))
 def plan_dcp(source: CheckpointState, request: WriteRequest) -> WritePlan:
     """The request's world size serves only to advise on the batch: the files suit any."""
     require_recuttable(source)
-    header, weights, trained, names = source.header, source.weights, source.optimizer, own_names(source)
+    header, weights, trained = source.header, source.weights, source.optimizer
     with interpreting(header.file):
-        state = {
-            "model": {names[name]: value for name, value in (weights.tensors | weights.extras).items()},
-            "optimizer": {
-                "state": {
-                    names[name]: scalars | trained.state.get(name, {})
-                    for group in trained.groups
-                    for scalars in [_scalars(group)]
-                    for name in group.shapes
-                },
-                "param_groups": [
-                    _settings(group) | {"params": [names[name] for name in weights.tensors if name in group.shapes]}
-                    for group in trained.groups
-                ],
-            },
-            "step": header.step,
-        }
-        if header.scheduler is not None:
-            state["lr_scheduler"] = header.scheduler
-        if weights.frozen_saved is False or weights.missing:
-            state[LEFT_OUT] = [names[name] for name in weights.missing]
+        state = state_dicts(source)
         files = DcpFiles(state)
         batch = saved_batch(header, request.micro_batch)
-        groups = [({names[name] for name in group.shapes}, group.step) for group in trained.groups]
+        expected = expected_of(source)
     new_batch = advise(batch, request.world_size) if batch and request.world_size else None
     notes = list(trained.notes)
     if batch and new_batch and (change := consequences(batch, new_batch)):
@@ -200,11 +181,41 @@ def plan_dcp(source: CheckpointState, request: WriteRequest) -> WritePlan:
     if header.client_state:
         notes.append(f"The client's own state stays behind: {abbreviate(header.client_state)}.")
     keep = ["the same optimizer groups, in the same order", "fp32 parameters, with a MixedPrecisionPolicy for 16 bits"]
+    return WritePlan(LazyFiles(files.files()), expected, None, keep, notes, batch, new_batch)
+
+
+def state_dicts(source: CheckpointState) -> dict[str, Any]:
+    header, weights, trained, names = source.header, source.weights, source.optimizer, own_names(source)
+    state = {
+        "model": {names[name]: value for name, value in (weights.tensors | weights.extras).items()},
+        "optimizer": {
+            "state": {
+                names[name]: scalars | trained.scalars.get(name, {}) | trained.state.get(name, {})
+                for group in trained.groups
+                for scalars in [_scalars(group)]
+                for name in group.shapes
+            },
+            "param_groups": [
+                _settings(group) | {"params": [names[name] for name in weights.tensors if name in group.shapes]}
+                for group in trained.groups
+            ],
+        },
+        "step": header.step,
+    }
+    if header.scheduler is not None:
+        state["lr_scheduler"] = header.scheduler
+    if weights.frozen_saved is False or weights.missing:
+        state[LEFT_OUT] = [names[name] for name in weights.missing]
+    return state
+
+
+def expected_of(source: CheckpointState) -> Expected:
+    weights, trained, names = source.weights, source.optimizer, own_names(source)
     tensors = {("", names[name]): tensor for name, tensor in weights.tensors.items()}
     tensors |= {(key, names[name]): t for name, named in trained.state.items() for key, t in named.items()}
     tied = {names[alias]: names[owner] for alias, owner in weights.tied.items() if owner in trained.masters}
-    expected = Expected(Partitioning(), header.step, tensors, groups, tied)
-    return WritePlan(LazyFiles(files.files()), expected, None, keep, notes, batch, new_batch)
+    groups = [({names[name] for name in group.shapes}, group.step) for group in trained.groups]
+    return Expected(Partitioning(), source.step, tensors, groups, tied)
 
 
 def _scalars(group: OptimizerGroup) -> dict[str, Any]:

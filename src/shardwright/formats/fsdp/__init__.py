@@ -11,11 +11,11 @@ from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import TRAINER_ARGUMENTS, TRAINER_STATE, read_trainer_state
 from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest
 from shardwright.checkpoint.state import CheckpointState, Header
-from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
+from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.formats.dcp import DcpFormat
 from shardwright.formats.dcp.reader import DcpFolder
 from shardwright.formats.ranks.reader import add_optimizer, read_model
-from shardwright.formats.state_dicts.contents import LEFT_OUT, Parts, interpret, optimizers_in
+from shardwright.formats.state_dicts.contents import LEFT_OUT, NEW_JOB, Parts, interpret, optimizers_in
 from shardwright.formats.state_dicts.folders import FolderFormat, going_on, note_weights_only
 from shardwright.formats.state_dicts.trees import open_file, tree_of
 from shardwright.serialization.inert import as_dict
@@ -23,6 +23,7 @@ from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.torch_reader import interpreting, open_torch_file
 from shardwright.serialization.weights import is_weights_file, weight_files
 from shardwright.storage.paths import StoragePath
+from shardwright.tensors import PRECISIONS
 from shardwright.text import abbreviate
 
 MODEL, OPTIMIZER = conventions.ACCELERATE_FSDP, "optimizer"
@@ -90,10 +91,16 @@ class FsdpFormat(FolderFormat):
         with interpreting(folder):
             state = interpret(parts, folder, folder)
         state.weights.published = published
-        return replace(state, header=_with_batch(state.header, folder, names))
+        return replace(state, header=_with_batch(state.header, folder, names), other_models=several)
 
     def plan(self, source: CheckpointState, request: WriteRequest) -> WritePlan:
-        raise UnsupportedError("cannot be written as an FSDP folder", file=source.folder)
+        from shardwright.formats.fsdp.writer import plan_fsdp  # a command that only reads starts sooner
+
+        return plan_fsdp(source, request)
+
+    def read(self, folder: StoragePath) -> CheckpointState:
+        """What is written for Lightning is a DCP folder itself."""
+        return DcpFormat().read(folder) if (folder / conventions.LIGHTNING_META).is_file() else super().read(folder)
 
 
 class _Reader:
@@ -105,6 +112,7 @@ class _Reader:
     def model(self, entries: list[re.Match[str]]) -> Parts:
         if not entries:
             return self._model_files()
+        entries, whole = self._one_form(entries)
         if files := self._rank_files(entries):
             return read_model(files, self.report, self.thorough)
         path = self.folder / entries[0].string
@@ -112,10 +120,13 @@ class _Reader:
             return Parts(self._tree(path))
         opened = DcpFolder(path, self.report, self.thorough)
         with interpreting(opened.file):
-            rest = {key: value for key, value in opened.tree.items() if key == LEFT_OUT}
-            return Parts(as_dict(opened.tree["model"]), rest=rest, world_size=opened.ranks)
+            rest = {key: value for key, value in opened.tree.items() if key in (LEFT_OUT, NEW_JOB)}
+            if whole and NEW_JOB not in rest:
+                raise self._two_forms(whole, entries[0].string)
+            return Parts(as_dict(opened.tree["model"]), rest=rest, sharded=opened.sharded, world_size=opened.ranks)
 
     def add_optimizer(self, parts: Parts, entries: list[re.Match[str]]) -> None:
+        entries, _ = self._one_form(entries, NEW_JOB in parts.rest)
         path = self.folder / entries[0].string
         if files := self._rank_files(entries):
             add_optimizer(parts, files, self.report, self.thorough)
@@ -123,11 +134,25 @@ class _Reader:
             tree = self._tree(path) if entries[0]["file"] else DcpFolder(path, self.report, self.thorough).tree
             parts.optimizers += optimizers_in(tree)
 
+    def _one_form(self, entries: list[re.Match[str]], both: bool = True) -> tuple[list[re.Match[str]], str | None]:
+        """Two forms are from two saves, unless `reshard` wrote `both`. Then the DCP folder is read, and the name of
+        the file that repeats it is returned.
+        """
+        forms = {(bool(each["file"]), bool(each["rank"])): each for each in entries}
+        if len(forms) == 1:
+            return entries, None
+        if not both or forms.keys() != {(False, False), (True, False)}:
+            raise self._two_forms(entries[0].string, entries[-1].string)
+        if self.thorough:
+            open_file(self.folder / forms[True, False].string, self.report, True)
+        return [forms[False, False]], forms[True, False].string
+
+    def _two_forms(self, one: str, other: str) -> DamagedError:
+        cause = f"holds both {one} and {other}, which are from different saves"
+        return DamagedError(cause, file=self.folder, advice="Move the older one away.", code="shards-mixed")
+
     def _rank_files(self, entries: list[re.Match[str]]) -> list[StoragePath]:
-        """Empty if the entries are of another form. Two forms are from two saves."""
-        if len({(bool(each["file"]), bool(each["rank"])) for each in entries}) > 1:
-            cause = f"holds both {entries[0].string} and {entries[-1].string}, which are from different saves"
-            raise DamagedError(cause, file=self.folder, advice="Move the older one away.", code="shards-mixed")
+        """Empty if the entries are of another form."""
         if not entries[0]["rank"]:
             return []
         stem, ranks = entries[0].string.rpartition("_rank")[0], max(int(each["rank"]) + 1 for each in entries)
@@ -154,13 +179,17 @@ def _number(text: str | None) -> int | None:
 
 
 def _with_batch(header: Header, folder: StoragePath, names: Collection[str]) -> Header:
-    """Trainer's arguments have it. Where the script owns the loop, nothing does."""
-    if TRAINER_ARGUMENTS not in names or not header.world_size:
+    """Trainer's arguments have it, and the precision. Where the script owns the loop, nothing does."""
+    ranks = header.world_size
+    if TRAINER_ARGUMENTS not in names or not ranks or any(header.batch_settings):
         return header
     with contextlib.suppress(ShardwrightError), interpreting(folder):
         arguments = as_dict(open_torch_file(folder / TRAINER_ARGUMENTS).value.state)
+        header = replace(
+            header, precision=next((PRECISIONS[n] for n in PRECISIONS if arguments.get(n) is True), header.precision)
+        )
         micro = read_trainer_state(folder / TRAINER_STATE).get("train_batch_size")
         steps = arguments["gradient_accumulation_steps"]
         if type(micro) is int and type(steps) is int and micro > 0 < steps and not arguments.get("parallelism_config"):
-            return replace(header, batch_settings=(micro * steps * header.world_size, micro, steps))
+            return replace(header, batch_settings=(micro * steps * ranks, micro, steps))
     return header

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import VERL_MODELS, VERL_STEP, VERL_TRACKER
 from shardwright.checkpoint.findings import Finding, finding
 from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest
 from shardwright.checkpoint.state import CheckpointState
-from shardwright.errors import ShardwrightError, UnsupportedError
+from shardwright.errors import ShardwrightError
 from shardwright.formats.ranks.files import CONFIG, SHARD, list_shards, model_folders
 from shardwright.formats.ranks.reader import add_optimizer, read_model, require_files, require_one_step
 from shardwright.formats.state_dicts.contents import Parts, interpret
@@ -63,10 +64,12 @@ class RanksFormat(FolderFormat):
         with interpreting(first):
             state = interpret(parts, folder, list_shards(first)["model"][0])
         state.companions.append(first / _COMPANIONS)
-        return state
+        return replace(state, other_models=bool(others))
 
     def plan(self, source: CheckpointState, request: WriteRequest) -> WritePlan:
-        raise UnsupportedError("cannot be written as per-rank files", file=source.folder)
+        from shardwright.formats.ranks.writer import plan_ranks  # a command that only reads starts sooner
+
+        return plan_ranks(source, request)
 
 
 def _read(folder: StoragePath, report: ShardReport, thorough: bool) -> Parts:

@@ -40,7 +40,7 @@ def read_model(files: Sequence[StoragePath], report: ShardReport, thorough: bool
             shapes = {value.shape for value in values.values() if isinstance(value, Tensor)}
             if len(shapes) > 1 and not str(path[-1]).endswith("_flat_param"):
                 raise ValueError(f"the ranks hold {path[-1]} in different shapes, and do not say how they join")
-        return Parts(_whole(leaves), parameters=sharded or None, world_size=len(files))
+        return Parts(nested(_joined(leaves)), parameters=sharded or None, world_size=len(files))
 
 
 def add_optimizer(parts: Parts, files: Sequence[StoragePath], report: ShardReport, thorough: bool) -> None:
@@ -55,7 +55,14 @@ def add_optimizer(parts: Parts, files: Sequence[StoragePath], report: ShardRepor
             slices = [value for value in values.values() if isinstance(value, Tensor) and len(value.shape) == 1]
             if slices and path[-1] != "step":
                 leaves[path] = {files[0]: concatenate(slices, 0)}
-        parts.optimizers.append(_whole(leaves))
+        parts.optimizers.append(nested(_joined(leaves)))
+
+
+def whole_tensors(files: Sequence[StoragePath]) -> dict[KeyPath, Tensor]:
+    """The sharded tensors of one state dict."""
+    leaves = _read(files, "", ShardReport(), False)
+    with interpreting(files[0].parent):
+        return _joined({path: values for path, values in leaves.items() if _is_sharded(values)})
 
 
 def require_one_step(steps: dict[StoragePath, Any]) -> None:
@@ -96,7 +103,7 @@ def _is_sharded(values: dict[StoragePath, Any]) -> bool:
     return any(isinstance(value, Piece) for value in values.values())
 
 
-def _whole(leaves: Leaves) -> Tree:
+def _joined(leaves: Leaves) -> dict[KeyPath, Any]:
     made: dict[tuple[Piece, ...], Tensor] = {}  # tied names have the same pieces
     whole = {}
     for path, values in leaves.items():
@@ -105,4 +112,4 @@ def _whole(leaves: Leaves) -> Tree:
             whole[path] = made.get(key) or made.setdefault(key, joined(".".join(map(str, path)), values))
         else:
             whole[path] = next(iter(values.values()))
-    return nested(whole)
+    return whole

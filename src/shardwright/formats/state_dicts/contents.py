@@ -21,12 +21,14 @@ from shardwright.text import abbreviate
 
 #: A key that `reshard` adds if the source lacks its frozen weights: their names, as far as they are known.
 LEFT_OUT = "weights_left_out"
+#: Another: the ranks, the step, the global batch, the micro-batch and the accumulation of the job that it is for.
+NEW_JOB = "resharded_for"
 
 _MODEL_KEYS = ("model", "state_dict", "module", "model_state_dict", "model_state")
 _OPTIMIZER_KEY = re.compile(r"opt(im(izer)?s?)?(_states?(_dict)?|_\d+)?")
 _STEP_KEYS = (("global_step",), ("step",), ("train_state", "step"), ("iteration",))
 _ADAPTER_PART = re.compile(r"\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|ia3_l)(?=\.weight$|\.bias$|$)")
-_ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|ia3_l))\.[^.]+|\.modules_to_save\.[^.]+")
+_ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|ia3_l))\.(?!weight$|bias$)[^.]+|\.modules_to_save\.[^.]+")
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Parts:
     Attributes:
         has_optimizer: Some optimizer state is there, whether or not it is in a form that `optimizers` can hold.
         parameters: The names that are not buffers, where the files tell.
+        sharded: The tensors that several ranks had a part of.
         ordered: The model's names are in its own order.
         flat: The optimizers' state has lost its shapes.
         step: Where something other than the tree gives it.
@@ -46,6 +49,7 @@ class Parts:
     rest: Tree = field(default_factory=dict)
     has_optimizer: bool = False
     parameters: Collection[str] | None = None
+    sharded: Collection[Tensor] = ()
     ordered: bool = True
     flat: bool = False
     step: int | None = None
@@ -65,6 +69,7 @@ def sort_parts(tree: Tree, folder: StoragePath) -> Parts:
     loose = {key: value for key, value in rest.items() if isinstance(value, Tensor) and key != "step"}
     if key := next((key for key in _MODEL_KEYS if key in holders), None):
         model = rest.pop(key)
+        rest = {key: value for key, value in rest.items() if key not in _MODEL_KEYS or value != model}
     elif len(wrappers) == 1:
         inner = sort_parts(rest.pop(wrappers[0]), folder)
         inner.optimizers += optimizers
@@ -103,6 +108,8 @@ def interpret(parts: Parts, folder: StoragePath, file: StoragePath) -> Checkpoin
     named = [name for each in saved for name in each.names]
     weights = _weights(parts, named)
     tensors = weights.tensors
+    if named and all(tensors.get(name) in parts.sharded for name in named):  # then what is whole is a buffer
+        parts.parameters, weights.buffers_known = [n for n, t in tensors.items() if t in parts.sharded], True
     if flat := [name for name in tensors if name.endswith("_flat_param")]:
         cause = f"holds FSDP1's flat parameters ({flat[0]}), which do not record the weights in them"
         advice = "Load it in the job that wrote it, and save with SHARDED_STATE_DICT or FULL_STATE_DICT."
@@ -119,20 +126,23 @@ def interpret(parts: Parts, folder: StoragePath, file: StoragePath) -> Checkpoin
             weights.buffers.add(name)
         elif saved and optimizer.numbered is None:
             weights.frozen.add(name)
-    rest = {key: inert(value) for key, value in parts.rest.items() if key != LEFT_OUT}
+    rest = {key: inert(value) for key, value in parts.rest.items() if key not in (LEFT_OUT, NEW_JOB)}
     step = _step(rest, optimizer) if parts.step is None else parts.step
     if type(rest.get("step")) is int:
         del rest["step"]
     scheduler = rest.pop("lr_scheduler", None) or rest.pop("scheduler", None)
-    size = parts.world_size
-    header = Header(file, step, 0, size, size, _precision(weights), client_state=rest, scheduler=scheduler)
+    size, step, total, micro, accumulation = parts.rest.get(NEW_JOB) or (parts.world_size, step, None, None, None)
+    if not all(each is None or type(each) is int for each in (size, step, total, micro, accumulation)):
+        raise ValueError(f"{NEW_JOB} is not made of numbers")
+    batch = total, micro, accumulation
+    header = Header(file, step, 0, size, size, _precision(weights), None, None, batch, rest, scheduler)
     return CheckpointState(folder, header, Partitioning(size), weights, optimizer, tuple(parts.defects))
 
 
 def _weights(parts: Parts, trained: Sequence[str]) -> Weights:
     weights, model = Weights(buffers_known=parts.parameters is not None), dict(dotted(parts.model))
     if any(map(_ADAPTER_PART.search, model)):  # PEFT saves its adapter alone, and takes its name out of the keys
-        live = {_ADAPTER_NAME.sub(lambda match: match[1] or "", name): name for name in trained}
+        live = {without_adapter_name(name): name for name in trained}
         model = {live.get(name) or _ADAPTER_PART.sub(r".\1.default", name): value for name, value in model.items()}
         weights.frozen_saved = False
     for name, value in model.items():
@@ -145,6 +155,10 @@ def _weights(parts: Parts, trained: Sequence[str]) -> Weights:
     if weights.frozen_saved is not False and any("tok_embeddings." in name for name in model):
         weights.foreign = "torchtitan"
     return weights
+
+
+def without_adapter_name(name: str) -> str:
+    return _ADAPTER_NAME.sub(lambda match: match[1] or "", name)
 
 
 def _step(rest: Tree, optimizer: OptimizerState) -> int | None:

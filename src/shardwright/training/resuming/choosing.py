@@ -18,6 +18,7 @@ from shardwright.distributed.attachment import Attachment
 from shardwright.errors import DamagedError, NotFoundError, UsageError
 from shardwright.runs.candidates import ResumeRequest
 from shardwright.text import abbreviate
+from shardwright.training.resuming.converting import in_deepspeeds_format
 from shardwright.training.resuming.divergence import refuse_marked
 
 T = TypeVar("T")
@@ -70,6 +71,7 @@ def with_whole_save(
     """
     job, options = jobs.current(), attachment.options
     channel = job.channel("main", options.timeout)
+    request = in_deepspeeds_format(attachment, request)
     candidates, notes, expected = list_candidates(job, channel, request, options.mirror)
     for note in notes:
         job.say(note, logging.WARNING)

@@ -10,6 +10,7 @@ from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.optimizers import rank_files
 from shardwright.formats.deepspeed.writing import target
+from shardwright.formats.deepspeed.writing.adopting import adopted
 from shardwright.formats.deepspeed.writing.files import NativeFiles
 from shardwright.formats.deepspeed.writing.groups import (
     MASTER,
@@ -28,12 +29,9 @@ from shardwright.transfer.outputs import LazyFiles
 
 
 def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
+    source = source if isinstance(source.native, ZeroContents) else adopted(source)
     contents, folder, world_size, config = source.native, source.folder, request.world_size, request.config
-    if not isinstance(contents, ZeroContents):
-        advice = "Take its weights with `shardwright export`, and start a new optimizer from them."
-        raise UnsupportedError(
-            "is not a DeepSpeed checkpoint, so it cannot become ZeRO's files", file=folder, advice=advice
-        )
+    assert isinstance(contents, ZeroContents)
     if contents.layout == "plain" and not {"experts", "pipeline"} & set(contents.kinds):
         advice = "DeepSpeed loads it on any number of ranks as it is. For the weights, use `shardwright export`."
         raise UnsupportedError("was saved without ZeRO, so it has no partitions", file=folder, advice=advice)
