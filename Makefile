@@ -29,7 +29,7 @@ llamafactory := llamafactory==0.9.5 kernels~=0.12.0
 STACKS ?= trl llamafactory
 site = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 
-.PHONY: demo test test-fast lint sweep architectures bench matrix stacks setup
+.PHONY: demo test test-fast test-compiled lint sweep architectures bench matrix stacks setup
 .PRECIOUS: $(RELEASES)/%/.installed $(STACK_HOME)/%/.installed
 
 demo: $(DEMO)/.installed
@@ -41,6 +41,10 @@ test: setup
 
 test-fast: setup
 	$(DEV)/bin/python -m pytest -n 2 --no-torch $(ARGS)
+
+# It needs g++, ninja and libaio's headers.
+test-compiled: setup
+	PATH="$(abspath $(DEV))/bin:$$PATH" SHARDWRIGHT_TEST_COMPILED=1 $(DEV)/bin/python -m pytest tests/live/test_compiled.py $(ARGS)
 
 lint: setup
 	$(DEV)/bin/ruff check .

@@ -223,7 +223,7 @@ def _each(steps: Mapping[str, Callable[[], str]], say: Callable[[str], None]) ->
         except NotRunError as reason:
             say(f"not run {name}: {reason.cause}")
         except ShardwrightError as error:  # raised on every rank
-            say(f"FAILED  {name}: {error.summary}. {error.advice}")
+            say(f"FAILED  {name}: {error.summary}. {error.advice}".rstrip())
             return name
         except Exception as error:
             # DeepSpeed's own, perhaps on this rank alone. The others may wait until the launcher ends them.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading
+from shardwright.backends.deepspeed.nvme_load import restore_optimizer
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.checkpoint.names import without_compile
 from shardwright.cluster.scratch_folder import ScratchFolder, scratch_view
@@ -44,6 +45,8 @@ def load_with_deepspeed(
 
         root = channel.together(arrange, what)
         path, client_state = channel.together(lambda: inner(str(root), union.tag, **vars(wanted)), what)
+        if getattr(engine.optimizer, "swap_optimizer", False) and not wanted.load_module_only:
+            channel.together(lambda: restore_optimizer(engine, str(root), union.tag, with_state=wanted.optimizer), what)
     return Loaded((str(union.root / union.tag / os.path.basename(path)), client_state))
 
 
