@@ -127,6 +127,21 @@ def test_a_save_that_may_have_left_weights_out_must_have_every_layer_and_part():
             refuse_incomplete(names, config, "run", silent=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "live", "saved"),
+    [
+        ("llava", "model.language_model.embed_tokens.weight", "language_model.model.embed_tokens.weight"),
+        ("llava", "language_model.model.embed_tokens.weight", None),
+        ("qwen2_audio", "language_model.model.embed_tokens.weight", None),
+        ("esm", "esm.encoder.layer.0.LayerNorm.weight", None),
+    ],
+)
+def test_a_run_on_transformers_4_gets_the_names_that_it_saves(kind, live, saved):
+    config = {"model_type": kind, "transformers_version": "4.57.6"}
+    head = live.partition("model.embed")[0].replace("model.language_", "") + HEAD
+    assert (saved or live) in planned({live: tensor(5, 2), head: tensor(5, 2)}, config)
+
+
 def test_torchs_own_wrappers_leave_the_names():
     weights = {"_orig_mod.model.layers.0._checkpoint_wrapped_module.up.weight": tensor(2, 2)}
     assert list(planned(weights, LLAMA)) == [UP]

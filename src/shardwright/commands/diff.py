@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from shardwright import formats
 from shardwright.checkpoint.conventions import OPTIMIZER_FILE
 from shardwright.checkpoint.names import own_names
-from shardwright.commands.export.plan import ExportOptions, plan_export
+from shardwright.commands.export.options import ExportOptions
+from shardwright.commands.export.plan import plan_export
 from shardwright.commands.export.source import ExportSource, open_source
 from shardwright.commands.export.weights import model_state
 from shardwright.errors import MissingWeightsError, NotFoundError, UnsupportedError, UsageError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright.errors import MissingWeightsError, UnsupportedError
@@ -20,6 +20,7 @@ from shardwright.huggingface.conversions import ONE_FILE, as_saved
 from shardwright.huggingface.diffusion import WEIGHTS_STEM, is_diffusers
 from shardwright.huggingface.names import ADAPTER, without_torch_wrappers
 from shardwright.huggingface.record import Loader
+from shardwright.huggingface.rules import Pass, Spelling
 from shardwright.huggingface.spellings import TASK_HEAD
 from shardwright.serialization.safetensors import safetensors_file
 from shardwright.serialization.weights import sharded_files
@@ -77,7 +78,24 @@ def stock_loader(config: Config | None, names: Collection[str], loaded: Collecti
     model = architecture_of(config, names)
     if model is None:
         return Loader()
-    return Loader(model.spelling(loaded), model.declared_ties(names), tuple(model.unsaved))
+    spelling = model.spelling(loaded)
+    if from_transformers_4(model.config):
+        spelling = _for_either_release(spelling, model, names, loaded)
+    return Loader(spelling, model.declared_ties(names), tuple(model.unsaved))
+
+
+def _for_either_release(
+    spelling: Spelling, model: Architecture, names: Collection[str], loaded: Collection[str] | None
+) -> Spelling:
+    """A config of transformers 4 may be a run's or its base model's, and the rules must not touch a saved name again.
+
+    That release holds tensors as its files do, but for the parts of a multimodal model, which it nests as 5 does.
+    """
+    if loaded is not None:
+        return replace(spelling, names={name: name for name in set(names).intersection(loaded)})
+    nested = model.embedding in names and "language_model" in str(model.embedding)
+    fused = any(map(Pass(spelling.rules, saving=True).converter, names))
+    return spelling if nested or fused else Spelling()
 
 
 def without_aliases(

@@ -9,7 +9,8 @@ from typing import Literal
 
 from shardwright.checkpoint.conventions import OPTIMIZER_FILE
 from shardwright.commands.export.files import FILE_SUFFIXES, OTHER_SUFFIXES, as_sources
-from shardwright.commands.export.plan import ExportOptions, plan_export
+from shardwright.commands.export.options import ExportOptions
+from shardwright.commands.export.plan import plan_export
 from shardwright.commands.export.selection import Patterns
 from shardwright.commands.export.source import ExportSource, open_source
 from shardwright.commands.protect import keep_from_model_folder, protect_checkpoints, protect_sources

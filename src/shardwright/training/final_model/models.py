@@ -89,13 +89,13 @@ def config_files(model: Any) -> dict[str, str]:
     if not is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
     if auto := getattr(model, "_auto_class", None):  # it brings its own code
         own = {auto: f"{type(model).__module__.rpartition('.')[2]}.{type(model).__name__}"}
         if config_auto := getattr(config, "_auto_class", None):
             own[config_auto] = f"{type(config).__module__.rpartition('.')[2]}.{type(config).__name__}"
         config.auto_map = own | (getattr(config, "auto_map", None) or {})
-    files = {"config.json": config.to_json_string()}
+    stated = json.loads(config.to_json_string()) | {"architectures": [type(model).__name__]}
+    files = {"config.json": json.dumps(stated, indent=2)}
     if model.can_generate() and getattr(model, "generation_config", None) is not None:
         files["generation_config.json"] = model.generation_config.to_json_string()
     return files

@@ -163,7 +163,7 @@ def write_config(plan: LiveModelPlan, folder: Path) -> None:
         model.save_config(folder)
         return
     config = copy.deepcopy(model.config)
-    config.architectures = plan.config["architectures"]
+    config.architectures = [type(model).__name__]
     if getattr(model, "_auto_class", None):
         from transformers.dynamic_module_utils import custom_object_save
 
