@@ -20,7 +20,8 @@ MATRIX ?= deepspeed-0.16+transformers-4 deepspeed-0.18+transformers-5 deepspeed-
 	deepspeed-newest+torch-newest
 MATRIX_TESTS ?= tests/live/training/test_saving.py tests/live/training/test_saving_background.py tests/live/training/test_saving_signals.py \
 	tests/live/training/test_saving_parallel.py tests/live/training/test_resume.py tests/live/training/test_resume_layouts.py \
-	tests/live/commands/test_reshard.py tests/live/training/test_final_model.py tests/live/monitor/test_hangs.py
+	tests/live/commands/test_reshard.py tests/live/training/test_final_model.py tests/live/monitor/test_hangs.py \
+	tests/live/training/test_resume_like_stock.py
 
 # Training stacks for `make stacks`, each with the packages that it wants in place of the development environment's.
 STACK_HOME := build/stacks

@@ -25,6 +25,7 @@ from shardwright.transfer.verifier import ChecksumVerifier
 #: Up to this many ranks add up their partial checksums. What they exchange grows with the square of their number.
 _MAX_TO_SETTLE = 64
 _FRAGMENTS = "frozen_param_fragments"
+_SPARSE = "sparse_tensor_module_names"  # older releases keep it for themselves
 _CONSUMED = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd")
 
 
@@ -104,7 +105,8 @@ def _prepare(
         module.finish(state)
         state |= empty
         adapter.make_masters(module.unmastered)
-        adapter.adopt(inner(), planner.wrapper, keep_masters=not module.has_weights or adapter.loads_masters)
+        keep_masters = not module.has_weights or adapter.loads_masters(wanted.optimizer)
+        adapter.adopt(inner(), planner.wrapper, keep_masters=keep_masters)
         scheduler = adapter.engine.lr_scheduler
         if not wanted.load_module_only:
             adapter.set_counters(state)
@@ -116,6 +118,7 @@ def _prepare(
         consumed = [
             *(() if wanted.load_module_only else _CONSUMED),
             *["lr_scheduler"] * wanted.load_lr_scheduler_states,
+            *[_SPARSE] * (hasattr(adapter.engine, _SPARSE) and not wanted.load_module_only),
         ]
         return {key: value for key, value in state.items() if key not in consumed}
 

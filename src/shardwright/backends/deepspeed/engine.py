@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -165,10 +166,15 @@ class EngineAdapter:
             (getattr(self._zero, "checkpoint_event_prologue", None) or self._zero.partition_all_parameters)()
         get_accelerator().synchronize()
 
-    @property
-    def loads_masters(self) -> bool:
-        """Older releases make them from the weights if `load_from_fp32_weights` is off. 0.20 never asks."""
-        asks = "zero_load_from_fp32_weights" in DeepSpeedEngine._load_zero_checkpoint.__code__.co_names
+    def loads_masters(self, with_state: bool) -> bool:
+        """0.20 always does. Older releases make them from the weights, without the optimizer's state or if told to."""
+
+        def calls(method: str, name: str) -> bool:
+            return name in inspect.unwrap(getattr(DeepSpeedEngine, method)).__code__.co_names
+
+        if not with_state and calls("load_checkpoint", "_restore_from_bit16_weights"):
+            return False
+        asks = calls("_load_zero_checkpoint", "zero_load_from_fp32_weights")
         return not asks or bool(self.engine.zero_load_from_fp32_weights())
 
     def share_weights(self) -> None:
