@@ -224,3 +224,51 @@ def test_numbered_state_is_named_only_where_it_can_be_no_others(trained, tmp_pat
     }
     assert_identical(found, {name: optimizer.state[model.get_parameter(name)]["exp_avg"] for name in found})
     assert len(found) == {5: 7, 3: 4 if "first" in trained else 1}[len(trained)]
+
+
+def test_lightnings_single_files_are_a_run(tmp_path):
+    model = stack()
+    state = {"state_dict": model.state_dict(), "optimizer_states": [stepped(model.parameters()).state_dict()]}
+    files = [tmp_path / f"epoch=0-step={step}.ckpt" for step in (5, 10, 20)]
+    for step, file in zip((5, 10, 20), files, strict=True):
+        torch.save(state | {"global_step": step, "pytorch-lightning_version": "2.6.6", "loops": {}}, file)
+    os.truncate(files[2], 900)
+    assert shardwright.latest(tmp_path).path == str(files[1])
+    assert shardwright.inspect(files[1]).framework == "Lightning"
+    with pytest.raises(OutputError):
+        shardwright.export(files[0], files[1], force=True)
+    shardwright.prune(tmp_path, keep=1)
+    assert set(tmp_path.iterdir()) == set(files[1:])
+
+
+def test_thinning_does_not_follow_a_link(tmp_path):
+    old, _ = a_run(TRAINER, tmp_path / "run", (3, 6))
+    (old / "optimizer_0").symlink_to((old / "optimizer_0").rename(tmp_path / "elsewhere"))
+    assert not shardwright.prune(old.parent, keep=1, thin=True).changes
+
+
+@each_case([BARE, VERL])
+def test_it_loads_into_a_model(case):
+    from tests.live.models import Block, TinyLM
+
+    model = TinyLM()
+    model.blocks.append(Block(0))
+    shardwright.load_into(model, case.checkpoint)
+    assert_identical(model.state_dict(), case.weights())
+
+
+def test_torchtitans_names_go_to_one_file_only(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    weights = {"tok_embeddings.weight": torch.randn(5, 3), "norm.weight": torch.randn(3)}
+    dcp.save(weights | {"train_state": {"step": 4}}, checkpoint_id=tmp_path / "step-4", no_dist=True)
+    assert shardwright.export(tmp_path, tmp_path / "out.safetensors").step == 4
+    assert_identical(load_file(tmp_path / "out.safetensors"), weights)
+    with pytest.raises(shardwright.UnsupportedError, match="torchtitan"):
+        shardwright.export(tmp_path, tmp_path / "folder")
+
+
+def test_megatrons_tracker_names_its_own_folders(tmp_path):
+    named, _ = (BARE.copy_to(tmp_path / f"iter_{step:07}") for step in (7, 9))
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("7")
+    assert (shardwright.inspect(tmp_path).path, shardwright.inspect(tmp_path).step) == (str(named), 7)

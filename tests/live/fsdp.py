@@ -73,7 +73,7 @@ class _Fsdp:
         self._micro_losses.append(loss.item())
 
 
-class _Trainer(_Fsdp, trainer.FrameworkRun):
+class PlainTrainer(_Fsdp, trainer.FrameworkRun):
     step = property(lambda self: self.target.state.global_step)
 
 
@@ -90,7 +90,9 @@ def train(recipe, form="SHARDED_STATE_DICT"):
     let_accelerate_shard()
     if recipe.framework == "trainer":
         config = {"version": 2, "state_dict_type": form, "transformer_layer_cls_to_wrap": ["Block"]}
-        run = _Trainer(recipe.but(options=recipe.options | {"deepspeed": None, "fsdp": True, "fsdp_config": config}))
+        run = PlainTrainer(
+            recipe.but(options=recipe.options | {"deepspeed": None, "fsdp": True, "fsdp_config": config})
+        )
     elif recipe.framework == "accelerate":
         from accelerate import FullyShardedDataParallelPlugin
 

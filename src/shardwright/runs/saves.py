@@ -315,5 +315,7 @@ def read_latest(root: StoragePath) -> str | None:
             return lines[0].strip("\"'").rstrip("/\\") or None if lines else None
     if (root / VERL_TRACKER).is_file():
         step = (root / VERL_TRACKER).read_bytes(_MAX_LATEST).strip()
-        return f"global_step_{step.decode()}" if step.isdigit() else None
+        if step.isdigit():  # Megatron's file has the same name
+            megatrons = f"iter_{int(step):07}"
+            return megatrons if (root / megatrons).is_dir() else f"global_step_{int(step)}"
     return None

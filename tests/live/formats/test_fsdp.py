@@ -167,3 +167,25 @@ def test_a_run_moves_to_fsdp_and_back(jobs, framework, form):
     straight = last.but(out="fsdp", resume=True if framework == "trainer" else folder / moved.checkpoint(4))
     assert jobs.run(train, 2, straight, before=shardwright.attach)[0].losses == expected
     assert not list((folder / "fsdp").glob(".*"))
+
+
+def test_trainer_under_ddp_and_accelerates_files_for_each_rank(jobs):
+    def save():
+        from accelerate import Accelerator, FullyShardedDataParallelPlugin
+        from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+
+        run = fsdp.PlainTrainer(Recipe("trainer", model="gpt2", steps=2, save_at=(2,), options={"deepspeed": None}))
+        run.train()
+        position = run.target.optimizer.state[run.model.transformer.wpe.weight]["exp_avg"]
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+        model, optimizer = fsdp.bare()
+        save_fsdp_model(plugin, Accelerator(), model, "ranks", use_dcp=False)
+        save_fsdp_optimizer(plugin, Accelerator(), optimizer, model, "ranks", use_dcp=False)
+        return {n: p.detach() for n, p in run.model.named_parameters()}, position, fsdp.truth(model, optimizer)
+
+    (weights, moment, truth), folder = jobs.run(save, 2)[0], jobs.folder
+    assert_holds(folder / "ranks", truth)
+    assert shardwright.latest(folder / "run").step == 2
+    shardwright.export(folder / "run", folder / "model.safetensors", optimizer=True, allow_missing=True)
+    assert_identical(load_file(folder / "model.safetensors"), weights)
+    assert torch.equal(load_file(folder / "optimizer.safetensors")["exp_avg/transformer.wpe.weight"], moment)

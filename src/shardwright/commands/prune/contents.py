@@ -97,7 +97,8 @@ def _resume_state(save: Save) -> list[Path]:
     """
     shards = [local(file) for file in save.shards() if (role := save.role_of(file)) and role.optimizer]
     beside = [entry for entry in entries(local(save.folder)) if conventions.state_kind(entry.name) in _WITH_OPTIMIZER]
-    return [*beside, *shards] if shards else []
+    linked = any(os.path.islink(shard.parent) for shard in shards)  # what lies behind a link is not ours to delete
+    return [*beside, *shards] if shards and not linked else []
 
 
 def entries(folder: Path, *, if_allowed: bool = False) -> list[Path]:

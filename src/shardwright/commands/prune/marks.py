@@ -25,7 +25,7 @@ def named_by_the_run(run: StoragePath, newest: Iterable[ValidationReport]) -> di
     reasons: dict[str, str] = {}
     files = [run / TRAINER_STATE]
     for report in newest:
-        files.append(report.save.root / TRAINER_STATE)
+        files += [] if report.save.root.is_file() else [report.save.root / TRAINER_STATE]
         reasons |= dict.fromkeys(_lightning_best(report), "among the best, by Lightning's ModelCheckpoint")
     for file in files:
         with contextlib.suppress(DamagedError):  # one that is whole and cannot be read just now may name the best

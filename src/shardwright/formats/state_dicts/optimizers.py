@@ -86,6 +86,8 @@ def optimizer_state(
         }
         slots = [[(key, _extent(states.get(key, {}), flat)) for key in keys] for _, keys in groups]
         names = (name_by_order if ordered else name_by_shape)(slots, model)
+        if flat and any(size and key not in names for group in slots for key, size in group):
+            names = {}  # each holds a whole unit of FSDP1, and has a weight's size only by chance
     unnamed = [key for _, keys in groups for key in keys if key not in names and states.get(key)]
     if unnamed:
         optimizer.numbered = {
