@@ -63,7 +63,7 @@ class Checks:
     """One run of the checks, in the order of `steps`. Each returns what to say after "ok"."""
 
     def __init__(self, work: Path, disks: Disks, config: dict[str, Any]) -> None:
-        self._work, self._disks, self._config = work, disks, config
+        self._work, self._disks, self._settings = work, disks, config
         self._channel = jobs.current().channel("main", _TIMEOUT)
         self._saves: list[Snapshot] = []
         self._losses: list[float] = []
@@ -76,7 +76,7 @@ class Checks:
             "verification": self._verify,
             "an export": self._export,
             "save_model": self._save_model,
-            "a resume": lambda: self._resume(self._config, self._saves[0]),
+            "a resume": lambda: self._resume(self._settings, self._saves[0]),
             "a resume at another stage": self._resume_elsewhere,
         }
 
@@ -89,7 +89,7 @@ class Checks:
         self._on_all(lambda: work() if self._disks.is_leader else None)
 
     def _train(self) -> str:
-        self._trial = Trial(self._config, seed=0)
+        self._trial = Trial(self._settings, seed=0)
         before = self._trial.weights()
         self._trial.train(2)
         if all(torch.equal(before[name], value) for name, value in self._trial.weights().items()):
@@ -153,7 +153,7 @@ class Checks:
         return f"{'weights, masters and moments' if state and save.optimizer_state else 'weights'} equal"
 
     def _resume_elsewhere(self) -> str:
-        config = at_another_stage(self._config)
+        config = at_another_stage(self._settings)
         said, losses = self._resume(config, self._saves[1]), self._resumed.train(2)
 
         def compare() -> None:  # the stages add gradients up in different orders
@@ -163,7 +163,7 @@ class Checks:
         self._on_all(compare)
         stages = f"stage {self._trial.stage} to {self._resumed.stage}"
         return f"{stages}: {said}, and the losses go on" + " (these settings allow no other stage)" * (
-            config == self._config
+            config == self._settings
         )
 
 
