@@ -13,6 +13,8 @@ from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.serialization.inert import dig
 
 TOPIC, _VERSION = "position", 1
+#: The topic of a run that came from files which showed no batch, so that its samples cannot be counted.
+UNCOUNTED = "uncounted"
 
 Measure = Literal["steps", "epochs"]
 

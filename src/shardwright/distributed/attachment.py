@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.manifest import Lineage, Manifest
-from shardwright.checkpoint.position import Position
+from shardwright.checkpoint.position import UNCOUNTED, Position
 from shardwright.distributed import pending
 from shardwright.distributed.job import DEFAULT_TIMEOUT, Disks
 from shardwright.errors import UsageError
@@ -113,8 +113,13 @@ class Attachment:
         self.on_wait: list[Callable[[], None]] = []
 
     @property
-    def samples_seen(self) -> int:
-        """The run's position as of the last optimizer step, in samples over all ranks and epochs."""
+    def samples_seen(self) -> int | None:
+        """The run's position as of the last optimizer step, in samples over all ranks and epochs.
+
+        None for a run that came from an FSDP save which showed no batch.
+        """
+        if UNCOUNTED in self.recorders:
+            return None
         position = self.tracker.position() if self.tracker else None
         return position.samples if position else 0
 

@@ -140,6 +140,10 @@ def test_per_rank_files_for_another_world_size(jobs):
         torch.testing.assert_close(stepped[0], later[0], atol=1e-5, rtol=0)
 
 
+def samples_seen(run):
+    return shardwright.attach(run.target).samples_seen
+
+
 @pytest.mark.parametrize(
     ("framework", "form"),
     [("trainer", "FULL_STATE_DICT"), ("accelerate", "SHARDED_STATE_DICT"), ("lightning", "SHARDED_STATE_DICT")],
@@ -165,7 +169,9 @@ def test_a_run_moves_to_fsdp_and_back(jobs, framework, form):
     assert jobs.run(train, 2, last)[0].losses == expected
 
     straight = last.but(out="fsdp", resume=True if framework == "trainer" else folder / moved.checkpoint(4))
-    assert jobs.run(train, 2, straight, before=shardwright.attach)[0].losses == expected
+    attached = jobs.run(train, 2, straight, before=shardwright.attach, after=samples_seen)[0]
+    assert attached.losses == expected
+    assert attached.extra == (72 if framework == "trainer" else None)
     assert not list((folder / "fsdp").glob(".*"))
 
 
@@ -189,3 +195,29 @@ def test_trainer_under_ddp_and_accelerates_files_for_each_rank(jobs):
     shardwright.export(folder / "run", folder / "model.safetensors", optimizer=True, allow_missing=True)
     assert_identical(load_file(folder / "model.safetensors"), weights)
     assert torch.equal(load_file(folder / "optimizer.safetensors")["exp_avg/transformer.wpe.weight"], moment)
+
+
+def test_fsdp1s_flat_moments_get_no_names(jobs):
+    def save(folder):
+        from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+        from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+        from tests.live.models import Block, TinyLM
+
+        torch.manual_seed(0)
+        model = FullyShardedDataParallel(
+            TinyLM(), auto_wrap_policy=ModuleWrapPolicy({Block}), device_id=torch.device("cpu")
+        )
+        fsdp.step(model, optimizer := torch.optim.AdamW(model.parameters()), 1)
+        with FullyShardedDataParallel.summon_full_params(model):
+            weights = {n.replace("_fsdp_wrapped_module.", ""): fsdp.whole(p) for n, p in model.named_parameters()}
+        FullyShardedDataParallel.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
+        save_by_rank(folder, model, optimizer)
+        return weights
+
+    weights = jobs.run(save, 2, folder := jobs.folder / "actor")[0]
+    found = exported(folder, False)[0]
+    assert_identical({name: found[name] for name in weights}, weights)
+    assert codes(shardwright.verify(folder), "error") == []
+    with pytest.raises(shardwright.UnsupportedError, match="do not show which weights"):
+        shardwright.export(folder, jobs.folder / "no.safetensors", optimizer=True)

@@ -51,6 +51,8 @@ def plan_move(
     if changes.best_checkpoint:
         notes.append(f"The Trainer's best checkpoint is still {changes.best_checkpoint}, in the old format.")
     recorded = {tag: {position.TOPIC: goes_on.position.encode()}} if goes_on.position else {}
+    if plan.batch is None and plan.expected.step:
+        recorded = {tag: {position.UNCOUNTED: {"version": 1}}}
     saves = {tag: replace(plan, keep=[*plan.keep, *goes_on.keep])}
     return ReshardPlan(LazyFiles(files), saves, notes, recorded, continued(save.lineage, save.keys))
 

@@ -23,7 +23,7 @@ DATA_SUFFIX = ".distcp"
 DATA_FILE = re.compile(r"__(\d{1,6})_\d+\.distcp")
 #: What each rank writes in place of `.metadata` under `use_collectives=False`.
 RANK_METADATA = re.compile(r"__(\d{1,6})\.metadata")
-#: A chunk takes about 70 operations, and a job has one for each tensor on each rank.
+#: A chunk takes about 68 operations, and a job has one for each tensor on each rank.
 MAX_OPERATIONS = 80_000_000
 _ZSTD = "stream.zstd/1"
 

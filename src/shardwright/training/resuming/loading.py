@@ -16,6 +16,7 @@ from shardwright.backends.deepspeed.loading import load_save
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.checkpoint.batches import batch_advice, saved_batch
 from shardwright.checkpoint.manifest import Lineage
+from shardwright.checkpoint.position import UNCOUNTED
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job as jobs
 from shardwright.distributed.attachment import Attachment
@@ -100,6 +101,9 @@ def _load(
         attachment.tracker.resume(union, schedule)
     if not wanted.load_module_only and trains(engine):
         attachment.lineage, attachment.surveyed, attachment.loaded_step = union.lineage, set(), None
+        attachment.recorders.pop(UNCOUNTED, None)
+        if uncounted := union.manifest and union.manifest.recorded.get(UNCOUNTED):
+            attachment.recorders[UNCOUNTED] = lambda _engine: uncounted
     union.job.say(f"Loaded {union.folder}, saved at step {union.header.step:,}.")
     old = saved_batch(union.header) if wanted.optimizer else None
     if old and (advice := batch_advice(old, batch_of(engine), attachment.framework)):
