@@ -190,7 +190,7 @@ def trainer(script, net, data, attach):
     arguments = transformers.TrainingArguments(
         script.out, deepspeed=settings, learning_rate=PEAK, per_device_train_batch_size=script.micro, max_grad_norm=0,
         gradient_accumulation_steps=script.accumulation, num_train_epochs=script.epochs, max_steps=script.steps,
-        warmup_steps=2 * (script.curve in ("warm", "deepspeed")),
+        warmup_steps=script.more.get("warmup", 2 * (script.curve in ("warm", "deepspeed"))),
         save_steps=1, save_total_limit=script.keep, report_to="none",
         disable_tqdm=True, dataloader_pin_memory=False, **script.more.get("arguments", {}),
     )  # fmt: skip
@@ -212,6 +212,7 @@ def lightning(script, net, data, attach):
             self.net = net
 
         def training_step(self, batch):
+            torch.rand(1)  # as dropout would
             return self.net(batch["ids"])["loss"]
 
         def on_train_batch_end(self, *_):
@@ -286,6 +287,8 @@ def accelerate(script, net, data, attach):
     scheduler = schedule(optimizer, script.curve, script.steps * ranks if script.steps > 0 else by_epochs, ranks)
     engine, optimizer, scheduler = job.prepare(net, optimizer, scheduler)
     net.engine, kept = lambda: engine, stateful and job.prepare(DataLoader(data, script.micro))
+    if "whole" in script.more:
+        job.prepare(DataLoader(data, script.micro))
     if script.resume:
         job.load_state(script.out if script.resume is True else script.resume)
     epoch, done = divmod(attachment.samples_seen if attachment else engine.global_samples, len(data))

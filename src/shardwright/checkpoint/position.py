@@ -32,6 +32,7 @@ class Position:
         schedule: What the run's length is measured in, if known.
         resized: An earlier resume changed the batch or restarted an epoch, so the step no longer tells the place.
         first_accumulation: Under Lightning, the one that set the scale of the gradients.
+        first_total: The global batch for which the schedule was laid out, if a resume has been since.
         order: What it takes to shuffle this epoch the same way again.
         plateaus: For each of a script's schedulers, the count at which its present, steady rate ends, or 0.
     """
@@ -45,6 +46,7 @@ class Position:
     schedule: Measure | None = None
     resized: bool = False
     first_accumulation: int | None = None
+    first_total: int | None = None
     order: dict[str, Any] = field(default_factory=dict)
     plateaus: list[int] = field(default_factory=list)
 
@@ -66,6 +68,12 @@ class Position:
         whole, rest = (self.batch.steps(self.size - done, self.drop_last) for done in (0, self.offset))
         return math.ceil(epochs * whole) - (self.epoch + 1) * whole + rest
 
+    def first_steps(self, epochs: float) -> int:
+        """The length of the run at the batch for which its schedule was laid out. The size must be known."""
+        assert self.size is not None
+        first = self.batch if self.first_total in (None, self.batch.total) else Batch(self.first_total or 1, 1, 1)
+        return math.ceil(epochs * first.steps(self.size, self.drop_last))
+
     def encode(self) -> dict[str, Any]:
         return {"version": _VERSION, **asdict(self)}
 
@@ -82,7 +90,8 @@ def recorded_position(manifest: Manifest | None, folder: object) -> Position | N
         known: dict[str, Any] = {each.name: record[each.name] for each in fields(Position) if each.name in record}
         known["batch"] = Batch(**record["batch"])
         found = Position(**known)
-        sizes = (*asdict(found.batch).values(), *(n for n in (found.size, found.first_accumulation) if n is not None))
+        optional = (found.size, found.first_accumulation, found.first_total)
+        sizes = (*asdict(found.batch).values(), *(n for n in optional if n is not None))
         counts = (found.samples, found.epoch, found.offset, *found.plateaus, *(size - 1 for size in sizes))
         if all(type(count) is int and count >= 0 for count in counts) and isinstance(found.order, dict):
             return found
@@ -102,6 +111,13 @@ def trainer_position(state: Mapping[str, Any], batch: Batch, size: int | None, d
     epochs = state.get("epoch") or 0
     steps = round(epochs % 1 * _count(state.get("max_steps"))) if epochs >= 1 and epochs % 1 else step
     return Position(step * batch.total, batch, int(epochs) if steps != step else 0, steps * batch.total)
+
+
+def without_padding(counted: Position, size: int, drop_last: bool, synced: bool) -> int:
+    """The samples behind a count of full steps. With `synced`, each epoch of `size` ended with a step."""
+    batch = counted.batch if synced else replace(counted.batch, accumulation=1)
+    epochs, offset = divmod(counted.samples, max(batch.steps(size, drop_last), 1) * batch.total)
+    return epochs * size + offset
 
 
 def lightning_position(loops: Any, batch: Batch, size: int | None, samples: int) -> Position:

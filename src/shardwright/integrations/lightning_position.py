@@ -79,7 +79,7 @@ class LightningPosition:
             self._resume = _Resume(union.shown(""), union.header, recorded, checkpoint["loops"], loaders, schedules)
 
     def _order(self) -> dict[str, Any]:
-        return self._loaders[0].order() if self._loaders else {}
+        return self._loaders[0].order() | self._loaders[0].generator_state() if self._loaders else {}
 
     def _on_new_loaders(self, inner: Any) -> None:
         inner()
@@ -144,8 +144,8 @@ class LightningPosition:
         if saved.offset and self._first_batch(saved, batch) >= trainer.num_training_batches:
             start = saved.next_epoch()
         elif saved.offset and (obstacle := self._obstacle(resume, saved, batch)):
-            start = restart_or_refuse(self._attachment, saved, resume.folder, obstacle)
-        self._saved = start
+            start = restart_or_refuse(self._attachment, saved, batch, resume.folder, obstacle)
+        self._saved = start = replace(start, first_total=saved.first_total or saved.batch.total)
         self._start = start = self._measured(replace(start, resized=start.resized or saved.batch != batch))
         self._set_epoch(start)
         self._accumulation.adopt(self._attachment.engine, start)
@@ -228,11 +228,17 @@ class LightningPosition:
         if restore:
             self._states.restore(loaders.states, fetcher, finished=not saved.offset)
         elif saved.offset and not loaders.own_place:
+            if "generator" not in saved.order:  # the script's seed gives it, but only before the loaders start anew
+                saved = replace(saved, order=self._loaders[0].first_draw() | saved.order)
             unread = first if len(self._loaders) > 1 else self._loaders[0].seek(saved, batch)
         if saved.offset:
             self._loaders[0].set_dataset_epoch(saved.order)
+        else:  # the unbroken run had yet to start its loaders, which draws a number
+            self._loaders[0].restore_generator(loaders.order)
         if restore or not (streams and loaders.states):  # such a stream would go on after the batch that was fetched
             iter(fetcher)
         for _ in range(unread):
             next(fetcher, None)
+        if saved.offset and len(self._loaders) == 1 and not (restore or loaders.own_place):
+            self._loaders[0].restore_generator(loaders.order)
         fetcher.fetched -= unread  # Lightning adds them itself

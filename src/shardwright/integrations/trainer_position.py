@@ -127,7 +127,8 @@ class TrainerPosition:
         if args.ignore_data_skip:
             start = replace(saved.restarted(), resized=saved.resized)
         elif saved.offset and (obstacle := loader.obstacle(saved, batch, union.channel)):
-            start = restart_or_refuse(self._attachment, saved, union.shown(""), obstacle)
+            start = restart_or_refuse(self._attachment, saved, batch, union.shown(""), obstacle)
+        start = replace(start, first_total=saved.first_total or saved.batch.total)
         self._start = start = replace(start, batch=batch, resized=start.resized or not unchanged)
         if not start.resized and counted and loader.repeats_itself(start):
             return None

@@ -5,9 +5,11 @@ import os
 import random
 from itertools import pairwise
 
+import numpy as np
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler, WeightedRandomSampler
 
+import shardwright
 from tests.live.numbered import (
     PEAK,
     OneStream,
@@ -183,7 +185,52 @@ def test_an_order_that_a_generator_drew_is_drawn_again_and_a_datamodule_may_keep
     for legs in zip(first, second, strict=True):
         assert_each_once(*legs)
     assert "generator whose state was not saved" in str(unsaved.error)
+    assert "Resume on 2 ranks" in str(unsaved.error)
     assert "DataModule keeps a place of its own" in str(own.error)
+
+
+def with_a_worker(rows, micro):
+    return DataLoader(rows, micro, sampler=weighted(rows, micro).sampler, num_workers=1)
+
+
+def test_lightning_draws_the_unbroken_orders_from_a_generator(jobs):
+    whole = LIGHTNING.but(size=10, epochs=2, more={"loader": weighted})
+    stock = whole.but(out="stock", epochs=1, stop=2, attach=False)
+    stopped = [whole.but(out="inside", stop=3), whole.but(out="end", stop=5), stock]
+    stopped += [stock.but(out="worker", more={"loader": with_a_worker}), stock.but(out="late", epochs=2, stop=7)]
+    unbroken, *legs, late = run(jobs, 1, whole, *stopped, *(each.resumed() for each in stopped))
+    for pair in (0, 1):
+        assert_same_losses(unbroken, legs[pair], legs[pair + 5])
+    for pair in (2, 3):
+        assert_each_once(legs[pair], legs[pair + 5])
+    assert "Resume from a save at the end of an epoch" in str(late.error)  # and not with the settings that it has
+
+
+def test_a_stock_accelerate_save_counts_no_padding(jobs):
+    stock = ACCELERATE.but(size=9, epochs=2, stop=7, attach=False)
+    early = stock.but(out="early", stop=3)
+    first, second, unknown, *first_epoch = run(
+        jobs, 1, stock, stock.resumed(micro=3, more={"whole": True}), stock.resumed(), early, early.resumed()
+    )
+    assert_each_once(first, second)
+    assert_each_once(*first_epoch)
+    assert unknown.error.code == "place-lost"
+    assert "it is 13, but the script read samples_seen as 14" in str(unknown.error)
+
+
+def test_a_warm_up_in_steps_ends_at_the_same_sample(jobs):
+    """24 steps of 2 samples. At 8 samples the warm-up alone would fill the new job."""
+    script = TRAINER.but(size=48, stop=4, more={"warmup": 8})
+    twice, stock = script.but(out="twice"), script.but(out="stock", stop=12, attach=False)
+    scripts = (script, script.resumed(micro=8), twice, twice.resumed(micro=4, stop=1), twice.resumed(micro=1))
+    *legs, before = run(jobs, 1, *scripts, stock)
+    shardwright.reshard(jobs.folder / "stock/checkpoint-12", jobs.folder / "half", world_size=1, global_batch=4)
+    result = shardwright.reshard(jobs.folder / "half", jobs.folder / "new", world_size=1, global_batch=8)
+    assert any(setting.startswith("warmup_steps=2,") for setting in result.keep)
+    (after,) = run(jobs, 1, stock.resumed(resume="new", out="later", micro=8, attach=False, more={"warmup": 2}))
+    for each in (legs[:2], legs[2:], (before, after)):
+        planned = np.interp(assert_each_once(*each), [0, 16, 48], [0, PEAK, 0])
+        assert [step.rate for step in steps_of(each)] == pytest.approx(list(planned))
 
 
 def test_added_ranks_draw_numbers_of_their_own_only_if_the_saved_ranks_did(jobs):

@@ -8,13 +8,13 @@ import io
 import logging
 import math
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.conventions import Framework
@@ -75,6 +75,14 @@ class Loader:
         except (TypeError, NotImplementedError):
             return None
 
+    def dataset_sizes(self) -> list[int]:
+        """Of its dataset, and of those that this is a `Subset` of."""
+        sizes, dataset = [], getattr(self._base, "dataset", None)
+        while not self.stream and isinstance(dataset, Sized):
+            sizes.append(len(dataset))
+            dataset = dataset.dataset if isinstance(dataset, Subset) else None
+        return sizes
+
     def watch(self) -> None:
         """From now on, note what `order` needs."""
         if self.sampler is not None and samplers.generator_of(self.sampler):
@@ -88,6 +96,20 @@ class Loader:
         epoch = getattr(dataset, "epoch", None) if hasattr(dataset, "set_epoch") and not self._prepared else None
         told = {"dataset_epoch": epoch} if type(epoch) is int else {}
         return samplers.settings_of(self.sampler) | generator | told | self._order
+
+    def first_draw(self) -> dict[str, Any]:
+        """The order of the pass that has been started, to draw it again. Without workers it is still to be drawn."""
+        generator = samplers.generator_of(self.sampler)
+        return {"generator": samplers.packed(generator.get_state())} | self.order() if generator else {}
+
+    def generator_state(self) -> dict[str, Any]:
+        """What later epochs are drawn from, for a framework that saves no generators."""
+        generator = samplers.generator_of(self.sampler)
+        return {"generator_now": samplers.packed(generator.get_state())} if generator else {}
+
+    def restore_generator(self, order: Mapping[str, Any]) -> None:
+        if "generator_now" in order and (generator := samplers.generator_of(self.sampler)):
+            generator.set_state(samplers.unpacked(order["generator_now"]))
 
     def set_dataset_epoch(self, order: Mapping[str, Any]) -> None:
         """A script tells its dataset the epoch as that starts, and a resume inside one does not start it again."""
@@ -106,7 +128,8 @@ class Loader:
         if self.sampler is not None:
             name, drawn = type(self.sampler).__name__, "generator" in saved.order
             # In a first epoch, the script's own seed gives the same order again.
-            if samplers.generator_of(self.sampler) and not drawn and (saved.epoch or old != batch):
+            generator = samplers.generator_of(self.sampler)
+            if generator and not drawn and (saved.epoch or old != batch or not samplers.is_seeded(generator)):
                 return f"its {name} shuffles with a generator whose state was not saved"
             fixed = not any(hasattr(self.sampler, setting) for setting in _BY_LAYOUT)
             if samplers.is_strided(self.sampler) or (self._prepared and (fixed or drawn)):
@@ -218,11 +241,12 @@ def digest(values: Iterator[Any]) -> bytes:
     return hashlib.sha256(data.getvalue()).digest()
 
 
-def restart_or_refuse(attachment: Attachment, saved: Position, folder: str, obstacle: str) -> Position:
+def restart_or_refuse(attachment: Attachment, saved: Position, batch: Batch, folder: str, obstacle: str) -> Position:
     """For a place that cannot be kept: the start of its epoch, if the job has agreed to that."""
     where = f"is {saved.offset:,} samples into an epoch, and this job cannot go on from there, because {obstacle}"
     if not attachment.options.restart_epoch:
-        advice = f"{_settings(saved, attachment.framework)}, or from a save at the end of an epoch. "
+        settings = "Resume" if saved.batch == batch else f"{_settings(saved, attachment.framework)}, or"
+        advice = f"{settings} from a save at the end of an epoch. "
         advice += "To train on this epoch again from its start, use attach(..., restart_epoch=True)."
         raise UnsupportedError(where, file=folder, advice=advice, code="place-lost")
     jobs.current().say(f"{folder} {where}. The epoch starts again.", logging.WARNING)

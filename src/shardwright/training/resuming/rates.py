@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -45,12 +46,30 @@ class Schedule:
                 self._stretch(left_before, left)
             return
         curve, rate, count = self._curve()
+        first = saved.first_steps(epochs)
+        if first > total and _peak(curve, total) >= total - 1 and self._lengthen(total, first):
+            total = first
         unmoved = _close(curve(count), rate)
         if unmoved and not any(curve(end - 1) > curve(end) <= curve(end + 1) for end in (total, total - self._lag)):
             return
         end = total - self._lag
         sloped = unmoved and curve(count + 1) != curve(count) and count < end
         done = (saved.epoch + saved.offset / saved.size) / epochs
+        peak, first_end = _peak(curve, end), first - self._lag
+        warming: float | None = count if unmoved and not saved.resized and count < peak else None
+        if saved.resized and done * first - self._lag < peak:
+            # A warm-up that is a share of the run has this rate elsewhere than one with a number of steps.
+            at = next((at for at, falls in _crossings(curve, rate, peak) if not falls), peak)
+            warming = at if abs(at + self._lag - done * first) <= abs(at + self._lag - done * total) else None
+        if warming is not None:
+
+            def place(at: int) -> float:
+                """On the first job's curve, which has this one's warm-up and a decay of another length."""
+                old = warming + (at - count) * (first_end - warming) / left
+                return peak + (old - peak) * (end - peak) / (first_end - peak) if min(old, first_end) > peak else old
+
+            self._warp(place)
+            return
         start: float = count if sloped else max(end - left, 0)
         if not _close(curve(int(start)), rate):
             start = _nearest(curve, rate, min(done, 1) * end, end)
@@ -84,6 +103,18 @@ class Schedule:
             return 0
         curve, _, count = self._curve()
         return _plateau_end(curve, count) if curve(count) == curve(count + 1) else 0
+
+    def _lengthen(self, total: int, steps: int) -> bool:
+        """Give it `steps` in place of `total`, which its warm-up fills. False if that is no setting of its own."""
+        scheduler = self._scheduler
+        if not self._lambdas:
+            if found := getattr(scheduler, "total_num_steps", None) == total:
+                scheduler.total_num_steps = steps
+            return found
+        functions = [_plain(function) for function in scheduler.lr_lambdas]  # transformers' are partials
+        if found := all(getattr(each, "keywords", {}).get("num_training_steps") == total for each in functions):
+            scheduler.lr_lambdas = [partial(each, num_training_steps=steps) for each in functions]
+        return found
 
     def _changed(self) -> dict[tuple[Any, ...], tuple[int, int]]:
         """The lengths, as saved and as this job asked for them, that differ."""
@@ -173,6 +204,18 @@ def _crossings(curve: Callable[[int], float], rate: float, end: int) -> Iterator
         if (falls := reaches(low)) != reaches(high):
             low = _last(lambda count: reaches(count) == falls, low, high)
             yield low + (rate - curve(low)) / (curve(low + 1) - curve(low)), falls
+
+
+def _peak(curve: Callable[[int], float], end: int) -> int:
+    """Where the warm-up ends: 0 if there is none, and `end` at the latest."""
+
+    def rises(count: int) -> bool:
+        return curve(count) < curve(count + 1) < math.inf
+
+    for low, high in pairwise([*range(0, end, end // _GRID + 1), end]) if rises(0) else ():
+        if not rises(high):
+            return _last(rises, low, high) + 1
+    return end if rises(0) else 0
 
 
 def _plateau_end(curve: Callable[[int], float], count: int) -> int:

@@ -79,12 +79,21 @@ def generator_of(sampler: Any) -> Any:
     return sampler.generator or torch.default_generator
 
 
+def is_seeded(generator: Any) -> bool:
+    """Whether it starts alike in each run. Left alone, torch seeds its default one with 53 random bits."""
+    return generator is not torch.default_generator or generator.initial_seed() < 1 << 32
+
+
 def settings_of(sampler: Any) -> dict[str, Any]:
     return {name: value for name in _SETTINGS if type(value := getattr(sampler, name, None)) is int}
 
 
 def packed(state: Any) -> str:
     return base64.b64encode(zlib.compress(state.numpy().tobytes())).decode()
+
+
+def unpacked(state: str) -> Any:
+    return torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(state))), dtype=torch.uint8)
 
 
 def replay(sampler: Any, order: Mapping[str, Any], *, all_ranks: bool) -> Iterator[Any]:
@@ -100,8 +109,7 @@ def replay(sampler: Any, order: Mapping[str, Any], *, all_ranks: bool) -> Iterat
         indices: Iterator[Any] = iter(same)
         return indices
     with torch.random.fork_rng(devices=[]):
-        state = bytearray(zlib.decompress(base64.b64decode(order["generator"])))
-        generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+        generator.set_state(unpacked(order["generator"]))
         return iter(list(same))
 
 

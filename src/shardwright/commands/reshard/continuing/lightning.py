@@ -50,6 +50,8 @@ class LightningRun(ScriptRun):
                 self._reschedule(new, result)
         # An attached job must still see which ranks read the epoch's first samples.
         result.position = replace(place, batch=old if place.offset else new, first_accumulation=new.accumulation)
+        if "lr_schedulers" in result.revision.entries:
+            result.position = replace(result.position, first_total=None)
         if place.offset and not self._stateful:
             result.notes.append(
                 f"The save is {place.offset:,} samples into an epoch. Without shardwright.attach, Lightning feeds the "

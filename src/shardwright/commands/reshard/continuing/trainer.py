@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.conventions import TRAINER_ARGUMENTS, TRAINER_STATE, read_trainer_state
 from shardwright.checkpoint.format import Revision
 from shardwright.checkpoint.position import Measure, Position
-from shardwright.checkpoint.schedules import count_of, recounted
+from shardwright.checkpoint.schedules import DEEPSPEED_COUNT, count_of, recounted
 from shardwright.checkpoint.state import Header
 from shardwright.commands.reshard.continuing.script import Continuation, ScriptRun
 from shardwright.errors import UsageError
-from shardwright.serialization.inert import Call, dig
+from shardwright.serialization.inert import Call, as_dict, dig
 from shardwright.serialization.torch_reader import interpreting, open_torch_file
 from shardwright.serialization.torch_writer import torch_file
 from shardwright.storage.paths import StoragePath
@@ -29,7 +30,8 @@ class TrainerRun(ScriptRun):
         super().__init__(root, header, old, position, schedule)
         self._state, file = read_trainer_state(root / TRAINER_STATE), root / TRAINER_ARGUMENTS
         saved = open_torch_file(file).value if file.is_file() else None
-        arguments = saved.state if isinstance(saved, Call) else None
+        self._arguments = saved if isinstance(saved, Call) else None
+        arguments = self._arguments.state if self._arguments else None
         known = position.schedule if position else None
         if type(steps := dig(arguments, "max_steps")) is int:
             known = "steps" if steps > 0 else "epochs"
@@ -110,4 +112,33 @@ class TrainerRun(ScriptRun):
                 state = recounted(open_torch_file(file).value, step, old.total, new.total)
             result.files[file.name] = partial(torch_file, state)
         result.keep.append(f"a new output folder, since step {self._step:,} is now step {step:,}")
+        result.position = result.position and replace(result.position, first_total=None)
+        self._rescale_lengths(step, result)
         return result
+
+    def _rescale_lengths(self, step: int, result: Continuation) -> None:
+        """A warm-up that is given in steps is in no scheduler's state, so the job must be given the new number."""
+
+        def rescaled(settings: Any, names: tuple[str, ...]) -> dict[str, int]:
+            lengths = {name: dig(settings, name) for name in names}
+            return {
+                name: max(round(n * step / max(self._step, 1)), 1)
+                for name, n in lengths.items()
+                if isinstance(n, int | float) and 1 <= n < math.inf  # below 1, it is a share of the run
+            }
+
+        if self._arguments is None:
+            result.keep.append(f"any warm-up that is given in steps, times {step:,}/{self._step:,}")
+            return
+        arguments = self._arguments.state
+        own, more = rescaled(arguments, ("warmup_steps",)), dig(arguments, "lr_scheduler_kwargs")
+        result.keep += [f"{name}={n}, so that the warm-up ends at the same sample" for name, n in own.items()]
+        changes: dict[str, Any] = dict(own)
+        if inner := rescaled(more, ("num_stable_steps", "num_decay_steps", "timescale")):
+            changes["lr_scheduler_kwargs"] = as_dict(more) | inner
+            result.keep += [f"{name}={n} in lr_scheduler_kwargs" for name, n in inner.items()]
+        if count_of(self.header.scheduler) and DEEPSPEED_COUNT in as_dict(self.header.scheduler):
+            result.keep.append(f'the config\'s scheduler with its steps "auto", or times {step:,}/{self._step:,}')
+        if changes:  # for a second reshard
+            saved = replace(self._arguments, state=as_dict(arguments) | changes)
+            result.files[TRAINER_ARGUMENTS] = partial(torch_file, saved)
