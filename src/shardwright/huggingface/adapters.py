@@ -127,6 +127,14 @@ def beside_adapters(names: Iterable[str], trained: Collection[str], buffers: Col
     ]
 
 
+def refuse_merged(names: Iterable[str], merged: Collection[str]) -> None:
+    """`names` go into an adapter's file beside its own tensors, and `merged` are the layers that have it merged in."""
+    for name in names:
+        if name.partition(".base_layer.")[0] in merged:
+            cause = f"{name} has the adapter merged in, so loading the two together would apply it twice"
+            raise UnsupportedError(cause, advice="Call unmerge_adapter() before the save, or export with --merge-lora.")
+
+
 def loaded_name(name: str) -> str:
     """The name under which PEFT loads such a tensor from an adapter's file: its own, in the PEFT model."""
     return name if name.startswith("base_model.") else PREFIX + name

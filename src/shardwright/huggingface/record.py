@@ -12,7 +12,7 @@ from shardwright.storage.documents import JsonFormat
 
 #: Its key in a manifest's `recorded`.
 TOPIC = "model"
-#: In a save's client state: frozen embeddings that were resized, which no base model can supply.
+#: In a save's client state: frozen weights that no base model can supply, such as resized embeddings.
 RESIZED_KEY = "shardwright_resized"
 
 
@@ -42,7 +42,8 @@ class ModelRecord:
         adapters: The text of each PEFT adapter's config.
         tied: Each alias, with its owner.
         untrained: The frozen parameters and the buffers, whether the save has them or not. None if ranks differ.
-        resized: Embeddings with another number of rows than in the model that was loaded.
+        resized: Frozen weights that the base model cannot supply, such as embeddings with another number of rows.
+        merged: PEFT's layers whose base weight had the adapter merged in.
         masters_differ: The model did not hold the master weights, rounded.
         problem: Why the save's tensors are not the model's, if they are not.
     """
@@ -55,6 +56,7 @@ class ModelRecord:
     tied: dict[str, str] = field(default_factory=dict)
     untrained: tuple[str, ...] | None = None
     resized: tuple[str, ...] = ()
+    merged: tuple[str, ...] = ()
     masters_differ: bool = False
     problem: str | None = None
 

@@ -28,7 +28,7 @@ from shardwright.storage.paths import LocalPath
 from shardwright.text import parse_size
 from shardwright.training import saving
 from shardwright.training.final_model.alone import write_alone
-from shardwright.training.final_model.plan import NOT_FINITE, Request, is_resized, make_plan, not_finite
+from shardwright.training.final_model.plan import NOT_FINITE, Request, make_plan, not_finite, to_keep
 from shardwright.training.final_model.staging import StagedModel, staged_model
 
 _SHARD_SIZE = parse_size("5GB")
@@ -71,7 +71,8 @@ def _save_model(inner: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if "_shardwright" not in vars(trainer) or engine is None or _open:
         return inner(trainer, *args, **kwargs)
     checkpoint, partitioned = saving.saving_now(), engine.zero_optimization_stage() == 3
-    if checkpoint and not (partitioned and engine.zero_gather_16bit_weights_on_model_save()):
+    resumable = checkpoint and not trainer.args.save_only_model
+    if checkpoint and not (engine.zero_gather_16bit_weights_on_model_save() if partitioned else not resumable):
         return inner(trainer, *args, **kwargs)  # the shards hold the model, and no gather is to be spared
     own_save = functools.partial(inner, trainer, *args, **kwargs)
     if reason := why_unsupported(engine):
@@ -92,7 +93,7 @@ def _save_model(inner: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         pushes.append(functools.partial(push, *args, **kwargs))
 
     # A checkpoint's weights keep the names of the model that will load them again.
-    request = Request(_SHARD_SIZE, None, "" if checkpoint else None, bool(checkpoint), _is_custom(trainer))
+    request = Request(_SHARD_SIZE, None, "" if resumable else None, bool(checkpoint), _is_custom(trainer), several=True)
     with contextlib.ExitStack() as stack:
         try:
             staged = stack.enter_context(staged_model(engine, out, request, tokenizer_of(trainer)))
@@ -118,13 +119,13 @@ def _is_custom(trainer: Any) -> bool:
 
 def _save_alone(trainer: Any, engine: Any, inner: Any, *args: Any, **kwargs: Any) -> None:
     """Below stage 3 a script may call `save_model` on one rank only, so nothing here waits for another."""
-    request = Request(_SHARD_SIZE)
+    request = Request(_SHARD_SIZE, several=True)
     try:
         if schedule_free_mode(engine):
             raise UnsupportedError(
                 "its optimizer is schedule-free: after optimizer.eval(), shardwright.save_model writes the average"
             )
-        plan = make_plan(engine, request, resized=is_resized(engine, request))
+        plan = make_plan(engine, request, kept=to_keep(engine, request).names)
         if odd := [name for name, live in plan.lives.items() if live.trained and not live.value.isfinite().all()]:
             raise not_finite(odd)
     except ShardwrightError as error:

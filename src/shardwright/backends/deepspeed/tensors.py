@@ -126,6 +126,15 @@ def live_tensors(engine: Any, dtype: DType | None, masters: bool, notes: list[st
     return found
 
 
+def optimized(engine: Any) -> list[Any]:
+    """The parameters that the optimizer trains, though the script may have frozen some since."""
+    optimizer = engine.optimizer
+    for name in ("fp16_groups",) if engine.zero_optimization_stage() == 3 else ("bit16_groups", "bf16_groups"):
+        if groups := getattr(optimizer, name, None):  # these took only what had requires_grad
+            return [parameter for group in groups for parameter in group]
+    return [key for key, state in getattr(optimizer, "state", {}).items() if state and torch.is_tensor(key)]
+
+
 def module_tensors(root: Any, *, extra_state: bool = False) -> dict[str, Any]:
     """What torch's own `state_dict` would give, whatever hooks and overrides the modules have."""
     state: dict[str, Any] = {}

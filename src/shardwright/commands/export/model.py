@@ -18,6 +18,7 @@ from shardwright.huggingface.adapters import wrapper_of
 from shardwright.huggingface.architectures import architecture_of
 from shardwright.huggingface.files import companion_files, read_config
 from shardwright.huggingface.record import Loader, ModelRecord
+from shardwright.huggingface.structure import names_its_class, refuse_other_structure, with_task_head
 from shardwright.huggingface.wrappers import VALUE_HEAD, likely_prefix, wrapper_prefix
 from shardwright.serialization.weights import read_weights, weight_files
 from shardwright.storage.paths import StoragePath
@@ -91,9 +92,12 @@ def model_folder(
     by_choice = options.allow_missing or patterns.include or patterns.exclude or patterns.prefix == ""
     if not config:
         selection = hinted(selection, options).noted("No config.json was found. For from_pretrained, add --base MODEL.")
-    elif recorded is None and not by_choice:
+    elif not by_choice and (recorded is None or names_its_class(config)):
         silent = source.state.weights.frozen_saved is None
         folder.refuse_incomplete(selection.tensors, config, source.state.folder, silent=silent)
+        refuse_other_structure(selection.tensors, config)
+    if config and recorded is None:
+        config = with_task_head(config, selection.tensors)
 
     loader = _loader(selection, options, source, config, published)
     planned = folder.plan_model_folder(

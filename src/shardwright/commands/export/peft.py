@@ -17,6 +17,8 @@ from shardwright.commands.export.source import ExportSource
 from shardwright.errors import MissingWeightsError, UnsupportedError, UsageError
 from shardwright.huggingface import adapters, folder, merging
 from shardwright.huggingface.adapters import PART, PREFIX, Adapter
+from shardwright.huggingface.spellings import TASK_HEAD
+from shardwright.huggingface.structure import with_task_head
 from shardwright.runs.model_folders import read_model
 from shardwright.serialization.safetensors import safetensors_file
 from shardwright.storage.paths import StoragePath
@@ -61,10 +63,12 @@ def select_adapters(
     ]
     resized = [name for name in resized if not PART.fullmatch(name) and ".original_module." not in name]
     shared = {n: adapters.loaded_name(n.removeprefix(wrapper)) for n in (*others, *resized) if n.startswith(wrapper)}
+    adapters.refuse_merged([*others, *resized], _merged_layers(selection, source))
     active = {adapter.name for adapter in found}
     lost = {name for name in selection.missing if (part := PART.fullmatch(name)) and part["adapter"] in active}
     narrowed = selection.only({*own, *others, *resized, *lost}.__contains__)
-    layout = AdapterLayout(found, [shared | each for each in names], others, [n for n in others if n not in shared])
+    outside = [name for name in (*others, *resized) if name not in shared]
+    layout = AdapterLayout(found, [shared | each for each in names], others, outside)
     return replace(narrowed, partial=selection.partial, nameless_missing=False), layout
 
 
@@ -125,14 +129,17 @@ def merge_lora(
     merging.refuse_variants(found[0], _has_adapted_weights(selection))
     selection, _ = with_resized(selection, source, found[0], base)
     wrapper = adapters.wrapper_of(selection.tensors)
+    selection = _without_merged(selection, source)
     if lost := [
         name for name in selection.missing if (part := PART.fullmatch(name)) and part["adapter"] == found[0].name
     ]:
         raise MissingWeightsError(f"lacks {abbreviate(lost)}, which were frozen and left out", file=where)
+    # PEFT trains a copy of a new head, whose frozen original is in no base model.
+    needed = [name for name in selection.missing if not (".original_module." in name and TASK_HEAD.search(name))]
     selection = replace(
         selection,
         tensors={name: each for name, each in selection.tensors.items() if not _QUANTIZATION.search(name)},
-        missing=[name for name in selection.missing if not _QUANTIZATION.search(name) and not PART.fullmatch(name)],
+        missing=[name for name in needed if not _QUANTIZATION.search(name) and not PART.fullmatch(name)],
     ).renamed(lambda name: name.replace(wrapper + PREFIX, wrapper, 1))
     if base:
         selection = with_base(selection, source.state, base)
@@ -157,6 +164,8 @@ def merge_lora(
         return selection, None
     inner = {name.removeprefix(wrapper): tensor for name, tensor in merged.tensors.items()}
     config = folder.resized(config, inner)
+    if not (source.record and source.record.config):
+        config = with_task_head(config, inner, found[0].config.get("task_type"))
     if base and source.record:  # the run may have quantized the base as it loaded it
         config.pop("quantization_config", None)
     if merged.untied:
@@ -164,6 +173,24 @@ def merge_lora(
             config, inner
         )
     return selection, config
+
+
+def _merged_layers(selection: Selection, source: ExportSource) -> set[str]:
+    """The layers that were saved after `merge_adapter`, as the selection names them."""
+    recorded = {source.own_name(layer) for layer in source.record.merged} if source.record else set()
+    layers = {part["module"][:-1] for part in map(PART.fullmatch, selection.tensors) if part and recorded}
+    return {layer for layer in layers if layer in recorded or any(each.endswith(f".{layer}") for each in recorded)}
+
+
+def _without_merged(selection: Selection, source: ExportSource) -> Selection:
+    """Leave out the factors that a saved weight has in it already. One that comes from the base model has not."""
+    if any(map(_QUANTIZATION.search, selection.tensors)):
+        return selection  # merging refuses these
+    weights = (name for name in selection.tensors if not PART.fullmatch(name) and not name.endswith(".bias"))
+    held = {name.partition(".base_layer.")[0] for name in weights}
+    done = {layer for layer in _merged_layers(selection, source) if layer.partition(".base_layer")[0] in held}
+    gone = {part[0] for part in map(PART.fullmatch, selection.tensors) if part and part["module"][:-1] in done}
+    return replace(selection, tensors={name: each for name, each in selection.tensors.items() if name not in gone})
 
 
 def _has_adapted_weights(selection: Selection) -> bool:

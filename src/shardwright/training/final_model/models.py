@@ -20,13 +20,11 @@ from shardwright.errors import UnsupportedError
 from shardwright.huggingface import rules
 from shardwright.huggingface.adapters import PART
 from shardwright.huggingface.conversions import as_saved
-from shardwright.huggingface.files import read_config
 from shardwright.huggingface.folder import stock_loader
 from shardwright.huggingface.merging import without_layers
 from shardwright.huggingface.names import without_torch_wrappers
 from shardwright.huggingface.record import Loader
 from shardwright.huggingface.rules import Spelling
-from shardwright.huggingface.vocabulary import find_start, stated_size
 from shardwright.tensors import UINT8, Shape, Tensor
 from shardwright.text import abbreviate
 from shardwright.transfer.sources import Zeros
@@ -38,15 +36,20 @@ def choose_model(module: Any, strip_prefix: str | None, notes: list[str]) -> tup
         wanted = without_compile(strip_prefix.rstrip("."))
         path, found = [pair for pair in module.named_modules() if without_compile(pair[0]) == wanted][-1]
         return f"{path}.".lstrip("."), found
-    models = dict(_outermost_models(module, ""))
-    trained = {prefix: model for prefix, model in models.items() if any(p.requires_grad for p in model.parameters())}
-    if len(candidates := trained or models) == 1:
+    if len(candidates := candidate_models(module)) == 1:
         return candidates.popitem()
     if candidates:
         notes.append(
             f"It holds several models, so names keep their prefixes. strip_prefix picks {abbreviate(candidates)}"
         )
     return "", module
+
+
+def candidate_models(module: Any) -> dict[str, Any]:
+    """By their prefixes: the models in it that are being trained, or else all of them."""
+    models = dict(_outermost_models(module, ""))
+    trained = {prefix: model for prefix, model in models.items() if any(p.requires_grad for p in model.parameters())}
+    return trained or models
 
 
 def _outermost_models(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -130,15 +133,9 @@ def adapter_configs(model: Any) -> dict[str, str]:
     return texts
 
 
-def resized_embeddings(model: Any) -> list[Any]:
-    """The parameters of its embedding and head, if it was loaded with another vocabulary than it has now."""
-    base = base_of(model)
-    start = find_start(base.name_or_path) if is_pretrained(base) else None
-    before = stated_size(read_config([start])) if start else None
-    if before is None or before == stated_size(base.config.to_dict()):
-        return []
-    layers = (layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None)
-    return [p for layer in layers for name, p in layer.named_parameters() if not PART.fullmatch(name)]
+def merged_layers(module: Any) -> list[str]:
+    """PEFT's layers whose adapter `merge_adapter` has added to the base weight."""
+    return [path for path, layer in module.named_modules() if vars(layer).get("merged_adapters")]
 
 
 def loader_of(model: Any, config: Mapping[str, Any] | None) -> Loader:

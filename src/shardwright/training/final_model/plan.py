@@ -14,21 +14,24 @@ from typing import Any, NamedTuple
 from shardwright.backends.deepspeed.tensors import ShardedTensor, live_tensors
 from shardwright.checkpoint.names import under_prefix, without_compile
 from shardwright.distributed.wrapping import wrapped
-from shardwright.errors import ShardwrightError, UnsupportedError
-from shardwright.huggingface.adapters import PART, beside_adapters, loaded_name
+from shardwright.errors import MissingWeightsError, ShardwrightError, UnsupportedError
+from shardwright.huggingface.adapters import beside_adapters, loaded_name, refuse_merged
 from shardwright.huggingface.diffusion import is_diffusers
 from shardwright.huggingface.files import companion_files
-from shardwright.huggingface.folder import WRAPPER_FILE, ModelFolder, plan_model_folder, wrapper_file
+from shardwright.huggingface.folder import WRAPPER_FILE, ModelFolder, plan_model_folder, refuse_incomplete, wrapper_file
 from shardwright.huggingface.names import without_torch_wrappers
+from shardwright.huggingface.structure import MISMATCH, names_its_class, refuse_other_structure
 from shardwright.storage.paths import LocalPath
 from shardwright.tensors import DType, Source, Tensor
 from shardwright.text import abbreviate, pluralize
+from shardwright.training.final_model.kept import Kept, frozen_but_needed
 from shardwright.training.final_model.models import (
+    candidate_models,
     choose_model,
     config_files,
     has_adapters,
     loader_of,
-    resized_embeddings,
+    merged_layers,
 )
 from shardwright.transfer.sources import Chain, Slice
 
@@ -37,13 +40,17 @@ NOT_FINITE = "weights-not-finite"
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `save_model`. With `state_dict`, a subclass of Trainer will want every tensor."""
+    """The options of `save_model`. With `state_dict`, a subclass of Trainer will want every tensor.
+
+    With `several`, a module that holds several models is written under its own names, as Trainer writes it.
+    """
 
     max_bytes: int
     dtype: DType | None = None
     strip_prefix: str | None = None
     allow_nonfinite: bool = False
     state_dict: bool = False
+    several: bool = False
 
 
 class FileSpan(NamedTuple):
@@ -57,7 +64,10 @@ class FileSpan(NamedTuple):
 
 @dataclass
 class LiveModelPlan:
-    """`lives` is the engine's whole state dict, and `model` the part of it that `from_pretrained` is to rebuild."""
+    """`lives` is the engine's whole state dict, and `model` the part of it that `from_pretrained` is to rebuild.
+
+    `kept` are the ids of the frozen parameters that an adapter's base model cannot supply.
+    """
 
     lives: dict[str, ShardedTensor]
     model: Any
@@ -66,7 +76,7 @@ class LiveModelPlan:
     files: dict[str, Source] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     dtype: DType | None = None
-    resized: bool = False
+    kept: Collection[int] = ()
 
     @cached_property
     def inner(self) -> dict[str, ShardedTensor]:
@@ -74,14 +84,14 @@ class LiveModelPlan:
 
     @cached_property
     def beside(self) -> list[str]:
-        """What an adapter's file must hold although no adapter owns it: trained layers, and resized embeddings."""
+        """What an adapter's file must hold although no adapter owns it: trained layers, and those in `kept`."""
         if not has_adapters(self.model):
             return []
         trained = {name for name, live in self.inner.items() if live.trained}
         buffers = {name for name, live in self.inner.items() if not live.is_parameter}
-        resized = [name for name in self._embeddings if ".original_module." not in name and not PART.fullmatch(name)]
+        kept = [name for name, live in self.inner.items() if id(live.value) in self.kept]
         unowned = [name for name in self.inner if not set(self.model.peft_config).intersection(name.split("."))]
-        return [*beside_adapters(unowned, trained, buffers), *(resized if self.resized else ())]
+        return [*beside_adapters(unowned, trained, buffers), *(n for n in kept if ".original_module." not in n)]
 
     @property
     def _embeddings(self) -> list[str]:
@@ -98,15 +108,20 @@ class LiveModelPlan:
         return {n: live for n, live in self.inner.items() if live.trained or n in wanted or marks & set(n.split("."))}
 
 
-def is_resized(engine: Any, request: Request) -> bool:
-    """Whether this rank can tell that an adapter's embeddings were resized. It needs the base model's config."""
+def to_keep(engine: Any, request: Request) -> Kept:
+    """What this rank can tell of the frozen parameters that belong in an adapter's file."""
     with contextlib.suppress(IndexError):  # a prefix that names no module, which planning reports
         model = choose_model(engine.module, request.strip_prefix, [])[1]
-        return has_adapters(model) and bool(resized_embeddings(model))
-    return False
+        if has_adapters(model):
+            return frozen_but_needed(engine, model)
+    return Kept(True, [])
 
 
-def make_plan(engine: Any, request: Request, *, masters: bool = False, resized: bool = False) -> LiveModelPlan:
+def make_plan(engine: Any, request: Request, *, masters: bool = False, kept: Collection[str] = ()) -> LiveModelPlan:
+    if request.strip_prefix is None and not request.several and len(found := candidate_models(engine.module)) > 1:
+        advice = "Choose one with strip_prefix, or give strip_prefix='' for all of them under the module's own names."
+        cause = f"the module holds several models: {abbreviate(found)}"
+        raise UnsupportedError(cause, advice=advice, code="model-ambiguous")
     notes: list[str] = []
     lives, strip_prefix = live_tensors(engine, request.dtype, masters, notes), request.strip_prefix
     names = under_prefix({name: without_compile(name) for name in lives}, strip_prefix)
@@ -116,7 +131,9 @@ def make_plan(engine: Any, request: Request, *, masters: bool = False, resized: 
         plain = {name: without_torch_wrappers(name) for name in lives}
         names = {name: own.removeprefix(start) for name, own in plain.items() if own.startswith(start)}
     config = config_files(model).get("config.json")
-    plan = LiveModelPlan(lives, model, prefix, notes, config=json.loads(config) if config else None, resized=resized)
+    plan = LiveModelPlan(lives, model, prefix, notes, config=json.loads(config) if config else None)
+    plan.kept = {id(value) for name, value in engine.module.named_parameters(remove_duplicate=False) if name in kept}
+    refuse_merged(plan.beside, merged_layers(model))
     tensors = {live: live.as_tensor() for live in lives.values()}
     inside = {lives[name] for name in names}
     outside = {name: tensors[live] for name, live in lives.items() if live not in inside}
@@ -130,6 +147,8 @@ def make_plan(engine: Any, request: Request, *, masters: bool = False, resized: 
         floats = (lives[name] for name in names if lives[name].dtype.is_float and lives[name].dtype.itemsize > 1)
         plan.dtype = next((live.dtype for live in sorted(floats, key=lambda live: not live.is_parameter)), None)
         trained = [new for name, new in names.items() if lives[name].trained]
+        if strip_prefix != "" and plan.config and names_its_class(plan.config):
+            _refuse_unloadable(weights, plan.config)
         plan.files |= _model_folder(weights, trained, plan, request.max_bytes).files
     return plan
 
@@ -191,6 +210,17 @@ def save_adapters(plan: LiveModelPlan, values: Mapping[ShardedTensor, Any], fold
         if absent := {name: value.contiguous().clone() for name, value in beside.items() if name not in saved}:
             save_file(saved | absent, whole := file.with_suffix(".whole"), {"format": "pt"})
             whole.replace(file)
+
+
+def _refuse_unloadable(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+    try:
+        refuse_other_structure(weights, config)
+        refuse_incomplete(weights, config, None)
+    except (MissingWeightsError, UnsupportedError) as error:
+        advice = "Make the model what its config describes, or give strip_prefix='' to write the tensors as they are."
+        raise UnsupportedError(
+            f"from_pretrained would not rebuild this model: {error.cause}", advice=advice, code=MISMATCH
+        ) from None
 
 
 def _model_folder(weights: dict[str, Tensor], trained: list[str], plan: LiveModelPlan, max_bytes: int) -> ModelFolder:

@@ -19,6 +19,7 @@ from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, wrap
 from shardwright.huggingface.record import FORMAT, RESIZED_KEY, TOPIC, Loader, ModelRecord
 from shardwright.training.final_model import models
+from shardwright.training.final_model.kept import frozen_but_needed
 
 T = TypeVar("T")
 
@@ -66,6 +67,7 @@ def _record(engine: Any) -> dict[str, Any]:
         tied={} if split else tied,
         untrained=None if split else tuple(untrained),
         resized=tuple(_resized(engine)),
+        merged=tuple(models.merged_layers(engine.module)),
         masters_differ=not split and not tensors.holds_its_masters(engine, sample=True),
         problem=tensors.why_scrambled(engine),
     )
@@ -80,8 +82,7 @@ def _loader(model: Any, files: dict[str, str], state: dict[str, Any]) -> Loader:
 
 
 def _resized(engine: Any) -> list[str]:
-    resized = set(map(id, models.resized_embeddings(models.choose_model(engine.module, None, [])[1])))
-    return [name for name, value in engine.module.named_parameters(remove_duplicate=False) if id(value) in resized]
+    return frozen_but_needed(engine, models.choose_model(engine.module, None, [])[1]).names
 
 
 def _frozen_and_resized(engine: Any) -> dict[str, Any]:

@@ -31,10 +31,10 @@ from shardwright.training.final_model import publishing
 from shardwright.training.final_model.plan import (
     LiveModelPlan,
     Request,
-    is_resized,
     make_plan,
     not_finite,
     save_adapters,
+    to_keep,
     write_config,
 )
 from shardwright.training.final_model.writing import Writer, mapped, rearranged
@@ -161,10 +161,10 @@ def staged_model(engine: Any, out: Path, request: Request, tokenizer: Any) -> It
     with monitor.collective("save_model", "saving"):
         started, channel = time.monotonic(), job.current().channel()
         what = "naming the model's weights"
-        masters, resized = channel.decide(
+        masters, kept = channel.decide(
             lambda: _look(engine, request), lambda each: _choose(engine, request, each), what
         )
-        plan = channel.together(lambda: make_plan(engine, request, masters=masters, resized=resized), what)
+        plan = channel.together(lambda: make_plan(engine, request, masters=masters, kept=kept), what)
         staged = StagedModel(plan, Path(os.path.realpath(out)), out)
         try:
             staged.write(engine, request, tokenizer)
@@ -181,22 +181,23 @@ def _wants_masters(engine: Any, request: Request) -> bool:
     return request.dtype is not None and bool(own - {"torch.float32", f"torch.{request.dtype.name}"})
 
 
-def _look(engine: Any, request: Request) -> tuple[bool, bool]:
-    """Whether the model holds this rank's masters, where that matters, and whether its embeddings were resized."""
+def _look(engine: Any, request: Request) -> tuple[bool, bool, list[str]]:
+    """Whether the model holds this rank's masters, where that matters, and the frozen weights to keep."""
     matters = schedule_free_mode(engine) or _wants_masters(engine, request)
-    return not matters or holds_its_masters(engine), is_resized(engine, request)
+    return not matters or holds_its_masters(engine), *to_keep(engine, request)
 
 
-def _choose(engine: Any, request: Request, looks: list[tuple[bool, bool]]) -> tuple[bool, bool]:
+def _choose(engine: Any, request: Request, looks: list[tuple[bool, bool, list[str]]]) -> tuple[bool, list[str]]:
     """Whether to write the masters: only if they are the model as it stands, or a schedule-free optimizer's average."""
-    held, resized, mode = all(look[0] for look in looks), any(look[1] for look in looks), schedule_free_mode(engine)
+    held, mode = all(look[0] for look in looks), schedule_free_mode(engine)
+    kept = max(looks, key=lambda look: look[1])[2]  # a rank that has the base model knows best
     if mode == "train" or (mode and held and engine.zero_optimization_stage() == 3):
         raise UnsupportedError(
             "the weights of a schedule-free optimizer in train mode are not the ones to evaluate",
             advice="Call optimizer.eval() first. At stage 3 it does not reach the weights, so use stage 1 or 2.",
             code="weights-ambiguous",
         )
-    return bool(mode) or (held and _wants_masters(engine, request)), resized
+    return bool(mode) or (held and _wants_masters(engine, request)), kept
 
 
 def _agree(looks: list[tuple[str, bool, str]]) -> tuple[str, bool, list[list[int]]]:
