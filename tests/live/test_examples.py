@@ -69,8 +69,8 @@ def run_example(example, model, *flags, die_in_step=None):
         strategies.DeepSpeedStrategy = functools.partial(strategies.DeepSpeedStrategy, **on_cpu)
     create = disk.create
 
-    def create_or_die(path):
-        descriptor = create(path)
+    def create_or_die(path, mode):
+        descriptor = create(path, mode)
         if "optim_states" in path.name and any(f"step{sign}{die_in_step}" in str(path) for sign in ("", "=")):
             os.kill(os.getpid(), signal.SIGKILL)
         return descriptor

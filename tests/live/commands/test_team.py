@@ -62,7 +62,7 @@ def test_to_an_object_store(jobs, cli, bucket, tmp_path):
 @pytest.mark.parametrize("to", ["native", "dcp"])
 @pytest.mark.parametrize("store", [False, True], ids=["disk", "object store"])
 def test_reshard(jobs, cli, request, tmp_path, to, store):
-    source, options = case("ds0.20-z3-bf16-w2-trainer").checkpoint, ("--world-size", 5, "--to", to)
+    source, options = case("ds0.20-z3-bf16-w2-trainer").checkpoint, ("--world-size", 4, "--to", to)
     bucket = request.getfixturevalue("bucket") if store else None
     cli("reshard", source, tmp_path / "alone", *options)
     out = f"{bucket.url}/team" if store else tmp_path / "team"
