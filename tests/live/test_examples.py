@@ -59,6 +59,7 @@ def run_example(example, model, *flags, die_in_step=None):
     from lightning.pytorch import strategies
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
+    from shardwright.runs.commit import name_of_staged
     from shardwright.storage import disk
 
     if example == "with_lightning":
@@ -71,7 +72,8 @@ def run_example(example, model, *flags, die_in_step=None):
 
     def create_or_die(path, mode):
         descriptor = create(path, mode)
-        if "optim_states" in path.name and any(f"step{sign}{die_in_step}" in str(path) for sign in ("", "=")):
+        folders = " ".join(map(name_of_staged, path.parents))
+        if "optim_states" in path.name and any(f"step{sign}{die_in_step}" in folders for sign in ("", "=")):
             os.kill(os.getpid(), signal.SIGKILL)
         return descriptor
 
