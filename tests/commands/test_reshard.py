@@ -310,6 +310,15 @@ def test_the_advised_batch_is_the_nearest_and_needs_no_more_memory(micro, accumu
     assert abs(after.total - before.total) == min(abs(n * new - before.total) for n in range(1, before.total + 1))
 
 
+def test_a_run_that_has_reached_its_max_steps_takes_another_batch(tmp_path):
+    (file,) = TRAINER.copy_to(tmp_path / "run").rglob("trainer_state.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_steps": 3}))
+    result = shardwright.reshard(file.parent, tmp_path / "out", world_size=3)
+    state = json.loads((tmp_path / "out/trainer_state.json").read_text())
+    assert (result.global_batch, state["global_step"], state["max_steps"]) == (3, 4, 4)  # 12 samples, as before
+    assert any(line.startswith("max_steps=4 ") for line in result.keep)
+
+
 def test_a_batch_with_which_the_job_would_go_wrong_is_refused(tmp_path):
     out = tmp_path / "out"
     for source, flags, cause, advice in (

@@ -88,7 +88,9 @@ class TrainerRun(ScriptRun):
         step = self._new_step(new)
         if isinstance(step, str):
             return step
-        if step != self._step and self.schedule == "steps":
+        # A run that has reached its max_steps has no schedule left to keep. It goes on only with a new one.
+        finished = type(total := self._state.get("max_steps")) is int and 0 < total <= self._step
+        if step != self._step and self.schedule == "steps" and not finished:
             return f"Trainer would find its place only at step {step:,}, and max_steps needs it to stay {self._step:,}"
         return None
 
@@ -100,7 +102,7 @@ class TrainerRun(ScriptRun):
             result.position = replace(place, batch=place.batch if same and place.offset else new, resized=False)
         if step == self._step:
             return result
-        self.measure()  # in steps it is an obstacle, so it must be known to be in epochs
+        self.measure()  # one in steps is an obstacle until it has ended, so its measure must be known
         result.revision.step, result.trainer_state["global_step"] = step, step
         if type(total := self._state.get("max_steps")) is int:
             result.trainer_state["max_steps"] = step + math.ceil((total - self._step) * old.total / new.total)
@@ -112,6 +114,8 @@ class TrainerRun(ScriptRun):
                 state = recounted(open_torch_file(file).value, step, old.total, new.total)
             result.files[file.name] = partial(torch_file, state)
         result.keep.append(f"a new output folder, since step {self._step:,} is now step {step:,}")
+        if self.schedule == "steps":
+            result.keep.append(f"max_steps={step} plus the steps that it is to add, since the run had finished")
         result.position = result.position and replace(result.position, first_total=None)
         self._rescale_lengths(step, result)
         return result
