@@ -170,6 +170,12 @@ class EntryBuilder:
         return FileEntry(self._size, rank, "".join(f"{chunk.crc:08x}" for chunk in self._chunks), self._tail.crc)
 
 
+def read_tail(file: StoragePath) -> bytes:
+    """A file's last `TAIL` bytes, or all of a shorter one."""
+    size = file.size()
+    return file.read(max(size - TAIL, 0), min(size, TAIL))
+
+
 def mismatch(entry: FileEntry, file: StoragePath) -> ShardwrightError | None:
     """Why `file` is not the one that was saved, judged by its size and last bytes, or why it cannot be read.
 

@@ -156,7 +156,7 @@ class Save:
         with contextlib.suppress(DamagedError, DeniedError):
             roles = {shard: self.role_of(shard) for shard in self.shards()}
             for shard in sorted(roles, key=lambda shard: not ((role := roles[shard]) and role.optimizer))[:1]:
-                end = shard.read(max(shard.size() - manifests.TAIL, 0), min(shard.size(), manifests.TAIL))
+                end = manifests.read_tail(shard)
         return manifests.key_of(hashlib.sha256(os.fsencode(self.tag) + end).hexdigest())
 
     @cached_property

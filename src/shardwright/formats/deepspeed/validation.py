@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from shardwright.checkpoint.findings import Finding, GoodFor, finding, from_error
 from shardwright.checkpoint.format import Depth, FileRole, MissingRanks, ShardReport
-from shardwright.checkpoint.manifest import TAIL
+from shardwright.checkpoint.manifest import read_tail
 from shardwright.checkpoint.state import CheckpointState, Header, Partitioning
 from shardwright.checksums import crc32
 from shardwright.errors import ShardwrightError
@@ -73,8 +73,7 @@ def identify(shard: StoragePath) -> Hashable:
     outline, _ = Outliner(_step).read(shard)
     if sums := tuple(record[1:4] for record in outline.records if record.crc is not None):
         return hashlib.sha256(repr(sums).encode()).digest()
-    start = max(shard.size() - TAIL, 0)
-    return shard.size(), crc32(shard.read(start, shard.size() - start))
+    return shard.size(), crc32(read_tail(shard))
 
 
 def _require_listing(tag: TagFolder, model: ModelFile | None) -> None:

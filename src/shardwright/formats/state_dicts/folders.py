@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 
 from shardwright.checkpoint.findings import finding
 from shardwright.checkpoint.format import Depth, FileRole, ShardReport
-from shardwright.checkpoint.manifest import TAIL
+from shardwright.checkpoint.manifest import read_tail
 from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.checksums import crc32
 from shardwright.errors import DamagedError, ShardwrightError
@@ -42,8 +42,7 @@ class FolderFormat(ABC):
         return found
 
     def identify(self, shard: StoragePath) -> Hashable:
-        size = shard.size()
-        return size, crc32(shard.read(max(size - TAIL, 0), min(size, TAIL)))
+        return shard.size(), crc32(read_tail(shard))
 
     def read_header(self, folder: StoragePath) -> Header | None:
         step = self.recorded_step(folder)
