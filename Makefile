@@ -30,7 +30,7 @@ llamafactory := llamafactory==0.9.5 kernels~=0.12.0
 STACKS ?= trl llamafactory
 site = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 
-.PHONY: demo test test-fast test-compiled lint sweep architectures bench matrix stacks setup
+.PHONY: demo test test-fast test-wide test-compiled lint sweep architectures bench matrix stacks setup
 .PRECIOUS: $(RELEASES)/%/.installed $(STACK_HOME)/%/.installed
 
 demo: $(DEMO)/.installed
@@ -42,6 +42,9 @@ test: setup
 
 test-fast: setup
 	$(DEV)/bin/python -m pytest -n 2 --no-torch $(ARGS)
+
+test-wide: setup
+	$(DEV)/bin/python -m pytest -n 2 -m wide $(ARGS)
 
 # It needs g++, ninja and libaio's headers.
 test-compiled: setup
