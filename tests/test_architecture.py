@@ -17,6 +17,7 @@ SOURCE = ROOT / "src" / "shardwright"
             r"ds_numel|ds_shape|ds_tensor|_zero3_|_get_zero_|bit16_groups|basic_optimizer|\._config\b",
             ("backends/deepspeed",),
         ),
+        (r"\.tagged\b|formats\.(ONE_FILE|DEFAULT)\b", ("formats/", "runs/", "training/resuming/converting.py")),
         (r"distcp", ("formats/dcp",)),
         (r"rng_state_|random_states", ("checkpoint/conventions.py",)),
         (r"\bin \w+\.(cause|advice)\b|\.(cause|advice)\.(startswith|endswith)", ()),

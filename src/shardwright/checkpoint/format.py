@@ -172,16 +172,38 @@ class WritePlan:
     inside: str = ""
 
 
+class Writing(NamedTuple):
+    """What a format's files hold, and so what a request to write them may say.
+
+    Attributes:
+        sized: They are for one number of ranks. A save can be rewritten in its own format if `recuts`.
+        zero: They are for DeepSpeed's engine, and have its stage and config.
+        continues: A framework resumes from them, so its own files and the place in the data go with them.
+        manifest: A manifest goes with them.
+    """
+
+    sized: bool = False
+    recuts: bool = False
+    zero: bool = False
+    continues: bool = False
+    manifest: bool = False
+
+
 class Format(Protocol):
     """One way of storing a checkpoint. Every method takes the folder that holds the shards.
 
     Attributes:
         tagged: Whether that is a tag folder, which has `latest` and a framework's files beside it, and a run's other
             saves nearby. Otherwise the folder is the whole checkpoint, and shards may lie in folders inside it.
+            This is for `runs`, which finds a save's files for the commands.
     """
 
     name: str
     tagged: bool
+    writing: Writing
+
+    def tag_for(self, framework: Framework, step: int | None) -> str:
+        """The name of a new save's folder inside its checkpoint's. Empty if those are one."""
 
     def detect(self, names: Iterable[str]) -> bool:
         """Whether a folder with these entries is one of this format's saves, whole or not."""

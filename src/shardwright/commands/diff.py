@@ -23,7 +23,7 @@ from shardwright.commands.export.source import ExportSource, open_source
 from shardwright.commands.export.weights import model_state
 from shardwright.errors import MissingWeightsError, NotFoundError, UnsupportedError, UsageError
 from shardwright.huggingface.folder import WRAPPER_FILE
-from shardwright.runs.saves import format_of, holds_shards
+from shardwright.runs.saves import format_of, holds_shards, save_in_file
 from shardwright.runs.selection import names_a_save
 from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.weights import read_weights, weight_files
@@ -161,9 +161,7 @@ def _is_checkpoint(path: StoragePath, optimizer: bool) -> bool:
     """Shards come before a model file beside them, but a run's final model comes before its checkpoints."""
     if not path.is_dir():
         return names_a_save(path.name) or (
-            optimizer
-            and formats.ONE_FILE.role_of(path.name) is not None
-            and not (path.parent / OPTIMIZER_FILE).is_file()
+            optimizer and save_in_file(path) is not None and not (path.parent / OPTIMIZER_FILE).is_file()
         )
     return not weight_files(path) or format_of(path) is not None or any(map(holds_shards, path.iterdir()))
 

@@ -95,7 +95,7 @@ def inspect(
     return InspectResult(
         path=str(chosen.save.folder),
         chosen=chosen.reason,
-        framework=report.framework.name if format.tagged or report.framework is not ENGINE else format.name,
+        framework=format.name if report.framework is ENGINE else report.framework.name,
         release=header.release if header else None,
         stage=report.shards.partitioning.stage,
         world_size=report.world_size,

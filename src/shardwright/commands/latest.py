@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, blocking_finding
-from shardwright.commands.verify import with_data
 from shardwright.errors import NotFoundError, ShardwrightError
 from shardwright.runs.history import likely_step
 from shardwright.runs.saves import Save, read_latest
 from shardwright.runs.selection import Paths, following_a_job, run_history
+from shardwright.runs.validation.data import check_data
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import StoragePath
@@ -78,7 +78,7 @@ def first_blocking_finding(saves: list[Save], quick: bool, progress: Progress | 
     for save in saves:
         report = validate(save, match_by_value=not quick)
         if found := blocking_finding(report.findings) or (
-            not quick and blocking_finding(with_data(report, progress)[0])
+            not quick and blocking_finding(check_data(report, progress).findings)
         ):
             return found
     return None

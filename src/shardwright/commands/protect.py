@@ -21,11 +21,12 @@ from shardwright.checkpoint.manifest import NAME as MANIFEST_NAME
 from shardwright.checkpoint.manifest import OWN_FILES, TAIL
 from shardwright.errors import OutputError
 from shardwright.huggingface.files import is_companion
-from shardwright.runs.saves import Save, find_saves, format_of
+from shardwright.runs.saves import Save, find_saves, format_of, save_in_file
 from shardwright.serialization.weights import is_weights_file
 from shardwright.storage.addresses import Target, locate
 from shardwright.storage.paths import DeniedError, LocalPath, StoragePath
 from shardwright.storage.scratch import SCRATCH_MARK
+from shardwright.storage.walking import walk
 from shardwright.tensors import Source
 from shardwright.text import abbreviate
 from shardwright.transfer.executor import read
@@ -65,7 +66,7 @@ def protect_checkpoints(output: Target) -> None:
     path = locate(output)
     if path.is_dir() and (save := next(find_saves(path), None)) and save.folder.iterdir():
         raise OutputError(f"holds the checkpoint {save.folder}", file=output, advice=_ELSEWHERE)
-    if path.is_file() and formats.ONE_FILE.role_of(path.name) and _has_an_optimizer(path):
+    if (save := save_in_file(path)) and _has_an_optimizer(save):
         raise OutputError("is a checkpoint that a job saved", file=output, advice="Choose another name.")
     if path.is_file() and (
         _is_a_save(path.parent) or (conventions.is_auxiliary(path.name) and (path.parent / TRAINER_STATE).is_file())
@@ -75,9 +76,9 @@ def protect_checkpoints(output: Target) -> None:
         )
 
 
-def _has_an_optimizer(file: StoragePath) -> bool:
+def _has_an_optimizer(save: Save) -> bool:
     """An export may have the same suffix, and never has one."""
-    state = formats.ONE_FILE.validate(Save.of_file(file).folder, Depth.TENSORS, match_by_value=False).state
+    state = save.format.validate(save.folder, Depth.TENSORS, match_by_value=False).state
     return bool(state and state.optimizer.groups)
 
 
@@ -183,19 +184,17 @@ def _mark(folder: StoragePath, maker: str) -> bytes:
     return f"1 {maker} {hashlib.sha256(ascii(listing).encode()).hexdigest()}".encode()
 
 
-def _files(folder: StoragePath, prefix: str = "") -> dict[str, StoragePath]:
+def _files(folder: StoragePath) -> dict[str, StoragePath]:
     """All that replacing a folder would delete, by relative path. A link counts as a file."""
-    files: dict[str, StoragePath] = {}
-    for entry in folder.iterdir() if folder.is_dir() else ():
-        if (
-            entry.is_dir()
-            and not _LITTER.fullmatch(entry.name)
-            and not (isinstance(entry, LocalPath) and entry.path.is_symlink())
-        ):
-            files |= _files(entry, f"{prefix}{entry.name}/")
-        elif not _LITTER.fullmatch(entry.name) and SCRATCH_MARK not in entry.name:
-            files[prefix + entry.name] = entry
-    return files
+
+    def inside(entry: StoragePath) -> list[StoragePath] | None:
+        if _LITTER.fullmatch(entry.name):
+            return []
+        if entry.is_dir() and not (isinstance(entry, LocalPath) and entry.path.is_symlink()):
+            return entry.iterdir()
+        return [] if SCRATCH_MARK in entry.name else None
+
+    return dict(walk(folder.iterdir() if folder.is_dir() else (), inside))
 
 
 def _refuse(output: Target, strangers: Collection[str]) -> None:

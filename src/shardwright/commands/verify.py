@@ -10,6 +10,7 @@ from shardwright.checkpoint.findings import Finding, GoodFor, good_for, worst_fi
 from shardwright.errors import NotFoundError, UsageError
 from shardwright.runs.model_folders import model_folder
 from shardwright.runs.selection import Paths, choose
+from shardwright.runs.validation.data import DataCheck, check_data
 from shardwright.runs.validation.hints import model_file_findings, world_size_findings
 from shardwright.runs.validation.model_folder import check_model_folder
 from shardwright.runs.validation.report import ValidationReport
@@ -65,11 +66,9 @@ def verify(
         if folder := model_folder(locate(path, also), tag):
             return _verify_model(folder, quick, progress)
         raise
-    report = validate(chosen.save, match_by_value=not quick)
-    findings, size, unchecked = (list(report.findings), 0, []) if quick else with_data(report, progress)
-    for other in (validate(save, match_by_value=not quick) for save in chosen.other_models(tag)):
-        more, read, uncovered = (other.findings, 0, []) if quick else with_data(other, progress)
-        findings, size, unchecked = findings + more, size + read, unchecked + uncovered
+    reports = [validate(save, match_by_value=not quick) for save in (chosen.save, *chosen.other_models(tag))]
+    checks = [DataCheck(each.findings) if quick else check_data(each, progress) for each in reports]
+    report, findings = reports[0], [found for check in checks for found in check.findings]
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
     findings += [*world_size_findings(report, expect_world_size), *model_file_findings(report, chosen.given)]
     return VerifyResult(
@@ -81,8 +80,8 @@ def verify(
         quick=quick,
         step=report.step,
         world_size=report.world_size,
-        bytes=size,
-        unchecked=tuple(unchecked),
+        bytes=sum(check.bytes for check in checks),
+        unchecked=tuple(file for check in checks for file in check.unchecked),
         findings=worst_first(findings),
     )
 
@@ -102,14 +101,6 @@ def _verify_model(folder: StoragePath, quick: bool, progress: Progress | None) -
         unchecked=tuple(unchecked),
         findings=worst_first(findings),
     )
-
-
-def with_data(report: ValidationReport, progress: Progress | None) -> tuple[list[Finding], int, list[str]]:
-    """The report's findings with those of a pass over every byte, the bytes read, and the unchecked files."""
-    from shardwright.runs.validation.data import check_data  # it imports numpy, which a quick look does without
-
-    check = check_data(report, progress)
-    return check.findings, check.bytes, check.unchecked
 
 
 def _consistency(

@@ -270,13 +270,14 @@ def find_saves(path: StoragePath, levels: int = _MAX_DEPTH) -> Iterator[Save]:
         elif not found and VERL_STEP.fullmatch(folder.name) and (folder.parent / VERL_TRACKER).is_file():
             yield Save.at(folder, formats.FORMATS["ranks"])
         elif not found and depth < levels:
-            yield from (Save.of_file(entry) for entry in entries if _is_one_file(entry))
+            yield from filter(None, (save_in_file(entry) for entry in entries if not entry.name.startswith(".")))
 
     return below(path, 0, counted=True)
 
 
-def _is_one_file(entry: StoragePath) -> bool:
-    return bool(formats.ONE_FILE.role_of(entry.name)) and not entry.name.startswith(".") and entry.is_file()
+def save_in_file(path: StoragePath) -> Save | None:
+    """The save that a file is by itself, if its name says so."""
+    return Save.of_file(path) if formats.ONE_FILE.role_of(path.name) and path.is_file() else None
 
 
 def checkpoints_in(run: StoragePath) -> list[Save]:

@@ -16,7 +16,16 @@ from shardwright.checkpoint.findings import Finding, from_error
 from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
 from shardwright.runs import commit
 from shardwright.runs.history import History, likely_step, trace
-from shardwright.runs.saves import Save, find_saves, holds_shards, list_saves, one_each, read_latest, save_at
+from shardwright.runs.saves import (
+    Save,
+    find_saves,
+    holds_shards,
+    list_saves,
+    one_each,
+    read_latest,
+    save_at,
+    save_in_file,
+)
 from shardwright.runs.validation.frameworks import point_latest
 from shardwright.serialization.weights import WEIGHT_FILES
 from shardwright.storage.addresses import locate
@@ -39,8 +48,8 @@ class Choice(NamedTuple):
 def choose_save(path: StoragePath, tag: str | None = None) -> Choice:
     """The save named by `tag`, else by `latest`, else the newest one. It may be damaged."""
     if not path.is_dir():
-        if formats.ONE_FILE.role_of(path.name) and path.is_file():
-            return Choice(Save.of_file(path), "named by its path")
+        if own := save_in_file(path):
+            return Choice(own, "named by its path")
         path = _folder_of(path)
     if tag is not None:
         return Choice(_tagged(path, tag), "named by its tag")

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardwright import formats
@@ -19,6 +19,7 @@ from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.runs.saves import Save
 from shardwright.storage.paths import StoragePath, UnreachableError
 from shardwright.storage.union import UnionPath, in_parallel
+from shardwright.storage.walking import walk
 
 _MAX_DEPTH = 4  # a link that leads back up must end somewhere
 
@@ -53,15 +54,19 @@ class Union(NamedTuple):
 
 def files_below(folder: StoragePath, prefix: str = "", depth: int = _MAX_DEPTH) -> dict[str, StoragePath]:
     """The files in `folder` and `depth` levels below it, by `prefix` and their path. Of hidden ones, only shards."""
-    files = {}
-    for entry in folder.iterdir():
+
+    def inside(entry: StoragePath) -> Iterator[StoragePath] | None:
         if entry.name.startswith(".") and not any(each.role_of(entry.name) for each in formats.FORMATS.values()):
-            continue
-        if entry.is_file():
-            files[prefix + entry.name] = entry
-        elif depth and entry.is_dir():
-            files |= files_below(entry, f"{prefix}{entry.name}/", depth - 1)
-    return files
+            return iter(())
+        return None if entry.is_file() else _listed_on_demand(entry)
+
+    return dict(walk(folder.iterdir(), inside, prefix, depth))
+
+
+def _listed_on_demand(entry: StoragePath) -> Iterator[StoragePath]:
+    """A folder that lies too deep is never listed, and so may be closed to us."""
+    if entry.is_dir():
+        yield from entry.iterdir()
 
 
 def read_manifest(folders: Sequence[StoragePath]) -> ManifestCheck:
@@ -90,14 +95,15 @@ def check_disk(
 ) -> DiskReport:
     """Compare one disk's files with the manifest. `repeated` may be on other disks too, and so may need opening."""
     shards = [name for name in files if _is_shard(name, tag)]
+    format = formats.detect([name[len(tag) + 1 :] for name in shards])
     wrong = manifests.mismatches(manifest, tag, files, shards) if manifest else {}
     vouched = manifest.entries(tag).keys() - wrong.keys() if manifest else set()
     report = DiskReport({name: file.size() for name, file in files.items()}, wrong, {}, {})
 
     def examine(name: str) -> None:
         try:
-            if _is_shard(name, tag):
-                report.identities[name] = formats.DEFAULT.identify(files[name])
+            if format and _is_shard(name, tag):
+                report.identities[name] = format.identify(files[name])
             elif conventions.is_loaded(name):
                 own_records(files[name])
         except DamagedError as error:
@@ -142,11 +148,18 @@ def _is_shard(name: str, tag: str) -> bool:
 
 
 class UnitedSave(NamedTuple):
-    """A union of folders that this process can read: as one save, and as each file's best copies."""
+    """A union of folders that this process can read: as one save, and as each file's best copies.
+
+    Attributes:
+        prefix: What the names of the files in the save's own folder start with.
+        alike: The copies of a shard have the same bytes. Without a manifest, each node's model file may not.
+    """
 
     save: Save
     copies: dict[str, list[StoragePath]]
     passed_over: list[ShardwrightError]
+    prefix: str = ""
+    alike: bool = True
 
 
 def unite_folders(
@@ -165,7 +178,8 @@ def unite_folders(
     chosen = {name: copies[name][0] if name in copies else None for name in counts}
     inside = {name[len(tag) + 1 :]: file for name, file in chosen.items() if name.startswith(f"{tag}/")}
     root = UnionPath(roots or [folder.parent for folder in folders], chosen)
-    return UnitedSave(Save(root, UnionPath(folders, inside), manifest_check=union.check), copies, union.passed_over)
+    save = Save(root, UnionPath(folders, inside), manifest_check=union.check)
+    return UnitedSave(save, copies, union.passed_over, f"{tag}/", alike=union.check.manifest is not None)
 
 
 def unite_whole_folders(folders: Sequence[StoragePath], format: Format) -> UnitedSave:

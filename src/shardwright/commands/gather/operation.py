@@ -72,17 +72,10 @@ def gather(
     given = list(map(locate, [sources] if isinstance(sources, str | os.PathLike) else sources))
     paths, notes = _reach(given, _hosts(hostfile, slurm))
     plan = plan_gather(paths, tag)
-    copies, added, format = (
-        {name: files[0] for name, files in plan.copies.items()},
-        dict(plan.added),
-        plan.report.save.format,
-    )
-    roles = {name: format.role_of(file.name if format.tagged else name) for name, file in copies.items()}
-    shards = [
-        name for name, role in roles.items() if role and role.shard and not copies[name].name.endswith("metadata")
-    ]
+    copies, added = {name: files[0] for name, files in plan.copies.items()}, dict(plan.added)
     for folder in plan.folders:
-        protect_sources(output, Save.at(folder, format), [*paths, *given])  # one of the hosts may be this one
+        # One of the hosts may be this one.
+        protect_sources(output, Save.at(folder, plan.report.save.format), [*paths, *given])
     protect_checkpoint_folder(output, "gather", {name: Stored.whole(file) for name, file in copies.items()} | added)
 
     reused, spares = 0, {name: iter(files[1:]) for name, files in plan.copies.items()}
@@ -103,7 +96,7 @@ def gather(
             # Without a manifest, each node's model file has checksums of its own.
             plan = replace(plan, records={**plan.records, name: plan.records_of(name, spare)})
 
-    if unchecked := [name for name in shards if not plan.records[name]]:
+    if unchecked := [name for name in plan.shards if not plan.records[name]]:
         notes.append(
             f"{pluralize(len(unchecked), 'shard')} have no checksums, and are unchecked: {abbreviate(unchecked, 1)}."
         )

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from shardwright.checkpoint.conventions import TRAINER_STATE, read_trainer_state
-from shardwright.commands.prune.contents import entries, walk
 from shardwright.errors import DamagedError
+from shardwright.runs.contents import entries, files_and_links
 from shardwright.runs.saves import find_saves, read_latest
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.serialization.inert import Call, as_dict, dig, is_dict
@@ -64,5 +64,5 @@ def has_lightnings_pattern(name: str, report: ValidationReport) -> bool:
 def link_targets(run: Path, kept: Iterable[Path]) -> dict[Path, Path]:
     """Where each link leads: in the run folder, in a checkpoint that stays, or in one that is not the run's own."""
     guests = [local(save.root) for save in find_saves(LocalPath(run)) if local(save.run) != run]
-    links = [path for path in (*entries(run), *walk([*kept, *guests])) if os.path.islink(path)]
+    links = [path for path in (*entries(run), *files_and_links([*kept, *guests])) if os.path.islink(path)]
     return {Path(os.path.realpath(link)): link for link in links}

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardwright.commands.prune import contents, removal
+from shardwright.commands.prune import removal
 from shardwright.commands.prune.plan import Action, Assessment, decide
 from shardwright.errors import DamagedError, OutputError, UsageError
+from shardwright.runs import contents
 from shardwright.runs.selection import run_history
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import LocalPath, local

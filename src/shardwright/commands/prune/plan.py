@@ -15,12 +15,13 @@ from shardwright.checkpoint.findings import Finding, blocking_finding
 from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState
-from shardwright.commands.prune import contents, marks
-from shardwright.commands.verify import with_data
+from shardwright.commands.prune import marks
+from shardwright.runs import contents
 from shardwright.runs.commit import unfinished
 from shardwright.runs.history import History, oldest_first
 from shardwright.runs.owners import QUIET_SECONDS
 from shardwright.runs.saves import Save
+from shardwright.runs.validation.data import check_data
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.paths import local
@@ -187,7 +188,7 @@ def _keep_newest(
     for position, item in enumerate(newest_first):
         if not item.problem and (others_go or len(newest_first) - position > keep - len(kept)):
             item.problem = blocking_finding(
-                finding for report in item.reports for finding in with_data(report, progress)[0]
+                finding for report in item.reports for finding in check_data(report, progress).findings
             )
         if not item.problem:
             item.reason = f"one of the newest {keep}" if kept else "the newest whole checkpoint"

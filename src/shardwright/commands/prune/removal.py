@@ -11,12 +11,11 @@ from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.commands.diff import diff
 from shardwright.commands.export import export
 from shardwright.commands.export.source import open_source, thinned_contents
-from shardwright.commands.prune import contents
 from shardwright.commands.prune.plan import Assessment
-from shardwright.commands.verify import with_data
 from shardwright.errors import DamagedError, OutputError, ShardwrightError
-from shardwright.runs import thinned
+from shardwright.runs import contents, thinned
 from shardwright.runs.saves import Save
+from shardwright.runs.validation.data import check_data
 from shardwright.runs.validation.structure import validate
 from shardwright.serialization.weights import WEIGHT_FILES
 from shardwright.storage import scratch
@@ -63,7 +62,7 @@ def thin(item: Assessment, progress: Progress | None) -> None:
 
 def _drop_optimizer(item: Assessment, progress: Progress | None) -> None:
     """Where the weights have files of their own, nothing needs exporting. Every byte is checked first."""
-    if damage := blocking_finding(with_data(item.reports[0], progress)[0]):
+    if damage := blocking_finding(check_data(item.reports[0], progress).findings):
         raise DamagedError(damage.cause, file=damage.file, advice=damage.advice, code=damage.code)
     going = contents.optimizer_shards(item.saves)
     emptied = [folder for folder in {path.parent for path in going} if set(contents.entries(folder)) <= set(going)]

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
 
-from shardwright.checkpoint import conventions, position
+from shardwright.checkpoint import position
 from shardwright.checkpoint.batches import Batch, saved_batch
 from shardwright.checkpoint.conventions import ACCELERATE, LATEST, LIGHTNING
 from shardwright.checkpoint.format import Format, Revision, WriteRequest
 from shardwright.checkpoint.position import Measure
 from shardwright.checkpoint.resume_files import changes_for
-from shardwright.commands.reshard.auxiliary import auxiliary_files, files_inside
 from shardwright.commands.reshard.continuing import Continuation, plan_continuation
 from shardwright.commands.reshard.continuing.script import ScriptRun
 from shardwright.commands.reshard.plan import ReshardPlan
 from shardwright.errors import UnsupportedError
+from shardwright.runs.auxiliary import files_to_move
 from shardwright.runs.history import continued
 from shardwright.runs.opening import Opened
 from shardwright.serialization.inert import as_dict, dig
-from shardwright.serialization.weights import is_weights_file
-from shardwright.tensors import Source
 from shardwright.transfer.outputs import LazyFiles
 from shardwright.transfer.sources import Raw
 
@@ -37,15 +34,17 @@ def plan_move(
     if save.models()[1:] or opened.state.other_models:
         advice = "Take each model's weights with `shardwright export`."
         raise UnsupportedError("holds several models, and only one can be moved", file=save.root, advice=advice)
-    goes_on = _continuation(opened, request, global_batch, schedule, format.tagged)
+    goes_on = _continuation(opened, request, global_batch, schedule, format.writing.zero)
     if framework is LIGHTNING:
         entries = goes_on.revision.entries
         entries |= _epoch_begun(entries.get("loops", opened.state.header.client_state.get("loops")))
     plan = format.plan(opened.state, replace(request, revision=goes_on.revision))
-    tag = (framework.tag or f"global_step{plan.expected.step}") if format.tagged else ""
+    tag = format.tag_for(framework, plan.expected.step)
     changes = changes_for(save.root, ranks, plan.new_batch, goes_on.trainer_state)
     dropped = changes.dropped | goes_on.dropped
-    files = plan.files.makers(tag) | {name: make for name, make in _around(opened).items() if name not in dropped}
+    files = plan.files.makers(tag) | {
+        name: make for name, make in files_to_move(opened.report).items() if name not in dropped
+    }
     files |= changes.files | goes_on.files | ({LATEST: partial(Raw, os.fsencode(tag))} if tag else {})
     notes = [*goes_on.notes, *plan.notes]
     if changes.best_checkpoint:
@@ -57,24 +56,14 @@ def plan_move(
     return ReshardPlan(LazyFiles(files), saves, notes, recorded, continued(save.lineage, save.keys))
 
 
-def _around(opened: Opened) -> dict[str, Callable[[], Source]]:
-    """The framework's files and the user's, less what only the old format needs."""
-    save, report = opened.save, opened.report
-    files = auxiliary_files([save], report.framework, report.check).files if save.format.tagged else files_inside(save)
-    return {
-        name: make
-        for name, make in files.items()
-        if not (conventions.is_script(name) or is_weights_file(name) or name.startswith(f"{save.tag}/"))
-    }
-
-
 def _continuation(
     opened: Opened, request: WriteRequest, global_batch: int | None, schedule: Measure | None, to_engine: bool
 ) -> Continuation:
     header, root, ranks = opened.state.header, opened.save.root, request.world_size or 1
-    known = opened.save.format.tagged or saved_batch(header, request.micro_batch)
+    from_engine = opened.state.partitioning.stage is not None
+    known = from_engine or saved_batch(header, request.micro_batch)
     result = plan_continuation(opened, request, global_batch, schedule)
-    if request.framework is LIGHTNING and not opened.save.format.tagged:
+    if request.framework is LIGHTNING and not from_engine:
         # With the accumulation as it was, Lightning's counts of batches hold on any number of ranks.
         batches = dig(header.client_state, "loops", "fit_loop", "epoch_loop.batch_progress", "total", "ready")
         accumulation = max(-(-batches // header.step), 1) if type(batches) is int and header.step else 1

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from shardwright import formats
 from shardwright.checkpoint.batches import Batch
-from shardwright.checkpoint.format import Format, WriteRequest
+from shardwright.checkpoint.format import Format, WriteRequest, Writing
 from shardwright.checkpoint.position import recorded_position
 from shardwright.checkpoint.resume_files import trainer_micro_batch
 from shardwright.checkpoint.state import Header
@@ -109,12 +109,12 @@ def reshard(
     save, state = opened.save, opened.state
     name = to or _same_format(save)
     format, world_size = formats.FORMATS[name], world_size or (state.header.processes if to == "fsdp" else None)
-    _check_request(name, world_size, bool(stage) or config is not None, bool(global_batch or schedule))
+    _check_request(format.writing, world_size, bool(stage) or config is not None, bool(global_batch or schedule))
     _protect(output, save, force)
 
     with naming_a_whole_save(opened.given, save):
         request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
-        moves = name == "fsdp" or (format.tagged and save.format is not format)
+        moves = format.writing.continues and not (format.writing.recuts and save.format is format)
         plan = (plan_move if moves else plan_reshard)(opened, format, request, global_batch, schedule)
         protect_checkpoint_folder(output, "reshard", plan.files)
         sizes = {name: source.size for name, source in plan.files.items()}
@@ -166,20 +166,20 @@ def _check_arguments(world_size: object, stage: object, to: object) -> None:
 
 
 def _same_format(save: Save) -> str:
-    name = next((name for name in ("native", "ranks") if formats.FORMATS[name] is save.format), None)
-    if name is None:
+    name = next((name for name, each in formats.FORMATS.items() if each is save.format), None)
+    if name is None or not save.format.writing.recuts:
         cause = "loads on any number of ranks as it is, so there is only another format to reshard it to"
         raise UsageError(cause, file=save.folder, advice="Add --to native for DeepSpeed, or --to fsdp or --to dcp.")
     return name
 
 
-def _check_request(format: str, world_size: int | None, zero: bool, batch: bool) -> None:
+def _check_request(writing: Writing, world_size: int | None, zero: bool, batch: bool) -> None:
     """`zero` and `batch` are whether options for those were given."""
-    if world_size is None and format != "dcp":
+    if world_size is None and writing.sized:
         raise UsageError("the new job's size is missing", advice="Add --world-size N: its GPUs on all nodes together.")
-    if zero and format != "native":
+    if zero and not writing.zero:
         raise UsageError("only DeepSpeed's files have a ZeRO stage or config", advice="Leave out --stage and --config.")
-    if batch and format in ("dcp", "ranks"):
+    if batch and not writing.continues:
         raise UsageError(
             "these files have no place in the data to keep", advice="Leave out --global-batch and --schedule."
         )
@@ -216,16 +216,17 @@ def _write(
     recorder = ManifestRecorder(plan, request.world_size or 1, request.framework.key)
 
     def watched(name: str) -> Source:
-        return recorder.watch(name, plan.files[name]) if format.tagged else plan.files[name]
+        return recorder.watch(name, plan.files[name]) if format.writing.manifest else plan.files[name]
 
     def check(staged: StoragePath) -> None:
         # An object store is given the files that readers look for only after this.
-        held = {name: in_memory(name, plan.files[name]) for name in plan.files if is_marker(name) and not format.tagged}
+        markers = filter(is_marker, plan.files) if "" in plan.saves else ()
+        held = {name: in_memory(name, plan.files[name]) for name in markers}
         for tag, each in plan.saves.items():
             read_back(staged / tag if tag else UnionPath([staged], held), format, each.expected, output)
         mark_output(staged, "reshard")
 
-    last = recorder.manifests if format.tagged else None
+    last = recorder.manifests if format.writing.manifest else None
     folder = Folder(LazyFiles({name: partial(watched, name) for name in plan.files}), sizes)
     return write_outputs({output: folder}, force=force, progress=progress, last=last, check=check, mode=mode).unchecked
 

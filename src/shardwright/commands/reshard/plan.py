@@ -15,8 +15,8 @@ from shardwright.checkpoint.format import Format, WritePlan, WriteRequest
 from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.position import Measure
 from shardwright.checkpoint.resume_files import changes_for
-from shardwright.commands.reshard.auxiliary import auxiliary_files, new_tag
 from shardwright.commands.reshard.continuing import plan_continuation
+from shardwright.runs.auxiliary import auxiliary_files, new_tag
 from shardwright.runs.history import continued
 from shardwright.runs.opening import Opened, open_save
 from shardwright.text import pluralize
@@ -48,7 +48,7 @@ class ReshardPlan:
 def plan_reshard(
     opened: Opened, format: Format, request: WriteRequest, global_batch: int | None, schedule: Measure | None
 ) -> ReshardPlan:
-    if not format.tagged:
+    if not format.writing.continues:
         plan = format.plan(opened.state, request)
         return ReshardPlan(plan.files, {plan.inside: plan}, plan.notes)
 

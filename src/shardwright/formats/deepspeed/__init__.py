@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from shardwright.checkpoint.format import Depth, FileRole, ShardReport, WritePlan, WriteRequest
+from shardwright.checkpoint.conventions import Framework
+from shardwright.checkpoint.format import Depth, FileRole, ShardReport, WritePlan, WriteRequest, Writing
 from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.formats.deepspeed import files, header, reader, validation
 from shardwright.storage.paths import StoragePath
@@ -18,6 +19,10 @@ class DeepSpeedFormat:
 
     name = "DeepSpeed"
     tagged = True
+    writing = Writing(sized=True, recuts=True, zero=True, continues=True, manifest=True)
+
+    def tag_for(self, framework: Framework, step: int | None) -> str:
+        return framework.tag or f"global_step{step}"
 
     def detect(self, names: Iterable[str]) -> bool:
         return any(map(files.is_shard_name, names))

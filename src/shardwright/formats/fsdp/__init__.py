@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import TRAINER_ARGUMENTS, TRAINER_STATE, read_trainer_state
-from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest
+from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest, Writing
 from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.formats.dcp import DcpFormat
@@ -39,6 +39,7 @@ class FsdpFormat(FolderFormat):
     """The `Format` of a folder that `Trainer` or `Accelerator.save_state` wrote."""
 
     name = "FSDP"
+    writing = Writing(sized=True, continues=True)
 
     def detect(self, names: Iterable[str]) -> bool:
         names = list(names)

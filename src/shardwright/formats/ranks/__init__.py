@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import VERL_MODELS, VERL_STEP, VERL_TRACKER
 from shardwright.checkpoint.findings import Finding, finding
-from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest
+from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest, Writing
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import ShardwrightError
 from shardwright.formats.ranks.files import CONFIG, SHARD, list_shards, model_folders
@@ -28,6 +28,7 @@ class RanksFormat(FolderFormat):
     """The `Format` of verl's `global_step_N`, and of one model's folder in it."""
 
     name = "per-rank FSDP"
+    writing = Writing(sized=True, recuts=True)
 
     def detect(self, names: Iterable[str]) -> bool:
         return any((role := self.role_of(name)) and role.shard for name in names)

@@ -6,8 +6,9 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 
+from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.findings import finding
-from shardwright.checkpoint.format import Depth, FileRole, ShardReport
+from shardwright.checkpoint.format import Depth, FileRole, ShardReport, Writing
 from shardwright.checkpoint.manifest import read_tail
 from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.checksums import crc32
@@ -21,6 +22,10 @@ class FolderFormat(ABC):
     """The part of `Format` that follows from `role_of` and `load`."""
 
     tagged = False
+    writing = Writing()
+
+    def tag_for(self, framework: Framework, step: int | None) -> str:
+        return ""
 
     @abstractmethod
     def role_of(self, name: str) -> FileRole | None: ...

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from shardwright import formats
 from shardwright.checkpoint import conventions
@@ -17,12 +18,14 @@ from shardwright.errors import ShardwrightError
 from shardwright.runs.validation.audit import Audit, FileAudit
 from shardwright.runs.validation.frameworks import state_files
 from shardwright.runs.validation.report import ValidationReport
-from shardwright.runs.validation.values import Fault, ValueScan
 from shardwright.storage.paths import StoragePath
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.communicator import COMMUNICATOR
 from shardwright.transfer.executor import Progress, run, wide_window
 from shardwright.transfer.verifier import Record
+
+if TYPE_CHECKING:
+    from shardwright.runs.validation.values import Fault
 
 _RESTORE = "Copy the file again from where it was written, or use an earlier checkpoint."
 _DIVERGED = "The run had diverged when it saved. Resume from an earlier checkpoint."
@@ -39,6 +42,8 @@ class DataCheck:
 
 def check_data(report: ValidationReport, progress: Progress | None) -> DataCheck:
     """Read each byte of a validated save once, in two plans: the tensors by name, then all that they left."""
+    from shardwright.runs.validation.values import ValueScan  # it imports numpy, which a quick look does without
+
     check, comm = DataCheck(list(report.findings)), COMMUNICATOR.get()
     try:
         audit = Audit(list(_audits(report)))

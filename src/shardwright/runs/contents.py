@@ -17,6 +17,7 @@ from shardwright.checkpoint.manifest import OWN_FILES, ManifestCheck
 from shardwright.errors import ShardwrightError
 from shardwright.runs.saves import Save
 from shardwright.storage.paths import local
+from shardwright.storage.walking import walk
 
 _WITH_OPTIMIZER = ("rng", "scheduler", "scaler", "sampler", "dl_state_dict")
 
@@ -118,12 +119,13 @@ def _is_gone(folder: Path) -> bool:
     return folder not in entries(folder.parent)
 
 
-def walk(paths: Iterable[Path]) -> Iterator[Path]:
-    """The paths and all below them. Links are not followed."""
-    for path in paths:
-        yield path
-        if os.path.isdir(path) and not os.path.islink(path):
-            yield from walk(entries(path, if_allowed=True))
+def files_and_links(paths: Iterable[Path]) -> Iterator[Path]:
+    """Those among the paths and below them. Links are not followed."""
+
+    def inside(path: Path) -> list[Path] | None:
+        return entries(path, if_allowed=True) if os.path.isdir(path) and not os.path.islink(path) else None
+
+    return (path for _, path in walk(paths, inside))
 
 
 def size_of(paths: Iterable[Path]) -> int:
@@ -135,7 +137,7 @@ def last_written(paths: Iterable[Path]) -> float:
 
 
 def _file_statuses(paths: Iterable[Path]) -> Iterator[os.stat_result]:
-    for path in walk(paths):
+    for path in files_and_links(paths):
         with contextlib.suppress(OSError):
             if not path.is_dir():
                 yield path.lstat()
