@@ -11,16 +11,16 @@ _SPLIT_MODELS = {
 }
 
 
-def require_recuttable(state: CheckpointState, *, same_cut: bool = False) -> None:
+def require_recuttable(state: CheckpointState, *, same_cut: bool = False, native: bool = False) -> None:
     """Raise unless the state means the same however it is cut.
 
     That takes one value for each element, or one for all ranks. And where ranks hold different parameters, the files
     do not tell the groups of a job that has the whole model. With `same_cut`, each rank keeps its elements, and so
-    can keep settings of its own.
+    can keep settings of its own. `native` is for a DeepSpeed job, which can split the model again.
     """
-    if kind := next((kind for kind in state.partitioning.kinds if kind in _SPLIT_MODELS), None):
-        advice = "Resume it on the ranks that wrote it, or take its weights with `shardwright export`."
-        cause = f"holds {_SPLIT_MODELS[kind]}, which cannot be resharded"
+    if not native and (kind := next((kind for kind in state.partitioning.kinds if kind in _SPLIT_MODELS), None)):
+        advice = "Reshard it with --to native, or take its weights with `shardwright export`."
+        cause = f"holds {_SPLIT_MODELS[kind]}, which cannot be resharded to another format"
         raise UnsupportedError(cause, file=state.folder, advice=advice)
     optimizer = state.optimizer
     problem = optimizer.cut_problem or optimizer.state_problem

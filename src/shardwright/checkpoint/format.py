@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from shardwright.checkpoint.conventions import Framework
+from shardwright.checkpoint.degrees import Degrees
 from shardwright.checkpoint.findings import Finding, GoodFor
 from shardwright.checkpoint.state import CheckpointState, Header, Partitioning
 from shardwright.errors import ShardwrightError
@@ -122,6 +123,7 @@ class WriteRequest:
 
     Attributes:
         framework: The one that saved the source, and will load the result.
+        world_size: All of its GPUs, however `degrees` split the model among them.
         micro_batch: The old job's, where its framework recorded it.
     """
 
@@ -131,6 +133,12 @@ class WriteRequest:
     config: DeepSpeedConfig | None = None
     micro_batch: int | None = None
     revision: Revision = field(default_factory=Revision)
+    degrees: Degrees = field(default_factory=Degrees)
+
+    def data_ranks(self, source: CheckpointState) -> int:
+        """The new job's number of data-parallel ranks."""
+        assert self.world_size is not None
+        return self.degrees.data_ranks(self.world_size, source.partitioning.parallel)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardwright.checkpoint.degrees import Parallel
 from shardwright.errors import DamagedError
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.storage.paths import StoragePath
@@ -136,6 +137,7 @@ class Partitioning:
     world_size: int | None = None
     stage: int | None = None
     kinds: tuple[str, ...] = ()
+    parallel: Parallel = field(default_factory=Parallel)
 
 
 @dataclass(frozen=True)

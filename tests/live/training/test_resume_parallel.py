@@ -97,4 +97,4 @@ def test_on_a_shared_disk_they_resume_too_and_another_layout_is_refused(jobs):
     assert jobs.run(train, 2, experts)[0].result == {step: unbroken.result[step] for step in (3, 4)}
     error = jobs.run(train, 1, experts)[0].error
     assert error.code == "layout-changed"
-    assert "A job with expert parallelism" in error.advice
+    assert "experts" in error.cause

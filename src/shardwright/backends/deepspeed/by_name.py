@@ -9,16 +9,19 @@ from typing import Any, TypeVar
 import torch
 
 from shardwright.backends.deepspeed.engine import EngineAdapter
+from shardwright.backends.deepspeed.holdings import holdings_of
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
 from shardwright.backends.load_plan import LoadPlan
 from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.names import without_compile
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.holdings import held
 from shardwright.formats.deepspeed.rank_state import RankModels
 from shardwright.formats.deepspeed.reader import read_state
 from shardwright.serialization.inert import dig
 from shardwright.serialization.pickled_tensors import as_number, pickled_tensor
+from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 from shardwright.text import abbreviate
@@ -42,7 +45,11 @@ class ByNamePlanner(LoadPlanner):
             raise self.state.defects[0]
         contents = self.state.native
         assert isinstance(contents, ZeroContents)
-        weights, self._trained = contents.weights, contents.optimizer
+        if (holdings := holdings_of(adapter.engine, contents)) is not None:
+            with interpreting(contents.model.path):
+                contents = held(contents, holdings)
+        weights = self._weights = contents.weights
+        self._trained = contents.optimizer
         self.model, self.wrapper = RankModels(contents, folder).of(adapter.rank), self._trained.wrapper
         self._own_buffers = (
             set() if self.model is contents.model else self.model.buffer_names & self.model.module.keys()
@@ -65,14 +72,14 @@ class ByNamePlanner(LoadPlanner):
         return saved is not None
 
     def entry(self, key: str) -> Any:
-        weights = self.state.weights
+        weights = self._weights
         shared = key in weights.tensors and key not in self._own_buffers
         return pickled_tensor(weights.tensors[key]) if shared else self.model.module[key]
 
     def check_ties(self, keys: Collection[str]) -> None:
         """Names that the job ties must have been tied in the save, or one of two tensors would be dropped."""
         saved = [key for key in map(without_compile, keys) if key in self._tensors]
-        owners = _plain({alias: without_compile(owner) for alias, owner in self.state.weights.tied.items()})
+        owners = _plain({alias: without_compile(owner) for alias, owner in self._weights.tied.items()})
         if len({owners.get(key, key) for key in saved}) > 1:
             cause, advice = (
                 f"has separate tensors for {abbreviate(saved)}, which the model ties",
@@ -88,7 +95,7 @@ class ByNamePlanner(LoadPlanner):
 
     def fill_optimizer(self, plan: LoadPlan) -> Callable[[], dict[str, Any]]:
         adapter, groups = self._adapter, self._trained.groups
-        require_recuttable(self.state)
+        require_recuttable(self.state, native=True)
         self._check_members()
         group_of = _plain({name: number for number, group in enumerate(groups) for name in group.shapes})
         saved = plan.revive([(group.settings, group.scalars) for group in groups])

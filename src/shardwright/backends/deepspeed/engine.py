@@ -16,6 +16,7 @@ from shardwright.backends.deepspeed.facts import is_partitioned
 from shardwright.checkpoint.batches import Batch
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.contents import Kind
 from shardwright.formats.deepspeed.flat import FlatGroup
 from shardwright.formats.deepspeed.optimizer_files import FLAT_MASTERS, ZERO3_MASTERS
 from shardwright.formats.deepspeed.zero3 import SubGroup, piece_numel
@@ -48,14 +49,24 @@ def probe_loading(engine: Any) -> None:
         require(engine.optimizer, "deepspeed", masters, *more)
 
 
+def split_by(engine: Any) -> set[Kind]:
+    """The ways in which the job's ranks hold different parameters, or different parts of one."""
+    pipeline = any(kind.__name__ == "PipelineModule" for kind in type(engine.module).__mro__)
+    ways: dict[Kind, bool] = {
+        "experts": engine.has_moe_layers,
+        "pipeline": pipeline,
+        "tensor-parallel": engine.mp_world_size > (engine.module.num_stages if pipeline else 1),
+    }
+    return {way for way, holds in ways.items() if holds}
+
+
 def own_layout_only(engine: Any) -> str | None:
     """What keeps this job to the layout that it was saved with, and so to DeepSpeed's own loader."""
     zero, config = engine.optimizer, engine._config.zero_config
     offloads = (config.offload_optimizer, config.offload_param)
     reasons = {
-        "expert parallelism": engine.has_moe_layers,
-        "pipeline parallelism": any(kind.__name__ == "PipelineModule" for kind in type(engine.module).__mro__),
-        "tensor or sequence parallelism": engine.mp_world_size > 1 or engine.dp_world_size != dist.get_world_size(),
+        "sequence parallelism": engine.seq_dp_world_size != engine.dp_world_size
+        or engine.dp_world_size * engine.mp_world_size != dist.get_world_size(),
         "NVMe offload": any(offload is not None and offload.device == "nvme" for offload in offloads),
         "quantized weights": getattr(config, "zero_quantized_nontrainable_weights", False),
         "curriculum learning": engine.curriculum_learning_enabled() or engine.random_ltd_enabled(),
@@ -91,17 +102,29 @@ def batch_of(engine: Any) -> Batch:
     return Batch(micro, accumulation, engine.train_batch_size() // (micro * accumulation))
 
 
+def _place(group: Any) -> tuple[int, int]:
+    return dist.get_rank(group), dist.get_world_size(group)
+
+
+def _piece(shape: Shape, rank: int, ranks: int) -> tuple[int, int]:
+    """The first element of a rank's piece of a ZeRO-3 parameter, and how many it has without the padding."""
+    size = piece_numel(shape, ranks)
+    start = min(rank * size, math.prod(shape))
+    return start, min(size, math.prod(shape) - start)
+
+
 class EngineAdapter:
-    """One rank of a job that is split by data alone.
+    """One rank of a job. Names and shapes are the rank's own, though it may hold only part of the model.
 
     Attributes:
+        rank: Among the `world_size` data-parallel ranks.
         masters: This rank's part of each flat buffer.
         groups: Each parameter group's settings, with the numbers of its flat buffers as "params".
     """
 
     def __init__(self, engine: Any) -> None:
         self.engine, self._zero = engine, engine.optimizer
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.world_size = _place(engine.data_parallel_group)
         self.partitioned = bool(engine.zero_optimization_partition_weights())
         self.parameters: dict[str, Any] = {name: param for param, name in engine.param_names.items()}
         self.shapes = flat_shapes(engine)
@@ -124,19 +147,27 @@ class EngineAdapter:
             )
 
     def _layout(self, index: int) -> FlatGroup | SubGroup:
+        ranks = self.place(index)[1]
         if self.partitioned:
-            return SubGroup(self.shapes[index], self.world_size)
-        return FlatGroup(self.shapes[index], self.world_size, self.gaps[index])
+            return SubGroup(self.shapes[index], ranks)
+        return FlatGroup(self.shapes[index], ranks, self.gaps[index])
+
+    def place(self, index: int) -> tuple[int, int]:
+        """This rank's number among those that cut a flat buffer, and how many they are. For experts they are fewer."""
+        if self.partitioned:
+            groups = (self.parameters[name].ds_process_group for name in self.shapes[index])
+            return _place(next(groups, self.engine.data_parallel_group))
+        return _place(self._zero.real_dp_process_group[index])
 
     def segments(self, index: int) -> Iterator[Segment]:
         """What this rank owns of each parameter in a flat buffer, which may be nothing."""
-        layout, offset = self._layout(index), 0
+        layout, rank, offset = self._layout(index), self.place(index)[0], 0
         for name, shape in layout.shapes.items():
             if isinstance(layout, SubGroup):
-                yield Segment(name, *self._piece(shape), offset)
-                offset += piece_numel(shape, self.world_size)
+                yield Segment(name, *_piece(shape, rank, layout.world_size), offset)
+                offset += piece_numel(shape, layout.world_size)
             else:
-                at = layout.offsets[name] - self.rank * layout.partition
+                at = layout.offsets[name] - rank * layout.partition
                 start = min(max(-at, 0), math.prod(shape))
                 yield Segment(name, start, max(min(math.prod(shape), layout.partition - at) - start, 0), max(at, 0))
 
@@ -149,13 +180,8 @@ class EngineAdapter:
         param = self.parameters[name]
         if not is_partitioned(param):
             return param.detach(), 0
-        start, numel = self._piece(self.shape(name))
+        start, numel = _piece(self.shape(name), *_place(param.ds_process_group))
         return param.ds_tensor.detach()[:numel], start
-
-    def _piece(self, shape: Shape) -> tuple[int, int]:
-        size = piece_numel(shape, self.world_size)
-        start = min(self.rank * size, math.prod(shape))
-        return start, min(size, math.prod(shape) - start)
 
     def begin(self) -> None:
         """Drop the gathered copies of ZeRO-3 parameters, which would outlive the load, and let the device finish.

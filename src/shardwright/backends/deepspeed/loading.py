@@ -8,9 +8,9 @@ from typing import Any
 
 from shardwright import errors
 from shardwright.backends.deepspeed.direct_load import load_directly
-from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, own_layout_only
+from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, own_layout_only, split_by
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
-from shardwright.backends.deepspeed.stock_load import is_renamed, load_with_deepspeed
+from shardwright.backends.deepspeed.stock_load import is_renamed, layout_difference, load_with_deepspeed
 from shardwright.cluster.union import DistributedSave
 from shardwright.errors import ShardwrightError
 from shardwright.formats.deepspeed.files import TagFolder
@@ -23,7 +23,7 @@ def load_save(
     """Collective. `inner` is the engine's own `load_checkpoint`."""
     tag = TagFolder.scan(union.folder)
     try:
-        if reason := _needs_deepspeed(engine, tag, wanted) or _renames(engine, union, tag):
+        if reason := _needs_deepspeed(engine, union, tag, wanted) or _renames(engine, union, tag):
             return load_with_deepspeed(engine, union, wanted, inner, reason)
         return load_directly(engine, union, wanted, fresh_state)
     except ShardwrightError as error:
@@ -52,10 +52,18 @@ def _renames(engine: Any, union: DistributedSave, tag: TagFolder) -> str | None:
     return "parameters that a hook renames" if renames else None
 
 
-def _needs_deepspeed(engine: Any, tag: TagFolder, wanted: LoadOptions) -> str | None:
+def _needs_deepspeed(engine: Any, union: DistributedSave, tag: TagFolder, wanted: LoadOptions) -> str | None:
     """Why DeepSpeed's own loader must do it, as in "a job with ..."."""
     if reason := own_layout_only(engine) or (wanted.custom_load_fn and "a custom_load_fn"):
         return str(reason)
+    if split_by(engine):  # while the layout stays, each rank need open only the files that it wrote
+
+        def changed() -> bool:
+            return layout_difference(engine, union, wanted)[1] is not None
+
+        if not flat_shapes(engine) or not union.channel.decide(changed, any, f"loading {union.folder}"):
+            return "a split model and no ZeRO optimizer"
+        return None
     shards = tag.groups.get(0)
     if shards is None or shards.rank_models or not tag.plain:
         by_name = True

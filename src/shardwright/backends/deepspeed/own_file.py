@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwright.backends.deepspeed.engine import EngineAdapter
+from shardwright.backends.deepspeed.engine import EngineAdapter, split_by
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
 from shardwright.backends.load_plan import LoadPlan
 from shardwright.formats.deepspeed.files import TagFolder
@@ -24,6 +24,8 @@ from shardwright.serialization.torch_reader import interpreting
 def own_file(adapter: EngineAdapter, tag: TagFolder) -> OwnFilePlanner | None:
     """None unless every parameter lies in the file exactly where it does in the job."""
     shards = tag.groups.get(0)
+    if split_by(adapter.engine):
+        return None
     if not adapter.shapes or not tag.plain or shards is None or (shards.model and shards.rank_models):
         return None
     path = shards.rank_models.get(adapter.rank) if adapter.partitioned else shards.model

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading
+from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, split_by
 from shardwright.backends.deepspeed.nvme_load import restore_optimizer
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.checkpoint.names import without_compile
@@ -52,6 +52,19 @@ def load_with_deepspeed(
 
 def _check_layout(engine: Any, union: DistributedSave, wanted: LoadOptions, reason: str) -> ModelFile:
     """DeepSpeed finds a changed world size only after it has changed the model, and a changed order never."""
+    model, difference = layout_difference(engine, union, wanted)
+    if difference is None:
+        return model
+    raise UnsupportedError(
+        f"does not have this job's layout: {difference}",
+        file=union.folder,
+        advice=f"A job with {reason} resumes only at the layout that saved it. Start it as it was started then.",
+        code="layout-changed",
+    )
+
+
+def layout_difference(engine: Any, union: DistributedSave, wanted: LoadOptions) -> tuple[ModelFile, str | None]:
+    """The model file that this rank would load, and how its layout differs from the job's, if it does."""
     groups = TagFolder.scan(union.folder).groups
     mp_rank = getattr(engine, "checkpoint_mp_rank", engine.mpu.get_model_parallel_rank() if engine.mpu else 0)
     mine = [groups[number] for number in (mp_rank, 0) if number in groups]
@@ -61,24 +74,22 @@ def _check_layout(engine: Any, union: DistributedSave, wanted: LoadOptions, reas
     model, live = ModelFile(path), flat_shapes(engine)
     saved = model.state.get("param_shapes")
     ranks = model.world_size * model.state.get("mp_world_size", 1)
-    if len(groups) > 1 and mp_rank not in groups:
+    resplit = split_by(engine) and live and model.state.get("mp_world_size", 1) != engine.mp_world_size
+    if resplit or (len(groups) > 1 and mp_rank not in groups):
         difference = f"it has {pluralize(len(groups), 'model-parallel rank')}"
     elif wanted.load_module_only or not (live or saved):
-        return model
+        difference = None
     elif model.world_size != engine.seq_dp_world_size or model.state.get("mp_world_size", 1) != engine.mp_world_size:
         difference = f"it was saved by {pluralize(ranks, 'rank')}, {model.world_size} of them data-parallel"
     elif path.name.startswith("zero_pp") != bool(engine.zero_optimization_partition_weights()):
         difference = "it was saved at another ZeRO stage"
     elif _other_names(model, live) and not is_renamed(engine, model):
         difference = "its optimizer has other parameters, or has them in another order"
+    elif isinstance(saved, list) and [[*shapes_of(each).values()] for each in saved] != [[*e.values()] for e in live]:
+        difference = "its parameters have other shapes"
     else:
-        return model
-    raise UnsupportedError(
-        f"does not have this job's layout: {difference}",
-        file=union.folder,
-        advice=f"A job with {reason} resumes only at the layout that saved it. Start it as it was started then.",
-        code="layout-changed",
-    )
+        difference = None
+    return model, difference
 
 
 def _other_names(model: ModelFile, live: list[dict[str, Shape]]) -> bool:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwright.backends.deepspeed.engine import own_layout_only
+from shardwright.backends.deepspeed.engine import own_layout_only, split_by
 from shardwright.backends.deepspeed.facts import is_partitioned
 
 
 def weights_are_finite(engine: Any) -> bool:
     """For this rank's part of the trained parameters. It reads them once, and waits for each device once."""
     extremes: dict[Any, list[Any]] = defaultdict(list)
-    replicated = not own_layout_only(engine)
+    replicated = not (own_layout_only(engine) or split_by(engine))
     for parameter in engine.module.parameters():
         if parameter.requires_grad and (part := _own_part(parameter, replicated)).numel() and part.is_floating_point():
             extremes[part.device, part.dtype] += torch.aminmax(part)

@@ -17,6 +17,13 @@ from shardwright.text import format_size, pluralize
 _MAX_LISTED = 24
 
 
+def _boundaries(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int] | None:
+    try:
+        return None if value is None else [int(part) for part in value.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not a list of layer numbers, such as 0,3,5.") from None
+
+
 @click.command("reshard")
 @options.checkpoint
 @click.argument("out", type=options.PATH)
@@ -26,8 +33,19 @@ _MAX_LISTED = 24
     "--config",
     metavar="DS_CONFIG",
     type=options.PATH,
-    help="The new job's DeepSpeed config: its stage, precision, sub_group_size, round robin and alignment.",
+    help="The new job's DeepSpeed config: its stage, precision, degrees, sub_group_size, round robin and alignment.",
 )
+@click.option(
+    "--expert-parallel", metavar="N", type=int, help="The ranks that share a layer's experts. Default: as before."
+)
+@click.option("--pipeline-parallel", metavar="N", type=int, help="The number of pipeline stages. Default: as before.")
+@click.option(
+    "--pipeline-parts",
+    metavar="0,3,5",
+    callback=_boundaries,
+    help="The first layer of each new stage, and then the number of layers, as in PipelineModule.parts.",
+)
+@click.option("--tensor-parallel", metavar="N", type=int, help="AutoTP's degree. Default: 1, which is plain ZeRO.")
 @click.option(
     "--global-batch",
     metavar="N",
@@ -73,6 +91,8 @@ def _lines(result: ReshardResult, seconds: float) -> Iterator[str]:
         new = f"FSDP, {pluralize(result.world_size, 'rank')}"
     if result.stage and result.world_size:
         new = f"ZeRO stage {result.stage}, {pluralize(result.world_size, 'rank')}, {result.dtype}"
+    degrees = {"expert": result.expert_parallel, "pipeline": result.pipeline_parallel, "tensor": result.tensor_parallel}
+    new += "".join(f", {name} parallel {degree}" for name, degree in degrees.items() if degree > 1)
     size = f"{pluralize(len(result.files), 'file')}, {format_size(result.bytes)}"
     if result.dry_run:
         yield f"Would write {result.output}: {new}, {size} of disk space"

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from shardwright import formats
 from shardwright.checkpoint.batches import Batch
+from shardwright.checkpoint.degrees import Degrees, asked_degrees
 from shardwright.checkpoint.format import Format, WriteRequest, Writing
 from shardwright.checkpoint.position import recorded_position
 from shardwright.checkpoint.resume_files import trainer_micro_batch
@@ -53,6 +54,7 @@ class ReshardResult:
         micro_batch: For each rank of the new job, with `gradient_accumulation`.
         new_step: The result's step. It is not `step` where Trainer needs another to find its place.
         keep: Settings that the new job must have.
+        expert_parallel: The new job's degree, as are `pipeline_parallel` and `tensor_parallel`.
         unchecked: Source files that gave bytes which no checksum could vouch for.
     """
 
@@ -78,6 +80,9 @@ class ReshardResult:
     unchecked: tuple[str, ...]
     notes: tuple[str, ...]
     new_step: int | None = None
+    expert_parallel: int = 1
+    pipeline_parallel: int = 1
+    tensor_parallel: int = 1
 
 
 def reshard(
@@ -87,6 +92,10 @@ def reshard(
     world_size: int | None = None,
     stage: int | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    expert_parallel: int | None = None,
+    pipeline_parallel: int | None = None,
+    tensor_parallel: int | None = None,
+    pipeline_parts: Sequence[int] | None = None,
     global_batch: int | None = None,
     schedule: Literal["steps", "epochs"] | None = None,
     to: Literal["native", "dcp", "fsdp"] | None = None,
@@ -104,16 +113,20 @@ def reshard(
     _check_arguments(world_size, stage, to)
     _check_batch(global_batch, schedule)
     output, settings = target(out), None if config is None else read_config(config)
+    degrees = asked_degrees(expert_parallel, pipeline_parallel, tensor_parallel, pipeline_parts, settings)
     # The result gets a manifest of its own, so damage to the source's other files must not pass into it unseen.
     opened = open_save(path, tag, also=also, auxiliary=to != "dcp", any_model=to != "dcp")
     save, state = opened.save, opened.state
     name = to or _same_format(save)
     format, world_size = formats.FORMATS[name], world_size or (state.header.processes if to == "fsdp" else None)
     _check_request(format.writing, world_size, bool(stage) or config is not None, bool(global_batch or schedule))
+    degrees = degrees if format.writing.zero else _unsplit(degrees)
     _protect(output, save, force)
 
     with naming_a_whole_save(opened.given, save):
-        request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
+        request = WriteRequest(
+            opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root), degrees=degrees
+        )
         moves = format.writing.continues and not (format.writing.recuts and save.format is format)
         plan = (plan_move if moves else plan_reshard)(opened, format, request, global_batch, schedule)
         protect_checkpoint_folder(output, "reshard", plan.files)
@@ -127,6 +140,7 @@ def reshard(
     if unchecked:
         notes.append(f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}.")
     chosen, batch = plan.chosen, plan.chosen.new_batch
+    parallel = chosen.expected.partitioning.parallel
     position = recorded_position(save.manifest, save.folder)
     return ReshardResult(
         source=str(save.folder),
@@ -148,6 +162,9 @@ def reshard(
         micro_batch=batch.micro if batch else None,
         gradient_accumulation=batch.accumulation if batch else None,
         new_step=chosen.expected.step,
+        expert_parallel=parallel.expert,
+        pipeline_parallel=parallel.pipeline,
+        tensor_parallel=parallel.tensor,
         keep=tuple(chosen.keep),
         unchecked=tuple(unchecked),
         notes=tuple(notes),
@@ -183,6 +200,13 @@ def _check_request(writing: Writing, world_size: int | None, zero: bool, batch: 
         raise UsageError(
             "these files have no place in the data to keep", advice="Leave out --global-batch and --schedule."
         )
+
+
+def _unsplit(degrees: Degrees) -> Degrees:
+    if degrees != Degrees():
+        advice = "Leave out --expert-parallel, --pipeline-parallel, --pipeline-parts and --tensor-parallel."
+        raise UsageError("only DeepSpeed's files can split the model among the ranks", advice=advice)
+    return Degrees(expert=1, pipeline=1, tensor=1)
 
 
 def _check_batch(global_batch: object, schedule: object) -> None:

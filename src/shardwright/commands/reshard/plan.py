@@ -11,6 +11,7 @@ from typing import Any
 from shardwright.checkpoint import position
 from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.conventions import LATEST, STEP_TAG, TRAINER_STATE
+from shardwright.checkpoint.degrees import Degrees
 from shardwright.checkpoint.format import Format, WritePlan, WriteRequest
 from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.position import Measure
@@ -54,14 +55,16 @@ def plan_reshard(
 
     assert request.world_size is not None
     if opened.state.partitioning.stage:
-        require_recuttable(opened.state, same_cut=True)  # no other batch would get past this
+        require_recuttable(opened.state, same_cut=True, native=True)  # no other batch would get past this
     save, goes_on = opened.save, plan_continuation(opened, request, global_batch, schedule)
     plan, step = format.plan(opened.state, replace(request, revision=goes_on.revision)), goes_on.revision.step
     tag = f"global_step{step}" if step is not None and STEP_TAG.fullmatch(new_tag(save)) else new_tag(save)
     saves, notes = {tag: replace(plan, keep=[*plan.keep, *goes_on.keep])}, [*goes_on.notes, *plan.notes]
     others = [each for each in save.models() if each != save]
     for other in others:
-        saves[other.tag] = format.plan(open_save(other.folder).state, replace(request, stage=None, config=None))
+        saves[other.tag] = format.plan(
+            open_save(other.folder).state, replace(request, stage=None, config=None, degrees=Degrees())
+        )
         notes.append(
             f"The model in {other.tag} keeps its stage and settings, on {pluralize(request.world_size, 'rank')}."
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from shardwright.checkpoint.degrees import Parallel
 from shardwright.checkpoint.state import OptimizerState, Weights
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.model_file import ModelFile
@@ -15,16 +16,6 @@ Layout = Literal["zero12", "bf16", "zero3", "plain"]
 
 #: The ways in which a save can be more than plain ZeRO.
 Kind = Literal["tensor-parallel", "pipeline", "experts", "sequence-parallel", "nvme", "universal"]
-
-
-@dataclass(frozen=True)
-class Parallel:
-    """How many ways the job was split, besides by data. `expert` is the largest of any layer."""
-
-    tensor: int = 1
-    pipeline: int = 1
-    expert: int = 1
-    sequence: int = 1
 
 
 @dataclass
@@ -65,5 +56,5 @@ class ZeroContents:
     optimizer: ZeroOptimizerState
     defects: list[DamagedError] = field(default_factory=list)
     kinds: tuple[Kind, ...] = ()
-    parallel: Parallel = Parallel()
+    parallel: Parallel = field(default_factory=Parallel)
     saved_names: dict[str, str] = field(default_factory=dict)

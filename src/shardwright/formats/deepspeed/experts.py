@@ -12,8 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardwright.checkpoint.degrees import Parallel
 from shardwright.errors import DamagedError
-from shardwright.formats.deepspeed.contents import Parallel, ZeroContents, ZeroOptimizerState
+from shardwright.formats.deepspeed.contents import ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import MAX_RANKS, Shards, missing_files, open_shard, unknown_layout
 from shardwright.formats.deepspeed.flat import read_flat
 from shardwright.formats.deepspeed.group import optimizer_files, read_shards, uses_zero

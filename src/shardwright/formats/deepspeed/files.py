@@ -37,8 +37,8 @@ def model_file_name(rank: int | None, mp_rank: int = 0) -> str:
     return f"{'' if rank is None else f'zero_pp_rank_{rank}_'}mp_rank_{mp_rank:02}_model_states.pt"
 
 
-def optimizer_file_name(rank: int, bf16: bool) -> str:
-    return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+def optimizer_file_name(rank: int, bf16: bool, mp_rank: int = 0) -> str:
+    return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_{mp_rank:02}_optim_states.pt"
 
 
 def is_shard_name(name: str) -> bool:

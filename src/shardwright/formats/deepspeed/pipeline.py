@@ -12,7 +12,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from shardwright.formats.deepspeed.contents import Parallel, ZeroContents, ZeroOptimizerState
+from shardwright.checkpoint.degrees import Parallel
+from shardwright.formats.deepspeed.contents import ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import Shards, missing_files, mixed, open_shard, require_ranks, unknown_layout
 from shardwright.formats.deepspeed.group import optimizer_files, read_shards, uses_zero
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of

@@ -36,7 +36,7 @@ def read_state(folder: StoragePath, *, match_by_value: bool = True, opened: Mode
     refuse_transposed(contents, folder)
     with interpreting(contents.model.path):
         describe_optimizer(contents, folder)
-    partitioning = Partitioning(contents.world_size, contents.stage, contents.kinds)
+    partitioning = Partitioning(contents.world_size, contents.stage, contents.kinds, contents.parallel)
     header = header_of(contents.model)
     return CheckpointState(
         folder, header, partitioning, contents.weights, contents.optimizer, tuple(contents.defects), contents

@@ -25,8 +25,7 @@ def plan_continuation(
     opened: Opened, request: WriteRequest, global_batch: int | None, schedule: Measure | None
 ) -> Continuation:
     """Without a `global_batch`: the old one if the ranks can make it, else the nearest with which the job is right."""
-    save, header, ranks = opened.save, opened.state.header, request.world_size
-    assert ranks is not None
+    save, header, ranks = opened.save, opened.state.header, request.data_ranks(opened.state)
     position = recorded_position(save.manifest, save.folder)
     lightning = LIGHTNING_KEY in header.client_state
     old = saved_batch(header, request.micro_batch)

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from shardwright.formats.deepspeed.flat import FlatGroup, round_robin
-from shardwright.formats.deepspeed.writing.groups import ParameterGroup
+from shardwright.formats.deepspeed.writing.placement import PlacedGroup
 from shardwright.formats.deepspeed.writing.target import TargetJob
 from shardwright.formats.deepspeed.zero3 import SubGroup, sub_groups
 from shardwright.serialization.inert import Call, Global, ordered_dict
@@ -21,45 +21,56 @@ _ALIGNMENT = 16  # bytes, under `parameter_alignment`
 
 
 class Buffer(ABC):
-    """One flat buffer of group `number`. `shapes` is in flat order."""
+    """One flat buffer of a group. `shapes` is in flat order. Ranks are data-parallel ranks."""
 
-    def __init__(self, number: int, group: ParameterGroup, shapes: Mapping[str, Shape]) -> None:
-        self.number, self.group, self.shapes = number, group, shapes
-        self._sources = {key: {name: found[name].source for name in shapes} for key, found in group.tensors.items()}
+    def __init__(self, placed: PlacedGroup, shapes: Mapping[str, Shape]) -> None:
+        self.placed, self.group, self.shapes = placed, placed.shares[0], shapes
+        self._sources = [
+            {key: {name: found[name].source for name in shapes} for key, found in share.tensors.items()}
+            for share in placed.shares
+        ]
 
     def part(self, key: str, rank: int) -> Tensor:
         """A rank's partition of the masters or of one state, with its padding."""
         dtype = self._dtype(key)
-        source = self._part(key, rank)
+        source = self._part(key, *self.placed.place(rank))
         return Tensor(dtype, (source.size // dtype.itemsize,), source)
 
     def _dtype(self, key: str) -> DType:
         return self.group.tensors[key][next(iter(self.shapes))].dtype
 
     @abstractmethod
-    def _part(self, key: str, rank: int) -> Source: ...
+    def _part(self, key: str, share: int, partition: int) -> Source: ...
 
 
 class GroupBuffer(Buffer):
     """Stages 1 and 2: a whole group."""
 
-    def __init__(self, number: int, group: ParameterGroup, job: TargetJob, dtype: DType) -> None:
-        names = round_robin(list(group.shapes), job.world_size) if job.round_robin else group.shapes
-        super().__init__(number, group, {name: group.shapes[name] for name in names})
+    def __init__(self, placed: PlacedGroup, job: TargetJob, dtype: DType) -> None:
+        shapes = placed.shares[0].shapes
+        names = round_robin(list(shapes), placed.ranks) if job.round_robin else shapes
+        super().__init__(placed, {name: shapes[name] for name in names})
         step = _ALIGNMENT // dtype.itemsize if job.aligned else 1
         gaps = [-math.prod(shape) % step for shape in self.shapes.values()]
-        self.layout = FlatGroup(self.shapes, job.world_size, [*gaps[:-1], 0])
-        self._whole = {key: self.layout.join(found, self._dtype(key).itemsize) for key, found in self._sources.items()}
+        self.layout = FlatGroup(self.shapes, placed.ranks, [*gaps[:-1], 0])
+        self._whole = [
+            {key: self.layout.join(found, self._dtype(key).itemsize) for key, found in share.items()}
+            for share in self._sources
+        ]
         # DeepSpeed's slice maps ignore round robin unless there are gaps, and so must ours: `order` relies on it.
-        self._mapped = self.layout if any(self.layout.gaps) else FlatGroup(group.shapes, job.world_size)
+        self._mapped = self.layout if any(self.layout.gaps) else FlatGroup(shapes, placed.ranks)
 
-    def _part(self, key: str, rank: int) -> Source:
+    def _part(self, key: str, share: int, partition: int) -> Source:
         size = self.layout.partition * self._dtype(key).itemsize
-        return Slice(self._whole[key], rank * size, size)
+        return Slice(self._whole[share][key], partition * size, size)
+
+    def used(self, rank: int) -> int:
+        """How much of a rank's partition comes before the padding."""
+        return self.layout.used(self.placed.place(rank)[1])
 
     def slice_map(self, rank: int) -> Call:
         """This group's entry in a rank's `param_slice_mappings`, which `ds_to_universal` reads."""
-        low, entries = rank * self.layout.partition, dict[str, Any]()
+        low, entries = self.placed.place(rank)[1] * self.layout.partition, dict[str, Any]()
         for name, shape in self.group.shapes.items():
             offset = self._mapped.offsets[name]
             start, stop = max(offset, low), min(offset + math.prod(shape), low + self.layout.partition)
@@ -71,23 +82,25 @@ class GroupBuffer(Buffer):
 class SubGroupBuffer(Buffer):
     """Stage 3: one sub-group."""
 
-    def __init__(self, number: int, group: ParameterGroup, layout: SubGroup) -> None:
-        super().__init__(number, group, layout.shapes)
+    def __init__(self, placed: PlacedGroup, layout: SubGroup) -> None:
+        super().__init__(placed, layout.shapes)
         self.layout = layout
 
-    def _part(self, key: str, rank: int) -> Source:
-        return self.layout.join(self._sources[key], self._dtype(key).itemsize, rank)
+    def _part(self, key: str, share: int, partition: int) -> Source:
+        return self.layout.join(self._sources[share][key], self._dtype(key).itemsize, partition)
 
 
-def buffers_for(groups: Sequence[ParameterGroup], job: TargetJob, dtypes: Mapping[str, DType]) -> list[Buffer]:
-    """`dtypes` are the parameters' types in the model. ZeRO-3 gives each type its own sub-groups."""
+def buffers_for(groups: Sequence[PlacedGroup], job: TargetJob, dtypes: Mapping[str, DType]) -> list[Buffer]:
+    """`dtypes` are the parameters' types in the model, by default the job's. ZeRO-3 gives each its own sub-groups."""
+
+    def dtype(name: str) -> DType:
+        return dtypes.get(name, job.precision)
+
     if job.stage < 3:
-        return [
-            GroupBuffer(number, group, job, dtypes[next(iter(group.shapes))]) for number, group in enumerate(groups)
-        ]
+        return [GroupBuffer(placed, job, dtype(next(iter(placed.shares[0].shapes)))) for placed in groups]
     return [
-        SubGroupBuffer(number, group, layout)
-        for number, group in enumerate(groups)
-        for _, names in groupby(group.shapes, dtypes.get)
-        for layout in sub_groups({name: group.shapes[name] for name in names}, job.world_size, job.sub_group_size)
+        SubGroupBuffer(placed, layout)
+        for placed in groups
+        for _, same in groupby(placed.shares[0].shapes.items(), lambda item: dtype(item[0]))
+        for layout in sub_groups(dict(same), placed.ranks, job.sub_group_size)
     ]

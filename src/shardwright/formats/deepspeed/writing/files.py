@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
 from shardwright.errors import UnsupportedError
-from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.files import model_file_name, optimizer_file_name
 from shardwright.formats.deepspeed.model_file import ENGINE_KEYS
 from shardwright.formats.deepspeed.optimizer_files import FLAT_MASTERS, ZERO3_MASTERS
 from shardwright.formats.deepspeed.optimizers import rank_files
 from shardwright.formats.deepspeed.rank_state import RankModels
 from shardwright.formats.deepspeed.writing.buffers import GroupBuffer, buffers_for
-from shardwright.formats.deepspeed.writing.groups import MASTER, ParameterGroup, parameter_types, precision_of
+from shardwright.formats.deepspeed.writing.groups import MASTER, parameter_types, precision_of
 from shardwright.formats.deepspeed.writing.module import Module
-from shardwright.formats.deepspeed.writing.target import TargetJob, is_dynamic
+from shardwright.formats.deepspeed.writing.placement import Placement
+from shardwright.formats.deepspeed.writing.target import is_dynamic
 from shardwright.serialization import pickler
 from shardwright.serialization.inert import Call, Storage, ordered_dict
 from shardwright.serialization.pickled_tensors import as_number, pickled_shape, pickled_tensor
@@ -37,7 +37,7 @@ _STALE = frozenset(
 
 
 class NativeFiles:
-    """One save, cut for `job`.
+    """The files of one "mp" rank, which for plain ZeRO are the whole save.
 
     Args:
         folder: The source's tag folder.
@@ -48,21 +48,23 @@ class NativeFiles:
 
     def __init__(
         self,
-        contents: ZeroContents,
-        groups: Sequence[ParameterGroup],
-        job: TargetJob,
+        placement: Placement,
+        mp_rank: int,
         folder: StoragePath,
         *,
         scaler: Call,
         replaced: Mapping[str, Any],
         keep_clipping: bool,
     ) -> None:
-        self._contents, self._groups, self._job = contents, groups, job
+        (contents, placed), job = placement.held(mp_rank), placement.job
+        self._placement, self._mp_rank, self._contents, self._job = placement, mp_rank, contents, job
+        self._groups = [each.shares[0] for each in placed]
+        self._settings = {each.number: each.shares[0].settings for each in placed}
         self._scaler, self._replaced, self._keep_clipping = scaler, replaced, keep_clipping
-        self.elastic = any(not group.settings.keys() - {"step"} for group in groups)
+        self.elastic = any(not group.settings.keys() - {"step"} for group in self._groups)
         self._refuse_impossible()
         dtypes = self._types()
-        self.buffers = buffers_for(groups, job, dtypes)
+        self.buffers = buffers_for(placed, job, dtypes)
         self.module = Module(contents, job, dtypes)
         # Readers go by the release, and before 0.6 it stands for another layout than this one.
         self._version = contents.model.version if contents.model.release >= (0, 6) else "0.6.0"
@@ -78,6 +80,8 @@ class NativeFiles:
         contents, job = self._contents, self._job
         if job.world_size != contents.world_size or (job.stage == 3) != (contents.stage == 3) or contents.kinds:
             return False
+        if self._placement.kinds:
+            return False
         if job.stage == 3:  # each parameter is cut by itself
             return True
         flat = [buffer.layout for buffer in self.buffers if isinstance(buffer, GroupBuffer)]
@@ -89,14 +93,17 @@ class NativeFiles:
 
     def files(self) -> dict[str, Callable[[], Source]]:
         """By name. A file is laid out when it is called for, so that a thousand ranks take little memory."""
-        job, ranks = self._job, range(self._job.world_size)
+        job, ranks, mp_rank = self._job, range(self._job.world_size), self._mp_rank
         pickled = lru_cache(1)(lambda rank: pickler.dumps(self._model_file(rank)))
         makers: dict[str, Callable[[], Pickled]] = {
-            model_file_name(rank): partial(pickled, self._first_alike(rank or 0))
+            model_file_name(rank, mp_rank): partial(pickled, self._first_alike(rank or 0))
             for rank in (ranks if job.stage == 3 else [None])
         }
         for rank in ranks:
-            makers[optimizer_file_name(rank, job.precision == BF16)] = partial(self._pickled_optimizer_file, rank)
+            name = optimizer_file_name(rank, job.precision == BF16, mp_rank)
+            makers[name] = partial(self._pickled_optimizer_file, rank)
+        for name, value in self._placement.other_files(mp_rank, self.module.state_dict).items():
+            makers[name] = partial(pickler.dumps, value)
         return {name: partial(_file, name, make) for name, make in makers.items()}
 
     def _first_alike(self, rank: int) -> int:
@@ -104,7 +111,7 @@ class NativeFiles:
         return rank if self.module.frozen or self.ranks_differ else 0
 
     def _pickled_optimizer_file(self, rank: int) -> Pickled:
-        return pickler.dumps(self._optimizer_file(rank))
+        return pickler.dumps(self._placement.optimizer_file(self._mp_rank, rank, self._optimizer_file(rank)))
 
     def _refuse_impossible(self) -> None:
         job, path = self._job, self._contents.model.path.parent
@@ -148,13 +155,15 @@ class NativeFiles:
         shapes = [ordered_dict({n: pickled_shape(s) for n, s in buffer.shapes.items()}) for buffer in self.buffers]
         common = {key: value for key, value in first.state.items() if key in ENGINE_KEYS}
         state = first.state if own is first else common | own.client_state
-        return {
+        state = {
             **{key: value for key, value in state.items() if key not in _STALE},
             **self.module.entries(rank, buffers),
-            **{"optimizer": None, "param_shapes": shapes, "dp_world_size": self._job.world_size, "mp_world_size": 1},
+            **{"optimizer": None, "param_shapes": shapes, "dp_world_size": self._job.world_size},
+            "mp_world_size": self._placement.parallel.model_ranks,
             **{"ds_config": self._job.config, "ds_version": self._version},
             **self._replaced,
         }
+        return self._placement.model_file(self._mp_rank, rank, state)
 
     def _optimizer_file(self, rank: int) -> dict[str, Any]:
         job, saved = self._job, self._contents.optimizer.wrapper
@@ -178,12 +187,12 @@ class NativeFiles:
     def _flat_entries(self, rank: int, masters: list[Tensor]) -> dict[str, Any]:
         buffers = [buffer for buffer in self.buffers if isinstance(buffer, GroupBuffer)]
         # With the elastic form, DeepSpeed adds `group_paddings` to every tensor of the state, `step` included.
-        kept = [buffer.layout.partition if self.elastic else buffer.layout.used(rank) for buffer in buffers]
+        kept = [buffer.layout.partition if self.elastic else buffer.used(rank) for buffer in buffers]
         entries: dict[str, Any] = {
             "base_optimizer_state": self._inner(rank),
             FLAT_MASTERS: [pickled_tensor(_head(master, numel)) for master, numel in zip(masters, kept, strict=True)],
             "group_paddings": [master.numel - numel for master, numel in zip(masters, kept, strict=True)],
-            "partition_count": [self._job.world_size] * len(buffers),
+            "partition_count": [buffer.placed.ranks for buffer in buffers],
             "ds_version": self._version,
         }
         if self.elastic:
@@ -202,10 +211,10 @@ class NativeFiles:
         return {
             "state": {index: state for index, state in enumerate(self._states(rank)) if state},
             "param_groups": [
-                group.settings
+                settings
                 | (self._rank_settings[rank][number] if self._rank_settings else {})
-                | {"params": [i for i, buffer in enumerate(self.buffers) if buffer.number == number]}
-                for number, group in enumerate(self._groups)
+                | {"params": [i for i, buffer in enumerate(self.buffers) if buffer.placed.number == number]}
+                for number, settings in self._settings.items()
             ],
         }
 

@@ -11,6 +11,7 @@ from shardwright.checkpoint.conventions import TRAINER, Framework
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.flat import undo_round_robin
+from shardwright.formats.deepspeed.holdings import Holdings, held_shapes, held_tensors
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFile
 from shardwright.launch.ds_config import DeepSpeedConfig
 from shardwright.serialization.inert import as_dict, is_dict
@@ -40,6 +41,11 @@ class ParameterGroup:
         """A copy for one flat buffer. The optimizer adds to `step` in place, so no two buffers may share one."""
         views = {key: as_view(value) for key, value in self.scalars.items()}
         return self.scalars | {key: pickled_tensor(view.tensor()) for key, view in views.items() if view}
+
+    def held(self, holdings: Holdings) -> ParameterGroup:
+        """What one rank has of it, under that rank's names. `holdings` must have no two names for one part."""
+        tensors = {key: held_tensors(named, holdings) for key, named in self.tensors.items()}
+        return replace(self, shapes=held_shapes(self.shapes, holdings), tensors=tensors)
 
 
 def parameter_groups(contents: ZeroContents, round_robin: bool) -> list[ParameterGroup]:

@@ -53,11 +53,16 @@ class Module:
             if owner in self._entries:
                 self._entries[name] = self._entries[owner]  # one object under two names: that is a tie
 
+    @property
+    def state_dict(self) -> dict[str, Any]:
+        """With rank 0's buffers."""
+        return {name: self._entries[name] for name in self._contents.model.module if name in self._entries}
+
     def entries(self, rank: int, buffers: Mapping[str, Any]) -> dict[str, Any]:
         """For the model file of `rank`. `buffers` replace rank 0's."""
         model, weights = self._contents.model, self._contents.weights
         saved = model.state["module"]
-        entries = {name: buffers.get(name, self._entries[name]) for name in model.module if name in self._entries}
+        entries = {name: buffers.get(name, entry) for name, entry in self.state_dict.items()}
         found: dict[str, Any] = {
             "module": replace(saved, entries=entries) if isinstance(saved, Call) else entries,  # keeps `_metadata`
             "buffer_names": [name for name in entries if name in model.buffer_names],

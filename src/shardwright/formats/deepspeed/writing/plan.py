@@ -14,13 +14,14 @@ from shardwright.formats.deepspeed.writing.adopting import adopted
 from shardwright.formats.deepspeed.writing.files import NativeFiles
 from shardwright.formats.deepspeed.writing.groups import (
     MASTER,
-    ParameterGroup,
     fitted,
     handovers,
     parameter_groups,
     used_round_robin,
 )
 from shardwright.formats.deepspeed.writing.moments import rescaled
+from shardwright.formats.deepspeed.writing.placement import Placement
+from shardwright.formats.deepspeed.writing.placing import placement_for
 from shardwright.formats.deepspeed.writing.target import TargetJob, saved_config
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import interpreting
@@ -30,13 +31,12 @@ from shardwright.transfer.outputs import LazyFiles
 
 def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
     source = source if isinstance(source.native, ZeroContents) else adopted(source)
-    contents, folder, world_size, config = source.native, source.folder, request.world_size, request.config
+    contents, folder, world_size, config = source.native, source.folder, request.data_ranks(source), request.config
     assert isinstance(contents, ZeroContents)
     if contents.layout == "plain" and not {"experts", "pipeline"} & set(contents.kinds):
         advice = "DeepSpeed loads it on any number of ranks as it is. For the weights, use `shardwright export`."
         raise UnsupportedError("was saved without ZeRO, so it has no partitions", file=folder, advice=advice)
-    require_recuttable(source, same_cut=world_size == contents.world_size)
-    assert world_size is not None
+    require_recuttable(source, same_cut=world_size == contents.world_size, native=True)
     model, revision = contents.model, request.revision
     if config and request.framework is not ENGINE:
         config = target.filled_in(config)
@@ -57,34 +57,37 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
         job = target.with_config(job, config or saved, revision.new_batch)
         scaler, note = target.loss_scaler(contents, job, config or saved)
         replaced = revision.entries | ({} if revision.step is None else {"global_steps": revision.step})
-        native = NativeFiles(
-            contents, groups, job, folder, scaler=scaler, replaced=replaced, keep_clipping=config is None and scale == 1
-        )
-        require_recuttable(source, same_cut=native.same_cut)
-        expected = _expected(source, groups, job, native, revision.step)
+        placement, clipping = placement_for(contents, groups, job, request), config is None and scale == 1
+        parts = [
+            NativeFiles(placement, mp_rank, folder, scaler=scaler, replaced=replaced, keep_clipping=clipping)
+            for mp_rank in range(placement.parallel.model_ranks)
+        ]
+        native = parts[0]
+        require_recuttable(source, same_cut=native.same_cut, native=True)
+        expected = _expected(placement, parts, source.step if revision.step is None else revision.step)
+        files = {name: make for part in parts for name, make in part.files().items()}
     return WritePlan(
-        files=LazyFiles(native.files()),
+        files=LazyFiles(files),
         expected=expected,
         precision=job.precision,
-        keep=[*target.must_keep(job, None if config else saved, native.elastic), *keep],
+        keep=[*target.must_keep(job, None if config else saved, native.elastic), *placement.keep, *keep],
         notes=[*notes, *filter(None, [note]), *_caveats(contents, job, native)],
         batch=revision.batch,
         new_batch=revision.new_batch,
     )
 
 
-def _expected(
-    source: CheckpointState, groups: list[ParameterGroup], job: TargetJob, native: NativeFiles, step: int | None
-) -> Expected:
-    weights = source.weights
+def _expected(placement: Placement, parts: list[NativeFiles], step: int | None) -> Expected:
+    weights, groups, job = placement.contents.weights, placement.groups, placement.job
     tensors = {(key, name): t for group in groups for key, named in group.tensors.items() for name, t in named.items()}
-    tensors |= {(MASTER, name): weights.tensors[name] for name in [*native.module.frozen, *weights.buffers]}
+    frozen = [name for part in parts for name in part.module.frozen if name in weights.tensors]
+    tensors |= {(MASTER, name): weights.tensors[name] for name in [*frozen, *weights.buffers]}
     return Expected(
-        Partitioning(job.world_size, job.stage),
-        source.step if step is None else step,
+        Partitioning(job.world_size, job.stage, placement.kinds, placement.parallel),
+        step,
         tensors,
         [(set(group.shapes), as_number(group.scalars.get("step", group.settings.get("step")))) for group in groups],
-        {alias: owner for alias, owner in weights.tied.items() if owner in source.optimizer.masters},
+        {alias: owner for alias, owner in weights.tied.items() if owner in placement.contents.optimizer.masters},
     )
 
 

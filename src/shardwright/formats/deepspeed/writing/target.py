@@ -28,6 +28,7 @@ class TargetJob:
     """The settings that decide where each element lies.
 
     Attributes:
+        world_size: The number of data-parallel ranks.
         bf16_optimizer: Stage 1 in bf16 with fp32 gradient accumulation, which has neither round robin nor alignment.
         aligned: `parameter_alignment`.
         config: What the files record as `ds_config`.

@@ -1,0 +1,30 @@
+"""Chooses the `Placement` for a save and the degrees that are asked of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardwright.checkpoint.format import WriteRequest
+from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.writing.groups import ParameterGroup
+from shardwright.formats.deepspeed.writing.placement import Placement
+from shardwright.formats.deepspeed.writing.target import TargetJob
+
+
+def placement_for(
+    contents: ZeroContents, groups: Sequence[ParameterGroup], job: TargetJob, request: WriteRequest
+) -> Placement:
+    new = request.degrees.after(contents.parallel)
+    split = {
+        "expert": "experts" in contents.kinds or new.expert > 1,
+        "pipeline": "pipeline" in contents.kinds or new.pipeline > 1,
+        "tensor": new.tensor > 1,
+    }
+    if ways := [name for name, asked in split.items() if asked]:
+        raise UnsupportedError(
+            f"cannot be resharded for {' and '.join(ways)} parallelism",
+            file=contents.model.path.parent,
+            advice="Resume it on the ranks that wrote it, or take its weights with `shardwright export`.",
+        )
+    return Placement(contents, groups, job, new)
