@@ -1,8 +1,13 @@
 """Resuming a bare engine whose layout, groups or parameters are not those that were saved."""
 
+import re
+import shutil
+import sys
+
 import pytest
 import torch
 
+import shardwright
 from tests.live.recipe import Recipe
 from tests.live.releases import DEEPSPEED
 from tests.live.resuming import attached, flip_a_bit, in_turn, logged, shard, stock, the_error
@@ -267,3 +272,32 @@ def test_each_rank_reads_and_holds_only_its_own_share(jobs):
     for read, allocated in jobs.run(load, 2):
         assert share <= read < 1.1 * share
         assert share / 2 < allocated < share
+
+
+def test_ranks_divide_the_old_shards_and_still_find_a_stranger_among_them(jobs):
+    recipe = Recipe(stage=3, dtype="bf16", features=("tied", "frozen"), steps=2, save_at=(1, 2), global_batch=24)
+    (saved,) = jobs.run(in_turn, 1, stock(recipe))[0]
+    for step in (1, 2):
+        shardwright.reshard(jobs.folder / recipe.checkpoint(step), jobs.folder / f"wide{step}", world_size=16)
+    shutil.copytree(jobs.folder / "wide2", jobs.folder / "mixed", ignore=shutil.ignore_patterns("shardwright.json"))
+    shutil.copy(shard(jobs.folder / "wide1", 13), shard(jobs.folder / "mixed", 13))
+    opened = set()
+
+    def watch(_target):
+        def note(event, args):
+            if event == "open" and (found := re.search(r"wide2/.*pp_rank_(\d+)", str(args[0]))):
+                opened.add(int(found[1]))
+
+        from shardwright.backends.deepspeed import loading
+
+        load = loading.load_directly  # before it, one rank looks at the end of every file
+        loading.load_directly = lambda *args: sys.addaudithook(note) or load(*args)
+
+    again = recipe.but(resume="wide2", save_at=())
+    turns = attached(again, before=watch), lambda: opened, attached(again.but(resume="mixed"))
+    ranks = jobs.run(in_turn, 4, *turns)
+    assert ranks[0][0].start.differences(saved.end) == []
+    for rank, (_, shards, _) in enumerate(ranks):
+        assert {*range(4 * rank, 4 * rank + 4)} <= shards
+        assert len(shards) <= 8
+    assert "rank_13_" in the_error(ranks, 2).summary

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from shardwright.backends.deepspeed.by_name import ByNamePlanner
@@ -17,6 +18,7 @@ from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import phases
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.files import TagFolder, mixed
+from shardwright.formats.deepspeed.shares import as_reader
 from shardwright.serialization.inert import as_dict
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.communicator import Communicator, reduce_checksums
@@ -78,7 +80,8 @@ def _planner(adapter: EngineAdapter, union: DistributedSave, fresh_state: bool, 
     # If ranks may read different copies, their partial checksums prove nothing.
     if union.job.world_size > _MAX_TO_SETTLE or any(len(copies) > 1 for copies in union.copies.values()):
         verify_checksums(union)
-    planner = channel.together(lambda: ByNamePlanner(adapter, union.folder, fresh_state), what)
+    with as_reader(union.job.rank, union.job.world_size):
+        planner = channel.together(lambda: ByNamePlanner(adapter, union.folder, fresh_state), what)
     saved, stage = planner.state.partitioning, int(adapter.engine.zero_optimization_stage())
     union.job.say(
         f"{union.folder} was saved by {pluralize(saved.world_size or 1, 'rank')} at stage {saved.stage}. "
@@ -128,7 +131,7 @@ def _prepare(
 def _finish_checks(verifier: ChecksumVerifier, union: DistributedSave, alone: bool, what: str) -> None:
     channel, job = union.channel, union.job
     if alone:
-        unchecked = sorted({file for files in channel.run(verifier.unchecked_files, what) for file in files})
+        unchecked = channel.decide(verifier.unchecked_files, lambda each: sorted({*chain(*each)}), what)
     else:
         comm = Communicator(job.rank, job.world_size, lambda value: channel.gather(value, what))
         with comm.together():

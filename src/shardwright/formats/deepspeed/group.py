@@ -21,6 +21,7 @@ from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
 from shardwright.formats.deepspeed.nvme import swap_in
 from shardwright.formats.deepspeed.optimizer_files import FLAT_MASTERS, ZERO3_MASTERS, OptimizerFile, OptimizerFiles
 from shardwright.formats.deepspeed.plain import read_plain
+from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.formats.deepspeed.state_dict import assemble
 from shardwright.formats.deepspeed.zero3 import read_frozen, read_zero3
 from shardwright.serialization.inert import as_int, dig
@@ -50,7 +51,8 @@ def read_shards(
             if flat is None and _has_experts(first):
                 raise unknown_layout(first.path, "optimizer state for experts, in a save without their files")
             world_size = model.world_size if flat else max(first.partition_counts)
-            files = OptimizerFiles.read(first, require_ranks(paths, world_size, shards.folder, "optimizer"))
+            ranks = require_ranks(paths, world_size, shards.folder, "optimizer")
+            files = OptimizerFiles.read(first, ranks, alike=flat is None)
         _check_same_job(model, first, world_size)
         shapes = _flat_shapes(model, files, stage)
         if stage < 3:
@@ -67,8 +69,9 @@ def zero3_frozen(shards: Shards, model: ModelFile, world_size: int) -> tuple[dic
     """The frozen parameters, or the damage to the other ranks' model files that keeps them from being read."""
     try:
         models = require_ranks(shards.rank_models, world_size, shards.folder, "model")
-        for path in models[1:]:
-            check_ends(path)
+        for rank, path in enumerate(models):
+            if rank and is_mine(rank, world_size):
+                check_ends(path)
         return read_frozen(model, models), []
     except DamagedError as defect:
         return {}, [defect]

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from shardwright.checkpoint.state import OptimizerGroup
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.contents import ZeroOptimizerState
 from shardwright.formats.deepspeed.files import mixed, open_shard
+from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.serialization.inert import Call, as_dict, as_int, dig
 from shardwright.serialization.pickled_tensors import as_number, as_tensor, as_view
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import Shape, Tensor
+from shardwright.tensors import Shape, Source, Tensor
+from shardwright.transfer.sources import Deferred
 
 ZERO3_MASTERS, FLAT_MASTERS = "fp32_flat_groups", "single_partition_of_fp32_groups"
 
@@ -90,12 +93,18 @@ class OptimizerFiles:
     rank_setting: str | None = None
 
     @classmethod
-    def read(cls, first: OptimizerFile, paths: Sequence[StoragePath]) -> OptimizerFiles:
-        """Only rank 0's pickle is kept, so that a thousand ranks take little memory."""
+    def read(cls, first: OptimizerFile, paths: Sequence[StoragePath], *, alike: bool = False) -> OptimizerFiles:
+        """Only rank 0's pickle is kept, so that a thousand ranks take little memory.
+
+        `alike` says that all ranks have parts of the same buffers, so that other readers' files need not be opened.
+        """
         with interpreting(first.path):
             expected, settings, uneven = first.fingerprint(), first.settings(), None
         buffers = [FlatBuffer() for _ in first.masters]
         for rank, path in enumerate(paths):
+            if alike and not is_mine(rank, len(paths)):
+                _add_unopened(buffers, rank, path)
+                continue
             file = OptimizerFile(path) if rank else first
             with interpreting(path):
                 for what, value in file.fingerprint().items():
@@ -161,6 +170,30 @@ class OptimizerFiles:
             advice="Bring together the files of one save, or use an earlier checkpoint.",
             code="shards-mixed",
         )
+
+
+def _add_unopened(buffers: list[FlatBuffer], rank: int, path: StoragePath) -> None:
+    """Give a rank parts like rank 0's, which are looked for in its file when they are first read."""
+
+    @cache
+    def sources() -> dict[tuple[int, str | None], Source]:
+        file = OptimizerFile(path)
+        found: dict[tuple[int, str | None], Source] = {(n, None): part.source for n, part in enumerate(file.masters)}
+        for index, state in enumerate(file.states):
+            found |= {(index, str(key)): view.tensor().source for key, x in state.items() if (view := as_view(x))}
+        return found
+
+    def like(first: Tensor, index: int, key: str | None) -> Tensor:
+        def find() -> Source:
+            with interpreting(path):
+                return sources()[index, key]
+
+        return Tensor(first.dtype, first.shape, Deferred(first.source.size, find))
+
+    for index, buffer in enumerate(buffers):
+        buffer.masters.append(like(buffer.masters[0], index, None))
+        for key, parts in buffer.states.items():
+            parts[rank] = parts[0] and like(parts[0], index, key)
 
 
 def _comparable(value: Any, depth: int = 4) -> object:

@@ -11,6 +11,7 @@ from shardwright.formats.deepspeed.files import TagFolder, unknown_layout
 from shardwright.formats.deepspeed.group import optimizer_files
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFile
 from shardwright.formats.deepspeed.plain import numbered_masters
+from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.serialization.inert import as_dict, dig, is_dict
 from shardwright.serialization.pickled_tensors import as_number, as_tensor, as_view
 from shardwright.storage.paths import StoragePath
@@ -76,10 +77,11 @@ def _add_numbered(optimizer: ZeroOptimizerState) -> None:
 
 
 def rank_files(contents: ZeroContents, folder: StoragePath) -> Iterator[OptimizerFile]:
-    """The optimizer files of the first data-parallel group, opened one at a time."""
+    """The optimizer files of the first data-parallel group, opened one at a time, less other readers' shares."""
     shards = TagFolder.scan(folder).groups.get(0)
     paths = optimizer_files(shards, contents.model) if shards else {}
-    return (OptimizerFile(paths[rank]) for rank in range(contents.world_size) if rank in paths)
+    ranks = contents.world_size
+    return (OptimizerFile(paths[rank]) for rank in range(ranks) if rank in paths and is_mine(rank, ranks))
 
 
 def _partition_scalar(groups: list[OptimizerGroup], ranks: Iterator[OptimizerFile]) -> str | None:

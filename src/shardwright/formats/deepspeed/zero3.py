@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 from shardwright.formats.deepspeed.contents import ZeroOptimizerState
 from shardwright.formats.deepspeed.files import mixed
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFiles
+from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.serialization.inert import as_dict
 from shardwright.serialization.pickled_tensors import as_tensor
 from shardwright.serialization.torch_reader import interpreting
@@ -125,8 +126,10 @@ def read_frozen(first: ModelFile, paths: Sequence[StoragePath]) -> dict[str, Ten
     """Frozen parameters, of which each rank's model file has a piece. `places` are those files, by rank."""
     shapes = shapes_of(first.state.get("frozen_param_shapes"))
     dtypes = {name: as_tensor(value).dtype for name, value in _fragments(first).items()}
-    pieces = {name: _Pieces(paths, name) for name in shapes if name in dtypes}
-    for rank, path in enumerate(paths if pieces else ()):
+
+    @cache
+    def find(rank: int) -> None:
+        path = paths[rank]
         model = ModelFile(path) if rank else first
         if model.step != first.step:
             raise mixed(path, "step", model.step, first.step, first.path)
@@ -138,7 +141,12 @@ def read_frozen(first: ModelFile, paths: Sequence[StoragePath]) -> dict[str, Ten
                 wanted = (dtypes[name].name, piece_numel(shapes[name], len(paths)))
                 if here != wanted:
                     raise mixed(path, f"piece of {name}", here, wanted, first.path)
-                found.append(fragment.source)
+                found.put(rank, fragment.source)
+
+    pieces: dict[str, _Pieces] = {name: _Pieces(paths, name, find) for name in shapes if name in dtypes}
+    for rank in range(len(paths) if pieces else 0):
+        if is_mine(rank, len(paths)):
+            find(rank)
     tensors = {}
     for name, found in pieces.items():
         shape, width = shapes[name], dtypes[name].itemsize
@@ -152,27 +160,31 @@ def _fragments(model: ModelFile) -> dict[str, object]:
 
 
 class _Pieces(Sequence[Source]):
-    """Where one frozen parameter's pieces are, as rows of numbers: there can be a million in a checkpoint."""
+    """Where one frozen parameter's pieces are, as rows of numbers: there can be a million in a checkpoint.
+
+    `find` makes sure that a rank's piece has been `put`.
+    """
 
     _UNCHECKED = -1
 
-    def __init__(self, paths: Sequence[StoragePath], name: str) -> None:
-        self._places, self._name = paths, f"of {name}"
-        self._rows = array("q")
+    def __init__(self, paths: Sequence[StoragePath], name: str, find: Callable[[int], None]) -> None:
+        self._places, self._name, self._find = paths, f"of {name}", find
+        self._rows = array("q", [0]) * (3 * len(paths))
         self._unusual: dict[int, Source] = {}
 
-    def append(self, source: Source) -> None:
+    def put(self, rank: int, source: Source) -> None:
         if isinstance(source, Slice) and isinstance(source.source, Stored) and source.size == source.source.size:
             record = source.source.record
-            self._rows.extend((record.start, record.size, self._UNCHECKED if record.crc is None else record.crc))
+            crc = self._UNCHECKED if record.crc is None else record.crc
+            self._rows[3 * rank : 3 * rank + 3] = array("q", (record.start, record.size, crc))
         else:
-            self._unusual[len(self)] = source
-            self._rows.extend((0, 0, 0))
+            self._unusual[rank] = source
 
     def __len__(self) -> int:
         return len(self._rows) // 3
 
     def __getitem__(self, rank: int) -> Source:  # type: ignore[override]
+        self._find(rank)
         if rank in self._unusual:
             return self._unusual[rank]
         path, (start, size, crc) = self._places[rank], self._rows[3 * rank : 3 * rank + 3]
