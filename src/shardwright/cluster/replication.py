@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardwright.checkpoint import conventions, manifest
 from shardwright.checkpoint.conventions import LATEST
-from shardwright.checkpoint.manifest import ORIGIN_NAME
+from shardwright.checkpoint.manifest import ORIGIN_NAME, Manifest
 from shardwright.cluster.link import Link, linked, pull
 from shardwright.cluster.stores import encode_origin, kept_folder, second_name
 from shardwright.distributed import job as jobs
@@ -19,7 +19,7 @@ from shardwright.distributed import phases
 from shardwright.distributed.attachment import Attachment, Committed
 from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import Job
-from shardwright.errors import OutputError, ShardwrightError
+from shardwright.errors import DamagedError, OutputError, ShardwrightError
 from shardwright.storage.addresses import Target, locate, target
 from shardwright.storage.commit import staged
 from shardwright.storage.paths import LocalPath
@@ -91,20 +91,21 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
         job.say(f"All ranks see one {save.root}, so there is no other disk for a replica.", logging.WARNING)
         return
     tag = save.folder.relative_to(save.root).as_posix()
-    files = {f"{tag}/{name}": entry for name, entry in save.manifest.files.items()}
-    files |= {name: entry for name, entry in save.manifest.beside.items() if not conventions.is_unused(name)}
+    what = f"copying {save.path} to other nodes"
+    content = channel.together(lambda: _whole_manifest(save), what)
+    files = {f"{tag}/{name}": entry for name, entry in content.files.items()}
+    files |= {name: entry for name, entry in content.beside.items() if not conventions.is_unused(name)}
     disk_of = {rank: number for number, ranks in enumerate(disks) for rank in ranks}
     here = disk_of[job.rank]
     wanted = [name for name, entry in files.items() if 0 < (here - disk_of[entry.rank]) % len(disks) < replicas]
     wanted.sort(key=lambda name: (-files[name].size, name))
     mine = wanted[disks[here].index(job.rank) :: len(disks[here])]
-    what = f"copying {save.path} to other nodes"
 
     def fetch(link: Link) -> None:
         for name, entry in ((name, files[name]) for name in mine):
             if not manifest.mismatch(entry, LocalPath(save.root / name)):  # small files are on every disk already
                 continue
-            source = save.manifest.source(entry, link.place(entry.rank, name, entry.size, checksummed=True))
+            source = content.source(entry, link.place(entry.rank, name, entry.size, checksummed=True))
             whole = staged(save.root / name, folder=False, size=entry.size, force=True)
             with whole as staging, phases.phase(what, background=True) as phase:
                 pull([CopyItem(source, staging.sink())], phase.progress)
@@ -113,11 +114,19 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
     with linked(job, channel, offered) as link:
         channel.together(lambda: fetch(link), what)
     names = [*files, f"{tag}/{manifest.NAME}"]
-    if problem := next(filter(None, channel.run(lambda: _keep(save, names) if save.disks.is_leader else "", what)), ""):
+    if problem := channel.decide(lambda: _keep(save, names) if save.disks.is_leader else "", lambda p: max(p), what):
         risk = "A save that is replaced or rotated away is gone before the next one has its replicas."
         job.say(f"{problem}. {risk}", logging.WARNING)
     copies = pluralize(min(replicas, len(disks)), "disk")
     job.say(f"Each file of {save.path} is on {copies}, {time.monotonic() - started:.2f} s after the save.")
+
+
+def _whole_manifest(save: Committed) -> Manifest:
+    """From this rank's own disk, which spares the job's store a copy for each rank."""
+    found = save.manifest if save.disks.is_leader else manifest.read(LocalPath(save.folder))
+    if found is None or found.id != save.manifest.id:
+        raise DamagedError("was moved or replaced before it could be copied", file=save.folder, code="file-changed")
+    return found
 
 
 def _keep(save: Committed, names: list[str]) -> str:

@@ -242,7 +242,7 @@ def verify_checksums(union: DistributedSave, wanted: Callable[[str], bool] = lam
                 failures[index, name] = error
         return failures, unchecked
 
-    reports = union.channel.run(check, f"checking {union.folder}")
+    reports = union.channel.decide(check, lambda each: [one for one in each if any(one)], f"checking {union.folder}")
     failures = {copy: error for found, _ in reports for copy, error in found.items()}
     for (_, name), error in failures.items():
         if all((index, name) in failures for index in union.copies[name]):

@@ -62,6 +62,7 @@ class Committed(NamedTuple):
         root: The folder that `save_checkpoint` was given, with `latest` and the framework's files.
         folder: The tag folder, with the shards and the manifest.
         path: Whichever of the two the framework calls a checkpoint.
+        manifest: Whole on the leader of each disk. On another rank it lists that rank's files alone.
         disks: Which ranks see the same `root`.
     """
 
@@ -92,8 +93,8 @@ class Attachment:
         self.engine: Any = None
         #: Run on every rank by the thread that wrote the save, before older saves are rotated away.
         self.on_commit: list[Callable[[Committed], None]] = []
-        #: By topic: called with the engine on every rank as a save begins. Rank 0's result goes into the manifest's
-        #: `recorded`, unless it is None. It must be plain JSON data.
+        #: By topic: called with the engine on every rank as a save begins, and makes no collective call. Rank 0's
+        #: result goes into the manifest's `recorded`, unless it is None. It must be plain JSON data.
         self.recorders: dict[str, Callable[[Any], Any]] = {}
         #: Set by the framework's adapter, or else with the first engine.
         self.tracker: Tracker | None = None

@@ -1,7 +1,8 @@
 """How ranks agree: small values through the job's c10d store, with no collective call and in bounded time.
 
 Each rank posts a value, rank 0 reads them all and posts one answer. That is a constant number of store calls for each
-rank. Nobody blocks inside the store, so Ctrl-C works and a shared connection is never held.
+rank. Every rank fetches the answer, so it must not grow with their number: `gather` and `run` are for small jobs.
+Nobody blocks inside the store, so Ctrl-C works and a shared connection is never held.
 """
 
 from __future__ import annotations
@@ -63,6 +64,13 @@ class Channel:
 
     def decide(self, work: Callable[[], T], choose: Callable[[list[T]], R], what: str) -> R:
         """Run `work` on every rank and `choose` on rank 0, with all the results. Every rank gets the choice."""
+        return self._decide(work, choose, what, True)  # type: ignore[no-any-return]
+
+    def tell(self, value: T, what: str, *, listens: bool) -> T | None:
+        """Rank 0's `value` on each rank that `listens`. The others fetch none of it, so it may be large."""
+        return self._decide(lambda: None, lambda _: value, what, listens)  # type: ignore[no-any-return]
+
+    def _decide(self, work: Callable[[], Any], choose: Callable[[list[Any]], Any], what: str, listens: bool) -> Any:
         own: Exception | None = None
         try:
             posted = pickle.dumps((what, work(), None))
@@ -72,7 +80,7 @@ class Channel:
             own, posted = error, pickle.dumps((what, None, _describe(error)))
         self._round += 1
         try:
-            choice, failure = pickle.loads(self._exchange(f"{self._round}/", posted, choose, what, own))
+            choice, failure = pickle.loads(self._exchange(f"{self._round}/", posted, choose, what, own, listens))
         except RuntimeError as error:  # torch's store errors
             advice = "The rank or launcher that hosts the store has ended. Look for the first error in its log."
             cause = f"lost contact with the other ranks while {what}: {str(error).splitlines()[0]}"
@@ -80,14 +88,14 @@ class Channel:
         if failure:
             kind, cause, details = failure
             raise self._shared(kind(cause, **details)) from own
-        return choice  # type: ignore[no-any-return]
+        return choice
 
     def _shared(self, error: ShardwrightError) -> ShardwrightError:
         vars(error)["_round"] = id(self), self._round
         return error
 
     def _exchange(
-        self, base: str, posted: bytes, choose: Callable[[list[Any]], Any], what: str, own: Exception | None
+        self, base: str, posted: bytes, choose: Callable[..., Any], what: str, own: Exception | None, listens: bool
     ) -> bytes:
         store, awaited = self._store, base + ("go" if self._rank == 0 else "verdict")
         self._post(f"{base}{self._rank}", posted)
@@ -101,16 +109,18 @@ class Channel:
             self._give_up(base, what)
         elif self._rank == 0 and not store.check([f"{base}verdict"]):
             values = self._fetch([f"{base}{rank}" for rank in range(self._world_size)])
-            self._post(f"{base}answer", _answer(values, choose))
-            store.compare_set(f"{base}verdict", "", "answer")
+            name, data = _answer(values, choose)
+            self._post(base + name, data)
+            store.compare_set(f"{base}verdict", "", name)
         verdict = store.get(f"{base}verdict").decode()
-        (answer,) = self._fetch([base + verdict])
-        if verdict == "answer":  # after a timeout the keys stay, for the ranks that are late
+        deaf = verdict == "choice" and not listens and self._rank > 0
+        (answer,) = [pickle.dumps((None, None))] if deaf else self._fetch([base + verdict])
+        if in_time := not verdict.startswith("late"):  # after a timeout the keys stay, for the ranks that are late
             self._delete(f"{base}{self._rank}", posted)
         if store.add(f"{base}read", 1) == self._world_size:
             store.set(f"{base}over", "1")
         # Rank 0 may host the store, so it leaves last.
-        if self._rank == 0 and self._await(f"{base}over", self.timeout if verdict == "answer" else 1):
+        if self._rank == 0 and self._await(f"{base}over", self.timeout if in_time else 1):
             self._delete(base + verdict, answer)
             for name in ("posted", "go", "verdict", "read", "over"):
                 store.delete_key(base + name)
@@ -173,7 +183,8 @@ def _describe(error: Exception) -> _Failure:
     return ShardwrightError, f"{type(error).__name__}: {error}", {"advice": "That rank's log has the traceback."}
 
 
-def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> bytes:
+def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> tuple[str, bytes]:
+    """What rank 0 posts, and under which key."""
     try:
         whats, values, failures = zip(*map(pickle.loads, posted), strict=True)
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
@@ -181,10 +192,10 @@ def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> bytes:
             if len(failed) < len(posted) or any(failure != failures[0] for failure in failures):
                 also = f"; {named_ranks(failed[1:])} failed too" if failed[1:] else ""
                 cause = f"{cause} (on rank {failed[0]}, while {whats[failed[0]]}{also})"
-            return pickle.dumps((None, (kind, cause, details)))
-        return pickle.dumps((choose(list(values)), None))
+            return "failure", pickle.dumps((None, (kind, cause, details)))
+        return "choice", pickle.dumps((choose(list(values)), None))
     except Exception as error:
-        return pickle.dumps((None, _describe(error)))
+        return "failure", pickle.dumps((None, _describe(error)))
 
 
 def named_ranks(ranks: list[int]) -> str:

@@ -88,7 +88,8 @@ class Job:
         self._connection = self._connect()  # torch's own is held for as long as training waits in the store
         self._group_timeout = _group_timeout(dist.group.WORLD, self._store)
         self._attempt = ""
-        self._probed: tuple[object, Groups | None] = (None, None)
+        #: The folder that was last tested, the name of that test, and what it found.
+        self._probed: tuple[object, str, Groups] = (None, "", ())
         self._channels: dict[str, Channel] = {}
         self._nodes: Groups | None = None
 
@@ -141,15 +142,15 @@ class Job:
         """
         what = f"testing whether {folder} is shared"
 
-        def recall() -> Groups | None:
-            return self._probed[1] if self._probed[0] == _identity(folder) else None
+        def recall() -> str:
+            return self._probed[1] if self._probed[0] == _identity(folder) else ""
 
-        def choose(recalled: list[Groups | None]) -> tuple[Groups | None, str]:
-            return recalled[0] if len(set(recalled)) == 1 else None, os.urandom(4).hex()
+        def choose(recalled: list[str]) -> tuple[bool, str]:
+            return all(recalled) and len(set(recalled)) == 1, os.urandom(4).hex()
 
         known, name = channel.decide(recall, choose, what)
         if known:  # a token for each rank at each save would load a cluster's metadata server
-            return Disks(known, self.rank)
+            return Disks(self._probed[2], self.rank)
         heads = [ranks[0] for ranks in self.nodes(channel)]
         token = folder / f"{SCRATCH_MARK}probe-{name}"
 
@@ -166,7 +167,7 @@ class Job:
         try:
             channel.together(leave, what)
             groups = channel.decide(look, _grouped, what)
-            self._probed = _identity(folder) or object(), groups
+            self._probed = _identity(folder) or object(), name, groups
             return Disks(groups, self.rank)
         finally:
             with contextlib.suppress(OSError):

@@ -27,6 +27,10 @@ def test_values_errors_and_lateness_reach_every_rank_alike(jobs):
         dist.barrier()
         large = channel.gather(bytes([this.rank]) * (9 << 20 if this.rank == 1 else 1), "testing")
         assert large == [b"\0", b"\1" * (9 << 20), b"\2"]
+        told = channel.tell(bytes([this.rank]) * (5 << 20), "testing", listens=this.rank < 2)
+        assert told == (b"\0" * (5 << 20) if this.rank < 2 else None)
+        with pytest.raises(ShardwrightError, match="pickle"):
+            channel.tell(lambda: None, "testing", listens=False)
 
         def fail():
             if this.rank:
@@ -117,3 +121,11 @@ def test_a_restarted_job_shares_nothing_with_earlier_starts_in_its_store(store, 
     with pytest.raises(shardwright.ShardwrightError, match="ranks 1-2 did not join"):
         attempt(store, 0, 3, 0.01)  # a start that dies with one seat taken
     assert len({first, second, start()}) == 3
+
+
+def test_a_commit_sends_the_checksums_to_one_rank_on_each_disk():
+    from benchmarks.support.many_commits import SAVE, commit
+
+    checksums = 8 * SAVE / (8 << 20)
+    assert checksums < commit(16, 16).bytes / 2 < 1.1 * checksums  # to the store, and from it to rank 0
+    assert 6 * checksums < commit(16, 4).bytes < 1.1 * 7 * checksums

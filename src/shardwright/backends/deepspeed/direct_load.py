@@ -130,6 +130,7 @@ def _prepare(
 
 def _finish_checks(verifier: ChecksumVerifier, union: DistributedSave, alone: bool, what: str) -> None:
     channel, job = union.channel, union.job
+    unchecked: list[str]
     if alone:
         unchecked = channel.decide(verifier.unchecked_files, lambda each: sorted({*chain(*each)}), what)
     else:

@@ -223,8 +223,8 @@ class Loader:
         return holder, holder.dataset
 
     def _same_on_all_ranks(self, channel: Channel) -> bool:
-        starts = channel.run(lambda: digest(iter(self._source()[1])), "comparing the streams")
-        return len(set(starts)) == 1
+        what = "comparing the streams"
+        return channel.decide(lambda: digest(iter(self._source()[1])), lambda starts: len(set(starts)) == 1, what)
 
 
 def digest(values: Iterator[Any]) -> bytes:

@@ -38,6 +38,23 @@ class _RankFiles(NamedTuple):
     adopted: dict[str, FileEntry]
     small: dict[str, bytes]
 
+    @property
+    def entries(self) -> dict[str, FileEntry]:
+        return self.written | self.adopted
+
+
+class _Orders(NamedTuple):
+    """What the leader of a disk needs to commit.
+
+    Attributes:
+        written: For each rank, its files' names, and whether each is the one that the manifest describes.
+        small: The framework's files that only rank 0 wrote.
+    """
+
+    manifests: dict[str, Manifest]
+    written: list[dict[str, bool]]
+    small: dict[str, bytes]
+
 
 @dataclass
 class StagedSave:
@@ -47,7 +64,7 @@ class StagedSave:
         root: Absolute, like `staging`, in case the script changes folder meanwhile.
         in_place: The framework's own files are already in `root`, which held no save before.
         owner: What tells other jobs in the folder that this save is under way.
-        steps: The engine's step for each tag, and `recorded` what the attachment's recorders gave for it.
+        steps: The engine's step for each tag, and `recorded` what the attachment's recorders gave on this rank.
         waiting: Files that are copied to host memory and not yet written.
     """
 
@@ -89,18 +106,35 @@ class StagedSave:
                     self.foreign[name] = folder / name
 
     def commit(self, channel: Channel, *, background: bool) -> dict[str, Manifest]:
-        """Returns each tag's manifest, once the save is durable on every disk."""
-        what = f"saving {self.root}"
+        """Returns each tag's manifest, once the save is durable on every disk.
+
+        Checksums go to rank 0, and from there to the leaders of other disks. The rest learn only of their own files.
+        """
+        what, rank = f"saving {self.root}", self.disks.rank
+        mine: _RankFiles
+        orders: _Orders | None = None
+
+        def write() -> _RankFiles:
+            nonlocal mine
+            mine = self._write(phase)
+            return mine
+
+        def collect(reports: list[_RankFiles]) -> dict[str, int]:
+            nonlocal orders
+            orders = self._orders(reports)
+            return _contested(reports)
+
         try:
             with phases.phase(f"writing {self.root}", background=background) as phase:
-                reports = channel.run(lambda: self._write(phase), what)
+                winners = channel.decide(write, collect, what)
+                if not self.disks.shared:
+                    orders = channel.tell(orders, what, listens=self.disks.is_leader)
         except Exception:
             self.discard()
             raise
         with phases.phase(f"committing {self.root}", background=background):
-            manifests = self._manifests(reports)
             try:
-                channel.together(lambda: self._prepare(reports, manifests) if self.disks.is_leader else None, what)
+                channel.together(lambda: self._prepare(orders, mine) if orders else None, what)
             except ShardwrightError as error:
                 if error.code not in ("ranks-lost", "ranks-late"):  # else the next job decides, from the markers
                     with contextlib.suppress(ShardwrightError):
@@ -108,7 +142,9 @@ class StagedSave:
                         self.discard()
                 raise
             channel.together(lambda: self._publish() if self.disks.is_leader else None, what)
-        return manifests
+        if orders:
+            return orders.manifests
+        return self._manifests({name: entry for name, entry in mine.entries.items() if winners.get(name, rank) == rank})
 
     def discard(self) -> None:
         """Give back the space of a save that failed before any disk published it."""
@@ -147,18 +183,27 @@ class StagedSave:
         role = formats.role_of(name[len(tag) + 1 :])
         return role.rank if role else None
 
-    def _manifests(self, reports: list[_RankFiles]) -> dict[str, Manifest]:
+    def _orders(self, reports: list[_RankFiles]) -> _Orders:
+        """Where two ranks wrote one name, the lower rank's stands."""
+        entries: dict[str, FileEntry] = {}
+        first: dict[str, FileEntry] = {}
+        for report in reversed(reports):
+            entries |= report.entries
+            first |= report.written
+        written = [{name: entry.crcs == first[name].crcs for name, entry in each.written.items()} for each in reports]
+        return _Orders(self._manifests(entries), written, reports[0].small)
+
+    def _manifests(self, entries: dict[str, FileEntry]) -> dict[str, Manifest]:
         inside: dict[str | None, dict[str, FileEntry]] = {tag: {} for tag in (*self.steps, None)}
-        for report in reports:  # where two ranks wrote one name, the lower rank's stands
-            for name, entry in (report.written | report.adopted).items():
-                tag = self._tag_of(name)
-                if not conventions.is_script(name):  # every save in a run folder replaces it
-                    inside[tag].setdefault(name if tag is None else name[len(tag) + 1 :], entry)
+        for name, entry in entries.items():
+            tag = self._tag_of(name)
+            if not conventions.is_script(name):  # every save in a run folder replaces it
+                inside[tag][name if tag is None else name[len(tag) + 1 :]] = entry
         return {
             tag: Manifest(
                 self.id,
                 step,
-                len(reports),
+                sum(map(len, self.disks.groups)),
                 self.created,
                 inside[tag],
                 inside[None],
@@ -170,27 +215,24 @@ class StagedSave:
             for tag, step in self.steps.items()
         }
 
-    def _prepare(self, reports: list[_RankFiles], manifests: dict[str, Manifest]) -> None:
-        first: dict[str, FileEntry] = {}
-        for report in reversed(reports):
-            first |= report.written
+    def _prepare(self, orders: _Orders, mine: _RankFiles) -> None:
         with writing(self.root):
             for rank in self.disks.mine:
-                for name, entry in reports[rank].written.items():
+                for name, stands in orders.written[rank].items():
                     own = files.own_name(self.staging / name, rank)
-                    if entry.crcs == first[name].crcs:
+                    if stands:
                         disk.rename(own, self.staging / name)
                     else:
                         disk.remove(own)
-            for name, data in reports[0].small.items():
-                if name not in reports[self.disks.rank].adopted:
+            for name, data in orders.small.items():
+                if name not in mine.adopted:
                     target = (self.root if self.in_place else self.staging) / name
                     make_folders(target.parent)
                     write_file(target, data)
             if self.in_place:
                 for folder in {(self.root / name).parent for name in relative_files(self.root)} - {self.root}:
                     sync_parents(folder, self.root)
-        for tag, content in manifests.items():
+        for tag, content in orders.manifests.items():
             write_staged(self.staging / tag / manifest.NAME, content.encode(), self.root / tag / manifest.NAME)
         if self.latest is not None:
             write_staged(self.staging / LATEST, self.latest.encode(), self.root / LATEST)
@@ -198,6 +240,13 @@ class StagedSave:
 
     def _publish(self) -> None:
         commit.publish_staged(self.staging, self.root, self.id)
+
+
+def _contested(reports: list[_RankFiles]) -> dict[str, int]:
+    """The names that several ranks wrote, each with the lowest of those."""
+    first: dict[str, int] = {}
+    names = ((rank, name) for rank, report in enumerate(reports) for name in report.entries)
+    return {name: first[name] for rank, name in names if first.setdefault(name, rank) != rank}
 
 
 def recover(roots: Iterable[Path], channel: Channel) -> None:

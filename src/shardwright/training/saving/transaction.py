@@ -168,7 +168,7 @@ class SaveTransaction:
         self._channel.decide(check, _same_tag, self._what)
         staged.steps[str(path)] = engine.global_steps
         for topic, record in self._attachment.recorders.items():
-            made = self._channel.decide(partial(record, engine), lambda each: each[0], self._what)
+            made = self.together(partial(record, engine))
             staged.recorded.setdefault(str(path), {}).update({} if made is None else {topic: made})
         staged.latest = name if save_latest else staged.latest
         self.together(lambda: collect_files(engine, lambda: write(str(staged.staging), name), self._take))
