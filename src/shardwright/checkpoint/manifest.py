@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from shardwright.checksums import PartialCrc, crc32
 from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.storage.documents import JsonFormat
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
-from shardwright.storage.union import in_parallel
 from shardwright.tensors import Source
 from shardwright.transfer.sources import Chain, Stored
 from shardwright.transfer.verifier import Record
@@ -225,7 +225,9 @@ def mismatches(
     """The quick check of `files`, which are by path from `latest`. `shards` are those that the manifest must list."""
     entries = manifest.entries(tag)
     listed = [name for name in files if name in entries]
-    found = dict(zip(listed, in_parallel(lambda name: mismatch(entries[name], files[name]), listed), strict=True))
+    entry_of = {files[name]: entries[name] for name in listed}
+    check = opening_ahead(lambda file: mismatch(entry_of[file], file), entry_of)
+    found = {name: check(files[name]) for name in listed}
     found |= {name: unlisted(files[name]) for name in shards if name not in entries}
     return {name: error for name, error in found.items() if error}
 

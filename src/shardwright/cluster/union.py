@@ -210,6 +210,15 @@ class _DistributedPath(StoragePath):
     def size(self) -> int:
         return self._union.size(self._path)
 
+    @property
+    def distant(self) -> bool:
+        """A peer's files do not count: the link has its own threads and messages."""
+        return (
+            self.is_file()
+            and self._union._choice(self._path) in self._union.own
+            and self._union.open(self._path).distant
+        )
+
     def read_into(self, offset: int, out: memoryview) -> None:
         self._union.open(self._path).read_into(offset, out)
 

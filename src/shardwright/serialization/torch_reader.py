@@ -5,24 +5,29 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import struct
-import zipfile
+import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.serialization import unpickler
 from shardwright.serialization.inert import Global, Storage
 from shardwright.serialization.pickled_tensors import storage_dtype
+from shardwright.serialization.zip_directory import DirectoryError, find_directory, parse_directory
+from shardwright.storage.parallel import REQUESTS, ahead
 from shardwright.storage.paths import StoragePath, VirtualFile
 from shardwright.tensors import Source
-from shardwright.transfer.executor import read
 from shardwright.transfer.sources import Stored
 from shardwright.transfer.verifier import ChecksumVerifier, Record, Records
 
 _ZIP_START = b"PK\x03\x04"
 _ZEROED = 512  # a sector of zeros at the end is no chance
 _ARCHIVE_END = 2048
+_FEW_MEMBERS = 32
+_NEAR = 8 << 10  # headers this close together come in one request
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -90,18 +95,19 @@ def zip_records(path: StoragePath) -> list[Record]:
 def check_ends(path: StoragePath) -> None:
     """Raise if a file is plainly not whole. For a zip, that takes its two ends alone."""
     if is_zip(path):
-        _require_zip_end(path)
+        _directory(path, path.size())
     else:
         open_torch_file(path)
 
 
-def _require_zip_end(path: StoragePath) -> None:
-    with path.open() as stream:
-        try:
-            if not zipfile.is_zipfile(stream):
-                raise _cut(path)
-        except zipfile.BadZipFile as error:  # a zip64 locator that has been altered
-            raise _broken(path) from error
+def _directory(path: StoragePath, size: int) -> tuple[int, int]:
+    try:
+        found = find_directory(path, size)
+    except DirectoryError as error:
+        raise _broken(path) from error
+    if found is None:
+        raise _cut(path)
+    return found
 
 
 @contextlib.contextmanager
@@ -165,30 +171,32 @@ class ZipFile(TorchFile):
 
     def __init__(self, path: StoragePath) -> None:
         super().__init__(path)
-        with path.open() as stream:
-            try:
-                members = zipfile.ZipFile(stream).infolist()
-            except (zipfile.BadZipFile, OSError, NotImplementedError) as error:
-                _require_zip_end(path)
-                raise _broken(self.path) from error
-        if not members:
+        self._size = path.size()
+        try:
+            self.saved_as, self._members = parse_directory(path.read(*_directory(path, self._size)))
+        except DirectoryError as error:
+            raise _broken(self.path) from error
+        self._starts: dict[int, int] = {}  # of a member's data, by where its local header is
+        self.checksummed = any(crc for _, crc, _, _ in self._members.values())
+        if "data.pkl" not in self._members:
             raise _broken(self.path)
-        self.saved_as = members[0].filename.partition("/")[0]
-        self.checksummed = any(member.CRC for member in members)
-        self._members = {member.filename.partition("/")[2]: member for member in members}
-        if "data.pkl" not in self._members or len(self._members) != len(members):
-            raise _broken(self.path)
-        if self._members["data.pkl"].file_size > unpickler.MAX_BYTES:
+        if self._size_of("data.pkl") > unpickler.MAX_BYTES:
             raise unpickler.PickleLimitError(f"more than {unpickler.MAX_BYTES >> 20} MiB")
-        if "byteorder" in self._members and self._members["byteorder"].file_size == len("big"):
+        if "byteorder" in self._members and self._size_of("byteorder") == len("big"):
             self._read("byteorder")
             raise _big_endian(path)
 
     def pickle(self) -> bytes:
         return self._read("data.pkl")
 
-    def load(self, pickle: bytes) -> None:
+    def interpret(self, pickle: bytes) -> None:
         self.value = unpickler.loads(pickle, self._storage)[0]
+
+    def load(self, pickle: bytes) -> None:
+        """Interpret the pickle, for a caller that goes on to the tensors."""
+        self.interpret(pickle)
+        if self.path.distant and len(self._headers) <= _FEW_MEMBERS:  # now, while many files are opened at once
+            self._look_ahead(0)
 
     @property
     def keys(self) -> list[str]:
@@ -202,30 +210,65 @@ class ZipFile(TorchFile):
     def records(self) -> Iterator[Record]:
         """Less the empty ones, of which ZeRO-3 saves one for each parameter on every rank."""
         self.require(self._storages)
-        return (self._member(name) for name, member in self._members.items() if member.file_size or member.CRC)
+        return (self._member(name) for name, (_, crc, size, _) in self._members.items() if size or crc)
 
     def _record(self, key: str) -> Record:
         return self._member(f"data/{key}")
 
+    def _size_of(self, name: str) -> int:
+        return self._members[name][2]
+
     def _read(self, name: str) -> bytes:
-        return bytes(read(Stored(self._member(name))))
+        record = self._locate(name)
+        data = self.path.read(record.start, record.size)
+        ChecksumVerifier().add(record, 0, memoryview(data))
+        return data
 
     def _member(self, name: str) -> Record:
         member = self._members.get(name)
-        if member is None or member.header_offset < 0:
+        if member and member[2] and member[3] not in self._starts and name.startswith("data/") and self.path.distant:
+            self._look_ahead(member[3])
+        return self._locate(name)
+
+    def _locate(self, name: str) -> Record:
+        if name not in self._members:
             raise _broken(self.path)
-        if member.compress_type != zipfile.ZIP_STORED:
+        compressed, crc, size, header = self._members[name]
+        if compressed:
             advice = "Use the file as it was saved, or load it and save it again with torch."
             raise UnsupportedError("has been compressed since it was saved", file=self.path, advice=advice)
-        size = self.path.size()
-        if member.header_offset + _LOCAL_HEADER.size > size:
+        start = self._starts.get(header) or self._data_after(header)
+        if start + size > self._size:
             raise _broken(self.path)
-        # The data starts after the local header, whose padding the directory does not know.
-        signature, *lengths = _LOCAL_HEADER.unpack(self.path.read(member.header_offset, _LOCAL_HEADER.size))
-        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        if signature != _ZIP_START or start + member.file_size > size:
+        return Record(self.path, start, size, crc if self.checksummed else None, name)
+
+    def _data_after(self, header: int) -> int:
+        """The directory does not know a local header's padding."""
+        if header + _LOCAL_HEADER.size > self._size:
             raise _broken(self.path)
-        return Record(self.path, start, member.file_size, member.CRC if self.checksummed else None, name)
+        signature, *lengths = _LOCAL_HEADER.unpack(self.path.read(header, _LOCAL_HEADER.size))
+        if signature != _ZIP_START:
+            raise _broken(self.path)
+        start: int = header + _LOCAL_HEADER.size + sum(lengths)
+        return start
+
+    @cached_property
+    def _headers(self) -> list[int]:
+        """Where the local headers of the tensors' data are."""
+        return sorted(at for name, (_, _, size, at) in self._members.items() if size and name.startswith("data/"))
+
+    def _look_ahead(self, header: int) -> None:
+        """Read the local headers from this one on, many at once. A damaged one is reported when it is asked for."""
+
+        def find(headers: tuple[int, ...]) -> dict[int, int]:
+            with contextlib.suppress(DamagedError):
+                return {each: self._data_after(each) for each in headers}
+            return {}
+
+        wanted = (at for at in self._headers[bisect_left(self._headers, header) :][:REQUESTS] if at not in self._starts)
+        groups = [tuple(near) for _, near in groupby(wanted, lambda at: at // _NEAR)]
+        for found in map(ahead(find, groups), groups):
+            self._starts |= found
 
 
 class _Archive(ZipFile):
@@ -246,12 +289,6 @@ class _Archive(ZipFile):
                 file.read_into(start + at, out)
 
         super().__init__(VirtualFile(str(file), file.name, size, read_into))
-
-    def _read(self, name: str) -> bytes:
-        record = super()._member(name)
-        data = self.path.read(record.start, record.size)
-        ChecksumVerifier().add(record, 0, memoryview(data))
-        return data
 
     def _member(self, name: str) -> Record:
         record = super()._member(name)
@@ -339,6 +376,7 @@ class Outliner(Generic[Fact]):
         self._pick = pick
         self._opened = opened if isinstance(opened, ZipFile) else None
         self._known: dict[bytes, tuple[list[str], Fact]] = {}
+        self._interpreting = threading.Lock()  # files that are read at once must not all do so
 
     def read(self, path: StoragePath) -> tuple[Outline, Fact]:
         with interpreting(path):
@@ -348,9 +386,10 @@ class Outliner(Generic[Fact]):
             file = ZipFile(path)
             pickle = file.pickle()
             digest = hashlib.sha256(pickle).digest()
-            keys, fact = known = self._known.get(digest) or self._interpret(file, pickle)
-            if len(self._known) < _MAX_PICKLES:
-                self._known[digest] = known
+            with self._interpreting:
+                keys, fact = known = self._known.get(digest) or self._interpret(file, pickle)
+                if len(self._known) < _MAX_PICKLES:
+                    self._known[digest] = known
             file.require(keys)
             return Outline(file.saved_as, Records(path, file.records())), fact
 
@@ -358,5 +397,5 @@ class Outliner(Generic[Fact]):
         if self._opened and self._opened.path == file.path and self._opened.pickle() == pickle:
             file = self._opened
         else:
-            file.load(pickle)
+            file.interpret(pickle)
         return file.keys, self._pick(file.value)

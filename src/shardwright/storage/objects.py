@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
+from shardwright.storage.parallel import REQUESTS
 from shardwright.storage.paths import DeniedError, UnreachableError
 from shardwright.storage.remote import RemotePath, RemoteStat
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 PAUSES = (0.5, 2.0)  # seconds before each further try; the store's own client retries too
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
+_VERSIONS = ("ETag", "etag", "generation", "mtime")  # as the drivers name them
 _SECRET_NAMES = re.compile(r"SECRET|TOKEN|PASSWORD|ACCESS_KEY|ACCOUNT_KEY|CONNECTION_STRING", re.IGNORECASE)
 _URL = re.compile(
     r"(?P<scheme>[\w+.-]+)://(?:(?P<login>[^/]*:.*|[^/]*)@)?(?P<rest>[^?]*)(?:\?(?P<query>.*))?", re.DOTALL
@@ -43,13 +45,13 @@ class ObjectPath(RemotePath):
         try:
             from fsspec.core import url_to_fs
 
-            self.fs, path = url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+            self.fs, path = url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **_options(self._scheme))
         except Exception as error:
             advice = "Check the URL. Object stores need fsspec and its driver: for S3, install Shardwright's s3 extra."
             raise ShardwrightError(self._describe(error), file=shown, advice=advice, code="store-failed") from None
         super().__init__(path.rstrip("/"))
 
-    def __str__(self) -> str:
+    def _shown(self) -> str:
         return self._redact(f"{self._scheme}://{self.path.partition('?')[0].split('://')[-1]}", in_text=False)
 
     def _stat(self) -> RemoteStat | None:
@@ -100,5 +102,18 @@ class ObjectPath(RemotePath):
         return text
 
 
+def _options(scheme: str) -> dict[str, Any]:
+    """botocore keeps ten connections unless it is told otherwise. What the user has told fsspec comes first."""
+    from fsspec.config import conf
+
+    if scheme not in ("s3", "s3a"):
+        return {}
+    configured = {
+        key: value for name in ("s3", "s3a") for key, value in conf.get(name, {}).get("config_kwargs", {}).items()
+    }
+    return {"config_kwargs": {"max_pool_connections": 2 * REQUESTS, **configured}}
+
+
 def _entry(info: dict[str, Any]) -> RemoteStat:
-    return RemoteStat(info["type"] == "directory", info.get("size") or 0, str(info.get("ETag", "")))
+    version = next(filter(None, map(info.get, _VERSIONS)), "")
+    return RemoteStat(info["type"] == "directory", info.get("size") or 0, str(version))

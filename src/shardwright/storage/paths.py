@@ -6,12 +6,15 @@ import errno
 import io
 import os
 import stat
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from shardwright.errors import DamagedError, NotFoundError, ShardwrightError, UnsupportedError
+from shardwright.storage.header_cache import HeaderCache, identity
+from shardwright.storage.mounts import Mount, mount_of
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -74,6 +77,11 @@ class StoragePath(ABC):
         """Fill all of `out`, or raise. Safe to call from several threads."""
 
     @property
+    def distant(self) -> bool:
+        """Whether each request waits, so that it pays to make few and large ones, and many at once."""
+        return False
+
+    @property
     def layers(self) -> list[StoragePath]:
         """The paths that this one is made of: itself, unless it is a union."""
         return [self]
@@ -123,10 +131,13 @@ class LocalPath(StoragePath):
     that the file is still the one that the first read saw.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], headers: HeaderCache | None = None) -> None:
         self.path = Path(path)
         self._text = str(self.path)
         self._seen: tuple[int, int] | None = None
+        self._identity: object = None
+        self._mount: Mount | None = None
+        self._headers = headers or HeaderCache()
 
     def __str__(self) -> str:
         return self._text
@@ -143,13 +154,22 @@ class LocalPath(StoragePath):
 
     @property
     def parent(self) -> LocalPath:
-        return LocalPath(self._named().parent)
+        return LocalPath(self._named().parent, self._headers)
 
     def _named(self) -> Path:
         return self._call(self.path.resolve) if self.path.name in ("", "..") else self.path
 
     def __truediv__(self, name: str) -> LocalPath:
-        return LocalPath(self.path / name)
+        return LocalPath(self.path / name, self._headers)
+
+    @property
+    def distant(self) -> bool:
+        if self._mount is None:
+            try:
+                self._mount = mount_of(self._text, os.stat(self._text))
+            except (OSError, ValueError):
+                return False
+        return self._mount.distant
 
     def is_dir(self) -> bool:
         return stat.S_ISDIR(self._mode())
@@ -190,6 +210,8 @@ class LocalPath(StoragePath):
 
     def size(self) -> int:
         """NFS answers `stat` from a cache that can be a minute old, and asks the server when a file is opened."""
+        if self._seen and self.distant:  # the next read finds out if it has changed
+            return self._seen[0]
         return self._call(lambda: self._read(0, memoryview(b""))[0])
 
     def _read(self, offset: int, out: memoryview) -> tuple[int, int]:
@@ -201,14 +223,24 @@ class LocalPath(StoragePath):
                 raise
             return self._checked_size(os.stat(self._text)), 0
         try:
-            done = 0
+            done, start = 0, time.perf_counter()
             while done < len(out) and (count := os.preadv(descriptor, [out[done:]], offset + done)):
                 done += count
-            return self._checked_size(os.fstat(descriptor)), done
+            seconds, status = time.perf_counter() - start, os.fstat(descriptor)
+            self._mount = mount_of(self._text, status)
+            if done:
+                self._mount.note_read(seconds)
+            return self._checked_size(status), done
         finally:
             os.close(descriptor)
 
     def read_into(self, offset: int, out: memoryview) -> None:
+        if self._seen and self.distant and offset + len(out) <= self._seen[0]:
+            self._headers.read_into(self._identity, self._seen[0], offset, out, self._fetch)
+        else:
+            self._fetch(offset, out)
+
+    def _fetch(self, offset: int, out: memoryview) -> None:
         if self._call(lambda: self._read(offset, out)[1]) < len(out):
             raise DamagedError(f"is cut short: it ends before byte {offset + len(out):,}", file=self, code="file-cut")
 
@@ -217,6 +249,7 @@ class LocalPath(StoragePath):
             raise DamagedError("is not a regular file", file=self, code="not-a-file")
         now = (status.st_size, status.st_mtime_ns)
         if self._seen is None:
+            self._identity = identity(self._text, status.st_size, (status.st_ino, now, status.st_ctime_ns))
             self._seen = now
         elif self._seen != now:
             advice = "Wait until the job or the copy has finished with it, then try again."

@@ -8,9 +8,8 @@ from abc import abstractmethod
 from typing import NamedTuple, TypeVar
 
 from shardwright.errors import DamagedError
+from shardwright.storage.header_cache import HeaderCache, identity
 from shardwright.storage.paths import StoragePath
-
-_AHEAD = 16 << 10  # a zip's headers are tiny reads near each other, and each would cost a round trip
 
 R = TypeVar("R", bound="RemotePath")
 
@@ -27,10 +26,23 @@ class RemoteStat(NamedTuple):
 class RemotePath(StoragePath):
     """A place remembers its entry, and a listing gives its children theirs. Make a new place to look again."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, headers: HeaderCache | None = None) -> None:
         self.path = path
         self._entry: list[RemoteStat | None] = []  # empty until asked
-        self._recent = (0, b"")
+        self._headers = headers or HeaderCache()
+        self._identity: object = None
+        self._text = ""
+
+    def __str__(self) -> str:
+        self._text = self._text or self._shown()
+        return self._text
+
+    @property
+    def distant(self) -> bool:
+        return True
+
+    @abstractmethod
+    def _shown(self) -> str: ...
 
     @abstractmethod
     def _stat(self) -> RemoteStat | None: ...
@@ -44,7 +56,7 @@ class RemotePath(StoragePath):
     def at(self: R, path: str) -> R:
         """Another path on the same host or store."""
         other = copy.copy(self)
-        RemotePath.__init__(other, path)
+        RemotePath.__init__(other, path, self._headers)
         return other
 
     @property
@@ -95,16 +107,9 @@ class RemotePath(StoragePath):
             return
         if stop > self.size():
             raise DamagedError(f"is cut short: it ends before byte {stop:,}", file=self, code="file-cut")
-        if len(out) > _AHEAD // 2:
-            self._fetch(offset, out)
-            return
-        start, data = self._recent
-        if not start <= offset <= stop <= start + len(data):
-            start = max(0, min(offset, self.size() - _AHEAD))  # a zip is read from its end backwards
-            buffer = bytearray(min(_AHEAD, self.size()))
-            self._fetch(start, memoryview(buffer))
-            start, data = self._recent = (start, bytes(buffer))
-        out[:] = data[offset - start : stop - start]
+        assert self.entry is not None
+        self._identity = self._identity or identity(self.path, self.entry.size, self.entry.version)
+        self._headers.read_into(self._identity, self.entry.size, offset, out, self._fetch)
 
     def _changed(self) -> DamagedError:
         advice = "Wait until the job or the copy has finished with it, then try again."

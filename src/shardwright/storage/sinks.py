@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import os
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from shardwright.errors import OutputError
 from shardwright.storage import disk
+from shardwright.storage.mounts import EXT4, XFS, filesystem_type
 
 
 class Sink:
@@ -119,9 +119,6 @@ ALIGNMENT = 64 << 10
 #: A smaller file gains less than waiting for each write costs.
 MIN_SIZE = 16 << 20
 
-# On a network filesystem each such write would wait for a round trip, and on tmpfs there is nothing to pass by.
-_EXT4, _XFS = 0xEF53, 0x58465342
-
 
 def open_direct(path: Path, size: int) -> int | None:
     """A second descriptor, for O_DIRECT writes to a file of `size` bytes, or None where that would not help.
@@ -129,10 +126,8 @@ def open_direct(path: Path, size: int) -> int | None:
     Every output is synced anyway. Through the page cache, its bytes cost a copy and a fresh page each, under a lock
     that one thread holds at a time, and they push out what the job is reading.
     """
-    if sys.platform != "linux" or size < MIN_SIZE:
-        return None
-    status = (ctypes.c_long * 64)()  # room for a `struct statfs`, which starts with the type
-    if ctypes.CDLL(None).statfs(os.fsencode(path), status) or status[0] not in (_EXT4, _XFS):
+    # On a network filesystem each such write would wait for a round trip, and on tmpfs there is nothing to pass by.
+    if sys.platform != "linux" or size < MIN_SIZE or filesystem_type(path) not in (EXT4, XFS):
         return None
     try:
         return os.open(path, os.O_WRONLY | os.O_DIRECT)

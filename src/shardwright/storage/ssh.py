@@ -28,7 +28,7 @@ class SshPath(RemotePath):
         super().__init__("" if path == "." else path)
         self.host = host
 
-    def __str__(self) -> str:
+    def _shown(self) -> str:
         return f"{self.host.name}:{self.path}"
 
     @property

@@ -24,6 +24,10 @@ class UnionPath(StoragePath):
     def layers(self) -> list[StoragePath]:
         return self._layers
 
+    @property
+    def distant(self) -> bool:
+        return any(layer.distant for layer in self.layers)
+
     def __str__(self) -> str:
         return str(self.layers[0])
 

@@ -14,6 +14,7 @@ from shardwright.formats.dcp.metadata import DATA_FILE, Span, TensorEntry, read_
 from shardwright.formats.state_dicts.trees import KeyPath, Tree, inert, nested, tiled
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 from shardwright.transfer.sources import Deferred
@@ -42,9 +43,11 @@ class DcpFolder:
         numbers = [int(match[1]) for name in (*metadata.spans, *idle) if (match := DATA_FILE.fullmatch(name))]
         self.ranks = max(numbers) + 1 if numbers and metadata.by_ranks else None
         faults = []
-        for name, spans in sorted(metadata.spans.items()):
+        names = {folder / name: name for name in sorted(metadata.spans)}
+        opened = opening_ahead(lambda path: DataFile(path, metadata.spans[names[path]], self._inflate), names)
+        for path, name in names.items():
             try:
-                file = self._files[name] = DataFile(folder / name, spans, self._inflate)
+                file = self._files[name] = opened(path)
                 if thorough:
                     report.records.update([file.records()])
                     report.unchecked.update([str(file.path)] if file.boxes else [])

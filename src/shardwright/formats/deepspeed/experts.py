@@ -24,6 +24,7 @@ from shardwright.formats.deepspeed.plain import read_copied
 from shardwright.formats.deepspeed.state_dict import assemble
 from shardwright.serialization.inert import as_dict, as_int, dig, is_dict
 from shardwright.serialization.torch_reader import interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.tensors import Shape
 from shardwright.transfer.samples import rounds_to
 
@@ -57,9 +58,10 @@ def _whole_module(shards: Shards, model: ModelFile) -> dict[str, Any]:
     if absent:
         raise missing_files(shards.folder, "expert file", absent)
     layers: dict[str, dict[str, Any]] = defaultdict(dict)
+    opened = opening_ahead(open_shard, (shards.experts[key] for key in wanted))
     for key in wanted:
         with interpreting(shards.experts[key]):
-            for name, value in as_dict(open_shard(shards.experts[key]).value).items():
+            for name, value in as_dict(opened(shards.experts[key]).value).items():
                 match = _EXPERT.match(name)
                 if match is None or int(match["number"]) != key[1] or name in layers[match["layer"]]:
                     raise ValueError(f"{name} is not one of this expert's tensors")

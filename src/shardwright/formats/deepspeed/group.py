@@ -26,6 +26,7 @@ from shardwright.formats.deepspeed.state_dict import assemble
 from shardwright.formats.deepspeed.zero3 import read_frozen, read_zero3
 from shardwright.serialization.inert import as_int, dig
 from shardwright.serialization.torch_reader import check_ends, interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import BF16, Shape, Tensor
 
@@ -69,9 +70,10 @@ def zero3_frozen(shards: Shards, model: ModelFile, world_size: int) -> tuple[dic
     """The frozen parameters, or the damage to the other ranks' model files that keeps them from being read."""
     try:
         models = require_ranks(shards.rank_models, world_size, shards.folder, "model")
-        for rank, path in enumerate(models):
-            if rank and is_mine(rank, world_size):
-                check_ends(path)
+        mine = [path for rank, path in enumerate(models) if rank and is_mine(rank, world_size)]
+        check = opening_ahead(check_ends, mine)
+        for path in mine:
+            check(path)
         return read_frozen(model, models), []
     except DamagedError as defect:
         return {}, [defect]

@@ -15,6 +15,7 @@ from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.serialization.inert import Call, as_dict, as_int, dig
 from shardwright.serialization.pickled_tensors import as_number, as_tensor, as_view
 from shardwright.serialization.torch_reader import interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Shape, Source, Tensor
 from shardwright.transfer.sources import Deferred
@@ -101,11 +102,13 @@ class OptimizerFiles:
         with interpreting(first.path):
             expected, settings, uneven = first.fingerprint(), first.settings(), None
         buffers = [FlatBuffer() for _ in first.masters]
+        mine = (path for rank, path in enumerate(paths) if rank and (not alike or is_mine(rank, len(paths))))
+        opened = opening_ahead(OptimizerFile, mine)
         for rank, path in enumerate(paths):
             if alike and not is_mine(rank, len(paths)):
                 _add_unopened(buffers, rank, path)
                 continue
-            file = OptimizerFile(path) if rank else first
+            file = opened(path) if rank else first
             with interpreting(path):
                 for what, value in file.fingerprint().items():
                     if value != expected.get(what):

@@ -23,6 +23,7 @@ from shardwright.formats.deepspeed.state_dict import assemble
 from shardwright.serialization.inert import as_dict, as_int, dig
 from shardwright.serialization.pickled_tensors import as_view
 from shardwright.serialization.torch_reader import interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Shape
 from shardwright.text import format_ranks
@@ -76,9 +77,10 @@ def read_pipeline(
 
 def _read_layers(layers: Mapping[int, StoragePath]) -> dict[str, Any]:
     module: dict[str, Any] = {}
+    opened = opening_ahead(open_shard, (layers[layer] for layer in sorted(layers)))
     for layer, path in sorted(layers.items()):
         with interpreting(path):
-            module |= {f"{layer}.{name}": value for name, value in as_dict(open_shard(path).value).items()}
+            module |= {f"{layer}.{name}": value for name, value in as_dict(opened(path).value).items()}
     return module
 
 

@@ -35,6 +35,7 @@ from shardwright.formats.deepspeed.reader import read_contents, read_state
 from shardwright.serialization.inert import as_int, dig
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import Outliner, interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import BF16
 from shardwright.text import abbreviate, pluralize
@@ -127,10 +128,10 @@ def _step(saved: object) -> int | None:
 
 def _open_each(files: list[StoragePath], model: ModelFile | None, step: int | None, report: ShardReport) -> None:
     steps: dict[StoragePath, dict[str, object]] = {}
-    outliner = Outliner(_step, model.file if model else None)
+    outline_of = opening_ahead(Outliner(_step, model.file if model else None).read, files)
     for path in files:
         try:
-            outline, found = outliner.read(path)
+            outline, found = outline_of(path)
             check_name(path, outline.saved_as)
             report.records[path] = outline.records
             if found is not None:
@@ -227,9 +228,11 @@ def _stale_finding(stale: list[StoragePath], ranks: int) -> Finding:
 
 def _fingerprints(files: Iterable[StoragePath]) -> dict[StoragePath, Mapping[str, object]]:
     found: dict[StoragePath, Mapping[str, object]] = {}
+    files = list(files)
+    opened = opening_ahead(OptimizerFile, files)
     for path in files:
         with contextlib.suppress(ShardwrightError, LookupError, TypeError, ValueError, ArithmeticError):
-            found[path] = OptimizerFile(path).fingerprint()
+            found[path] = opened(path).fingerprint()
     return found
 
 

@@ -18,6 +18,7 @@ from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.serialization.inert import as_dict
 from shardwright.serialization.pickled_tensors import as_tensor
 from shardwright.serialization.torch_reader import interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Shape, Source, Tensor
 from shardwright.transfer.reader import Reader
@@ -126,11 +127,13 @@ def read_frozen(first: ModelFile, paths: Sequence[StoragePath]) -> dict[str, Ten
     """Frozen parameters, of which each rank's model file has a piece. `places` are those files, by rank."""
     shapes = shapes_of(first.state.get("frozen_param_shapes"))
     dtypes = {name: as_tensor(value).dtype for name, value in _fragments(first).items()}
+    mine = (path for rank, path in enumerate(paths) if rank and is_mine(rank, len(paths)))
+    opened = opening_ahead(ModelFile, mine, 16)  # their pickles are long
 
     @cache
     def find(rank: int) -> None:
         path = paths[rank]
-        model = ModelFile(path) if rank else first
+        model = opened(path) if rank else first
         if model.step != first.step:
             raise mixed(path, "step", model.step, first.step, first.path)
         with interpreting(path):

@@ -13,6 +13,7 @@ from shardwright.formats.state_dicts.trees import KeyPath, Tree, inert, nested, 
 from shardwright.serialization.inert import as_dict, is_dict
 from shardwright.serialization.pickled_tensors import View, as_number
 from shardwright.serialization.torch_reader import interpreting
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 from shardwright.text import format_ranks, pluralize
@@ -78,10 +79,11 @@ def _read(files: Sequence[StoragePath], kind: str, report: ShardReport, thorough
     require_files(files, kind, report)
     leaves: Leaves = {}
     faults = []
+    opened = opening_ahead(lambda file: open_file(file, report, thorough), files, 16)  # their pickles are long
     for file in files:
         try:
             with interpreting(file):
-                for path, value in _leaves(as_dict(open_file(file, report, thorough).value), (), file, {}):
+                for path, value in _leaves(as_dict(opened(file).value), (), file, {}):
                     leaves.setdefault(path, {})[file] = value
         except DamagedError as error:
             faults.append(error)

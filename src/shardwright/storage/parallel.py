@@ -1,0 +1,68 @@
+"""Many requests at once, where each one waits."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from shardwright.storage.paths import StoragePath
+
+T = TypeVar("T")
+A = TypeVar("A")
+
+#: Requests that are kept in flight on distant storage.
+REQUESTS = 96
+
+
+class _Share(threading.local):
+    """How many requests the work on this thread may have in flight, so that pools within pools do not multiply."""
+
+    requests = REQUESTS
+
+
+_share = _Share()
+
+
+def ahead(ask: Callable[[T], A], items: Iterable[T], most: int = REQUESTS) -> Callable[[T], A]:
+    """A stand-in for `ask`, in a loop over `items`. Each call also starts on the items that follow, `most` at a time.
+
+    Results and errors are those of `ask`, and come when their item is asked for.
+    """
+    order = list(dict.fromkeys(items))
+    width = min(most, _share.requests, len(order))
+    if width < 2:
+        return ask
+    from concurrent.futures import ThreadPoolExecutor
+
+    # Its threads end once the stand-in is dropped.
+    pool = ThreadPoolExecutor(width, "shardwright-ahead", setattr, (_share, "requests", _share.requests // width))
+    places = {item: place for place, item in enumerate(order)}
+    started: dict[T, Future[A]] = {}
+    reached = 0
+
+    def answer(item: T) -> A:
+        nonlocal reached
+        place = places.get(item, -1)
+        try:
+            for each in order[max(place, reached) : place + width] if place >= 0 else ():
+                started[each] = pool.submit(ask, each)
+        except RuntimeError:  # a limit on threads, or an interpreter on its way out
+            places.clear()
+        reached = max(reached, place + width) if place >= 0 else reached
+        future = started.pop(item, None)
+        return future.result() if future else ask(item)
+
+    return answer
+
+
+def opening_ahead(
+    open: Callable[[StoragePath], A], files: Iterable[StoragePath], most: int = REQUESTS
+) -> Callable[[StoragePath], A]:
+    """`ahead`, for a loop that opens each of `files`. On a local disk threads would only queue for the GIL."""
+    files = list(files)
+    sample = files[:: len(files) // 8 + 1]  # a union may have some here and some on other hosts
+    return ahead(open, files, most) if any(file.distant for file in sample) else open
