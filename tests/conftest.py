@@ -1,5 +1,6 @@
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from shardwright.cli.main import cli as command_line
 from tests import servers
+from tests.live import devices
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,6 +28,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--no-torch"):
         sys.modules["torch"] = None
+    elif obstacle := devices.obstacle():
+        raise pytest.UsageError(obstacle)
+    if devices.KIND != "cpu" and not find_spec("deepspeed"):
+        raise pytest.UsageError(f"{devices.SWITCH} is {devices.KIND}, but DeepSpeed is not installed.")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,25 +1,14 @@
 """What DeepSpeed, Trainer, Accelerate and Lightning need to run on CPU, with no compiler.
 
-A plain script under ``torchrun`` calls ``start()`` before anything else. The harness does so for its ranks.
+A script that should follow the choice of device uses ``tests.live.devices`` instead.
 """
 
 import os
-import socket
-import time
-from datetime import timedelta
 
+from tests.live import group
 from tests.live.releases import DEEPSPEED
 
-ENVIRONMENT = {
-    "DS_ACCELERATOR": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",  # DeepSpeed wraps a few functions in torch.compile
-    "HF_HUB_OFFLINE": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
+ENVIRONMENT = group.ENVIRONMENT | {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def start(*, frameworks=True, timeout=60):
@@ -63,26 +52,21 @@ def shim_lightning():
     strategy.CUDAAccelerator = CPUAccelerator  # the strategy's own check for a GPU
 
 
+def own_device():
+    import torch
+
+    return torch.device("cpu")
+
+
+def backend(world_size):
+    return "gloo"
+
+
+def lightning_devices(count):
+    import torch
+
+    return [torch.device("cpu", index) for index in range(count)]  # it needs indices
+
+
 def join_group(timeout=60):
-    import deepspeed
-    import torch.distributed as dist
-
-    # Only the deepspeed launcher sets these. The CPU accelerator counts devices by the first.
-    os.environ.setdefault("LOCAL_SIZE", os.environ["LOCAL_WORLD_SIZE"])
-    os.environ.setdefault("CROSS_RANK", os.environ["GROUP_RANK"])
-    os.environ.setdefault("CROSS_SIZE", os.environ["GROUP_WORLD_SIZE"])
-    if os.environ["RANK"] != "0":
-        _wait_for_store(timeout)
-    deepspeed.init_distributed("gloo", timeout=timedelta(seconds=timeout))
-    dist.barrier()  # rank 0 hosts the store, so it must not finish while others are still joining
-
-
-def _wait_for_store(timeout):
-    """torch sleeps for up to a second after a refused connection, which would double the cost of a job."""
-    address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(address) == 0:
-                return
-        time.sleep(0.005)
+    group.join("gloo", timeout)

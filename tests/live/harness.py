@@ -1,7 +1,7 @@
-"""Real multi-process jobs on CPU, at about a second each. Tests get a ``Jobs`` from the ``jobs`` fixture.
+"""Real multi-process jobs, at about a second each. Tests get a ``Jobs`` from the ``jobs`` fixture.
 
     def test_sum(jobs):
-        def add(start):                      # runs in every rank, gloo already joined
+        def add(start):                      # runs in every rank, the group already joined
             total = torch.tensor(start + dist.get_rank())
             dist.all_reduce(total)
             return int(total)
@@ -20,7 +20,7 @@ signals. ``torchrun`` starts the real launcher, which costs ten seconds or more:
 ``jobs.run(as_main, 2, "train.py", ...)`` instead, with ``as_main`` from ``tests.live.rank``.
 
 Ranks are forked from a server that has imported torch, DeepSpeed, transformers, Accelerate and Lightning and applied
-the shims in ``tests.live.cpu``. It has not imported Shardwright. So:
+the shims of ``tests.live.devices``, which chooses between the CPU and GPUs. It has not imported Shardwright. So:
 
 - Functions, arguments and results travel by cloudpickle; lambdas and nested functions work. A module-level function
   makes each rank import its module. Monkeypatches in the test process do not reach the ranks.
@@ -37,6 +37,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from tests.live import devices
 from tests.live.job import Job
 from tests.live.rank import Launch
 from tests.live.server import environment
@@ -47,8 +48,9 @@ HOST = "127.0.0.1"
 class Jobs:
     """Starts jobs in ``folder``, and keeps their captured output apart, in ``scratch``."""
 
-    def __init__(self, server, folder, scratch):
+    def __init__(self, server, folder, scratch, device=devices.KIND):
         self.folder = folder
+        self._device = device
         self._server = server
         self._scratch = scratch
         self._started = []
@@ -103,18 +105,21 @@ class Jobs:
                 processes.append(self._server.fork(launch))
         return self._keep(Job(processes, folders, port, timeout, forked=True))
 
-    def torchrun(self, argv, world_size, *, timeout=240, nodes=None, ranks_per_node=None, env=None, wrap=None):
+    def torchrun(
+        self, argv, world_size, *, timeout=240, nodes=None, ranks_per_node=None, env=None, wrap=None, hosts=None
+    ):
         """Start ``torchrun ... ARGV`` once for each node; the job's processes are these launchers.
 
-        The script calls ``tests.live.cpu.start()`` first. ``wrap(node, command)`` may return a longer command.
+        The script calls ``tests.live.devices.start()`` first. ``wrap(node, command)`` may return a longer command,
+        and ``hosts`` gives each node's address where that puts it on another network.
         """
         layout = self._layout(world_size, nodes, ranks_per_node)
         port = reserve_port()
-        processes, folders = [], []
+        processes, folders, hosts = [], [], hosts or [HOST] * len(layout)
         for node, (cwd, size) in enumerate(layout):
             command = [
                 *(sys.executable, "-m", "torch.distributed.run"),
-                *(f"--master-addr={HOST}", f"--master-port={port.getsockname()[1]}", f"--local-addr={HOST}"),
+                *(f"--master-addr={hosts[0]}", f"--master-port={port.getsockname()[1]}", f"--local-addr={hosts[node]}"),
                 *(f"--nnodes={len(layout)}", f"--node-rank={node}", f"--nproc-per-node={size}"),
                 *map(str, argv),
             ]
@@ -123,7 +128,7 @@ class Jobs:
                 process = subprocess.Popen(
                     wrap(node, command) if wrap else command,
                     cwd=cwd,
-                    env=environment() | _text(env or {}),
+                    env=environment(self._device) | _text(env or {}),
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,

@@ -99,6 +99,12 @@ def make_dataset(recipe):
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
+def optimizer_class(recipe):
+    from deepspeed.ops import adam
+
+    return getattr(adam if recipe.optimizer in ("FusedAdam", "DeepSpeedCPUAdam") else torch.optim, recipe.optimizer)
+
+
 def make_optimizer(model, recipe):
     """Each group has its own settings, so that a mix-up between groups shows."""
     params = [param for param in model.parameters() if param.requires_grad]
@@ -107,7 +113,7 @@ def make_optimizer(model, recipe):
     members = {1: [params], 2: [matrices, rest], 3: [matrices, rest[1:], rest[:1]]}[recipe.groups]
     settings = [{"weight_decay": WEIGHT_DECAY}, {"weight_decay": 0.0, "lr": 0.02}, {"weight_decay": 0.05}]
     groups = [{"params": group, **setting} for group, setting in zip(members, settings, strict=False)]
-    return getattr(torch.optim, recipe.optimizer)(groups, lr=LEARNING_RATE, **recipe.optimizer_options)
+    return optimizer_class(recipe)(groups, lr=LEARNING_RATE, **recipe.optimizer_options)
 
 
 def make_scheduler(optimizer, steps):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 import shardwright
+from tests.live import devices
 from tests.live.resuming import in_turn
 
 PEAK = 0.02
@@ -132,7 +133,7 @@ class Net(torch.nn.Module):
         self.fed, self.draws, self.engine = [], None, None
 
     def forward(self, ids):
-        loss = (self.layers(torch.cos(ids[:, None] * torch.arange(1.0, 5.0))) - 0.5).square().mean()
+        loss = (self.layers(torch.cos(ids[:, None] * torch.arange(1.0, 5.0).to(ids.device))) - 0.5).square().mean()
         engine = self.engine()
         group = engine.optimizer.param_groups[0]
         self.fed.append(Step(engine.global_steps, ids.tolist(), group["lr"], loss.item()))
@@ -204,7 +205,6 @@ def trainer(script, net, data, attach):
 
 def lightning(script, net, data, attach):
     import lightning.pytorch as pl
-    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -251,16 +251,13 @@ def lightning(script, net, data, attach):
         def load_state_dict(self, state):
             self.start, self.words = state.get("start", 0), state.get("words", 0)
 
-    settings, ranks = config(script), dist.get_world_size()
+    settings = config(script)
     del settings["gradient_accumulation_steps"]
-    strategy = pl.strategies.DeepSpeedStrategy(
-        config=settings, parallel_devices=[torch.device("cpu", rank) for rank in range(ranks)],
-        cluster_environment=TorchElasticEnvironment(), process_group_backend="gloo",
-    )  # fmt: skip
+    strategy = pl.strategies.DeepSpeedStrategy(config=settings, **devices.lightning_placement())
     when = script.more.get("saves", {"every_n_train_steps": 1})
     kept = {"save_top_k": script.keep, "monitor": "step", "mode": "max"} if script.keep else {"save_top_k": -1}
     job = pl.Trainer(
-        accelerator="cpu", devices=ranks, strategy=strategy, max_epochs=script.epochs if script.steps < 0 else -1,
+        accelerator=devices.KIND, strategy=strategy, max_epochs=script.epochs if script.steps < 0 else -1,
         max_steps=script.steps, accumulate_grad_batches=script.accumulation, logger=False, enable_progress_bar=False,
         enable_model_summary=False, callbacks=[Saver(script.out, "{step}", **when, **kept)],
         num_sanity_val_steps=0,

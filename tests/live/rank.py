@@ -14,7 +14,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from tests.live import cpu
+from tests.live import devices
 
 DUMP_STACKS = signal.SIGXCPU  # a signal that neither the frameworks nor Shardwright use
 
@@ -28,6 +28,15 @@ class Launch:
     path: list
     join_group: bool
     group_timeout: float
+
+
+class _HostPickler(cloudpickle.Pickler):
+    """Takes tensors off the GPU."""
+
+    def reducer_override(self, value):
+        if isinstance(value, sys.modules["torch"].Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(self.proto)
+        return super().reducer_override(value)
 
 
 def as_main(*argv):
@@ -49,9 +58,10 @@ def main(launch):
         _enter(launch)
         function, args, kwargs = pickle.loads(launch.call)
         if launch.join_group:
-            cpu.join_group(launch.group_timeout)
-        result = cloudpickle.dumps(function(*args, **kwargs))
-        (launch.files / "result.part").write_bytes(result)
+            devices.join_group(launch.group_timeout)
+        result = function(*args, **kwargs)
+        with (launch.files / "result.part").open("wb") as file:
+            _HostPickler(file).dump(result)
         (launch.files / "result.part").rename(launch.files / "result")
     except SystemExit as request:
         status = request.code or 0

@@ -21,7 +21,7 @@ class Recipe:
     features: tuple = ("tied",)
     seed: int | None = None  # of the initial weights: 0, or 1 when resuming, so that a tensor left unloaded shows
 
-    optimizer: str = "AdamW"  # a class in torch.optim
+    optimizer: str = "AdamW"  # a class in torch.optim, or FusedAdam or DeepSpeedCPUAdam, which are compiled
     optimizer_options: dict = field(default_factory=dict)
     groups: int = 2  # matrices, then the rest; a third holds one element. Trainer always makes its own two
 

@@ -1,12 +1,14 @@
 """A fork server: imports the frameworks once, then forks a process for each rank.
 
-It never imports Shardwright or a test module, so each rank starts from stock DeepSpeed.
+It never imports Shardwright or a test module, so each rank starts from stock DeepSpeed. Some releases start CUDA
+when they are imported, and no fork can use it after that. Each rank is then a new interpreter, which is slower.
 """
 
 import contextlib
 import gc
 import importlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -14,7 +16,7 @@ import threading
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from tests.live import cpu, rank
+from tests.live import devices, rank
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -33,19 +35,19 @@ PRELOADED = (
 )
 
 
-def environment():
+def environment(device=devices.KIND):
     """This process's variables, less those that would make a framework see another launcher."""
     foreign = ("SLURM_", "OMPI_", "PMI_", "ACCELERATE_", "TORCHELASTIC_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return inherited | cpu.ENVIRONMENT | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    return inherited | devices.environment(device) | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
 
 
 class ForkServer:
     """The test process's side. The server starts at the first fork and ends when this process does."""
 
-    def __init__(self, log):
-        self._log = log
+    def __init__(self, log, device):
+        self._log, self._device = log, device
         self._lock = threading.Lock()
         self._process = None
 
@@ -77,7 +79,7 @@ class ForkServer:
                 stdout=log,
                 stderr=log,
                 cwd=self._log.parent,
-                env=environment(),
+                env=environment(self._device),
                 start_new_session=True,
             )
 
@@ -118,9 +120,11 @@ def _serve(connection):
             verb, argument = connection.recv()
             if verb == "fork":
                 if (answer := os.fork()) == 0:
+                    os.setpgid(0, 0)
                     connection.close()
                     return argument
-                os.setpgid(answer, answer)
+                with contextlib.suppress(PermissionError):  # it has done so itself, and then called exec
+                    os.setpgid(answer, answer)
                 ranks.add(answer)
             elif verb == "poll":
                 answer = _poll(argument)
@@ -133,19 +137,37 @@ def _serve(connection):
     return None
 
 
+def _forks_have_the_device():
+    import torch
+
+    if (child := os.fork()) == 0:
+        try:
+            torch.zeros(1, device=devices.KIND)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def start_afresh(launch):
+    """Replace this process by a new interpreter that runs the launch."""
+    (file := launch.files / "launch").write_bytes(pickle.dumps(launch))
+    code = f"import pickle; from tests.live import devices, rank; devices.shim(); file = open({str(file)!r}, 'rb')"
+    os.execv(sys.executable, [sys.executable, "-c", f"{code}; rank.main(pickle.load(file))"])
+
+
 def main():
     gc.disable()
-    cpu.shim_deepspeed()
-    cpu.shim_hugging_face()
-    cpu.shim_lightning()
+    devices.shim()
     for name in PRELOADED:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
     gc.freeze()  # DeepSpeed calls gc.collect() often; each call would walk, and so copy, every inherited page
     gc.enable()
+    run = rank.main if _forks_have_the_device() else start_afresh
     launch = _serve(Connection(int(sys.argv[1])))
     if launch is not None:
-        rank.main(launch)
+        run(launch)
     os._exit(0)
 
 

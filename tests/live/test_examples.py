@@ -16,6 +16,7 @@ import torch
 import transformers as hf
 
 from tests.cases import ROOT
+from tests.live.devices import lightning_placement
 from tests.live.mounts import private_mount, require_mounts
 
 EXAMPLES = ROOT / "examples"
@@ -43,13 +44,13 @@ def pretrained(example, folder):
 
 
 def probe(model):
-    tokens = torch.tensor([[2, 3, 18, 4, 36, 5]])
+    tokens = torch.tensor([[2, 3, 18, 4, 36, 5]], device=next(model.parameters()).device)
     model.eval()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # the order of a sum depends on it
     try:
         with torch.no_grad():
-            return model(input_ids=tokens, labels=tokens).logits
+            return model(input_ids=tokens, labels=tokens).logits.cpu()
     finally:
         torch.set_num_threads(threads)
 
@@ -57,17 +58,13 @@ def probe(model):
 def run_example(example, model, *flags, die_in_step=None):
     """In a rank. Returns the live model's logits."""
     from lightning.pytorch import strategies
-    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     from shardwright.runs.commit import name_of_staged
     from shardwright.storage import disk
 
     if example == "with_lightning":
         private_mount(Path.cwd().parent / "mounted")()
-        devices = [torch.device("cpu", index) for index in range(int(os.environ["LOCAL_WORLD_SIZE"]))]
-        on_cpu = {"parallel_devices": devices, "process_group_backend": "gloo"}
-        on_cpu["cluster_environment"] = TorchElasticEnvironment()
-        strategies.DeepSpeedStrategy = functools.partial(strategies.DeepSpeedStrategy, **on_cpu)
+        strategies.DeepSpeedStrategy = functools.partial(strategies.DeepSpeedStrategy, **lightning_placement())
     create = disk.create
 
     def create_or_die(path, mode):

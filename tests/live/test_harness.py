@@ -9,18 +9,20 @@ import threading
 import time
 from pathlib import Path
 
+import cloudpickle
 import psutil
 import pytest
 
+from tests.live import devices
 from tests.live.job import JobFailed
-from tests.live.rank import as_main
+from tests.live.rank import Launch, as_main
 
 SCRIPT = """
 import os, sys
-from tests.live import cpu
-cpu.start(frameworks=False)
+from tests.live import devices
+devices.start(frameworks=False)
 import torch, torch.distributed as dist
-total = torch.tensor(dist.get_rank() + 1)
+total = torch.tensor(dist.get_rank() + 1, device=devices.own())
 dist.all_reduce(total)
 print("sum", int(total), sys.argv[1], os.path.basename(os.getcwd()))
 dist.destroy_process_group()
@@ -82,6 +84,27 @@ def test_a_signal_reaches_one_rank_and_nothing_is_left_behind(jobs):
     assert [(outcome.status, outcome.stopped) for outcome in job.stop()] == [(-9, True), (-15, False)]
     _, alive = psutil.wait_procs(children, timeout=1)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.wide
+def test_a_rank_can_be_a_new_interpreter(jobs):
+    """As where importing DeepSpeed starts CUDA."""
+
+    def restarted():
+        from tests.live.server import start_afresh
+
+        call = cloudpickle.dumps((lambda: "marked" in sys.modules, (), {}))
+        sys.modules["marked"] = sys
+        start_afresh(Launch(call, Path(os.readlink("/proc/self/fd/1")).parent, Path.cwd(), {}, sys.path, True, 60))
+
+    assert jobs.run(restarted, 1, join_group=False) == [False]
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error():
+    variables = os.environ | {devices.SWITCH: "cuda", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-m", "pytest", __file__], env=variables, capture_output=True, text=True)
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "finds no GPU" in done.stderr
 
 
 def test_a_script_runs_forked_and_under_torchrun(jobs):

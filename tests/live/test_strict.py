@@ -9,6 +9,8 @@ from tests.live import strict
 from tests.live.recipe import Recipe
 from tests.live.runs import build
 
+pytestmark = pytest.mark.on_cpu
+
 
 def round_trip(stage, background, plant=None):
     """Returns what differs after a resume at the other stage, our collective calls, and the copies from the device."""

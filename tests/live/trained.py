@@ -54,7 +54,7 @@ def steps(engine, count):
 @torch.no_grad()
 def logits(model):
     model.eval()
-    return model(input_ids=TOKENS).logits.float()
+    return model(input_ids=TOKENS.to(next(model.parameters()).device)).logits.float().cpu()
 
 
 def assert_gives(model, expected):
@@ -63,7 +63,7 @@ def assert_gives(model, expected):
 
 def live_weights(model):
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+        return {name: parameter.detach().to("cpu", copy=True) for name, parameter in model.named_parameters()}
 
 
 def tensors_in(folder):

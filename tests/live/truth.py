@@ -1,4 +1,4 @@
-"""Ground truth, read from a live engine's memory and never from a file."""
+"""Ground truth, read from a live engine's memory and never from a file. Its tensors are on the CPU."""
 
 from dataclasses import dataclass, fields
 
@@ -63,15 +63,19 @@ def read_truth(engine):
         state={name: {key: values[key][name] for key in values} for name in trainable if values},
         live={name: live[name] for name in trainable},
         frozen={name: value for name, value in live.items() if name not in trainable},
-        buffers={name: buffer.clone() for name, buffer in module.named_buffers() if name in persistent},
+        buffers={name: _copy(buffer) for name, buffer in module.named_buffers() if name in persistent},
         tied={name: first[id(param)] for name, param in aliases if first[id(param)] != name},
         counters=_counters(engine),
         groups=[{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups],
     )
 
 
+def _copy(tensor):
+    return tensor.detach().to("cpu", copy=True)
+
+
 def _bits(tensor):
-    return tensor.detach().flatten().contiguous().view(torch.uint8)
+    return tensor.detach().cpu().flatten().contiguous().view(torch.uint8)
 
 
 def _counters(engine):
@@ -89,12 +93,12 @@ def _counters(engine):
 def _live_values(module):
     """Stage 3 slices are joined here: DeepSpeed's own gather would change which parameters it holds in memory."""
     params = dict(module.named_parameters())
-    slices = {name: param.ds_tensor.detach().clone() for name, param in params.items() if hasattr(param, "ds_id")}
+    slices = {name: _copy(param.ds_tensor) for name, param in params.items() if hasattr(param, "ds_id")}
     ranks = _gather(slices) if slices else []
     return {
         name: torch.cat([rank[name] for rank in ranks])[: param.ds_numel].view(param.ds_shape).clone()
         if name in slices
-        else param.detach().clone()
+        else _copy(param)
         for name, param in params.items()
     }
 
@@ -105,13 +109,13 @@ def _master_values(engine, params, key):
         values = _by_address(engine.optimizer, params, key)
     else:
         values = {name: _by_parameter(engine, param, key) for name, param in params.items()}
-    return {name: value.detach().float().clone() for name, value in values.items()}
+    return {name: _copy(value).float() for name, value in values.items()}
 
 
 def _by_address(zero, params, key):
     """Stages 1 and 2. With round_robin_gradients, DeepSpeed's safe_get functions return other parameters' values."""
     masters = zero.single_partition_of_fp32_groups
-    ranks = _gather([master.detach() if key == "fp32" else zero.optimizer.state[master][key] for master in masters])
+    ranks = _gather([_copy(master if key == "fp32" else zero.optimizer.state[master][key]) for master in masters])
     flats = [torch.cat(parts) for parts in zip(*ranks, strict=True)]
     group_of = {id(param): index for index, group in enumerate(zero.bit16_groups) for param in group}
     values = {}

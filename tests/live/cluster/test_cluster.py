@@ -281,10 +281,8 @@ def test_a_first_node_whose_name_is_a_loopback_address_takes_its_route_to_anothe
 SCRIPT = """
 import json, sys
 from pathlib import Path
-from tests.live import cpu
-cpu.shim_deepspeed()
-cpu.shim_hugging_face()
-cpu.join_group()
+from tests.live import devices
+devices.start()
 from tests.live.recipe import Recipe
 from tests.live.resuming import attached, in_turn
 

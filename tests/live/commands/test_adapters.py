@@ -76,7 +76,7 @@ def load_base(folder):
 
 def logits(model):
     with torch.no_grad():
-        return model(input_ids=TOKENS).logits
+        return model(input_ids=TOKENS.to(next(model.parameters()).device)).logits.cpu()
 
 
 def train_each(runs):

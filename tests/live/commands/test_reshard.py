@@ -195,6 +195,7 @@ def test_a_framework_follows_the_unbroken_run(jobs, framework, stages):
             assert loss == pytest.approx(unbroken.losses[step], rel=1e-5)
 
 
+@pytest.mark.on_cpu
 def test_fsdp2_resumes_from_dcp_with_its_moments(jobs, monkeypatch):
     from tests.live.runs import train
 

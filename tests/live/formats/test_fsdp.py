@@ -17,6 +17,8 @@ from tests.live import fsdp
 from tests.live.recipe import Recipe
 from tests.live.runs import train
 
+pytestmark = pytest.mark.on_cpu
+
 
 def exported(path, optimizer=True):
     out = path.parent / f"{path.name}-out" / "model.safetensors"

@@ -41,8 +41,8 @@ def test_run_under_torchrun_lets_the_script_import_torch_first(jobs):
     script = """
 import sys
 assert not {"deepspeed", "torch", "numpy"} & sys.modules.keys()
-from tests.live import cpu
-cpu.start(frameworks=False)
+from tests.live import devices
+devices.start(frameworks=False)
 from tests.live.recipe import Recipe
 from tests.live.runs import train
 train(Recipe(steps=1, save_at=(1,)))
@@ -201,8 +201,8 @@ sys.exit(subprocess.run(torchrun, shell=True, cwd="work").returncode)
 RANK = """
 import os, sitecustomize, sys
 assert sitecustomize.THEIRS and "shardwright" not in sys.modules
-from tests.live import cpu
-cpu.start(frameworks=False)
+from tests.live import devices
+devices.start(frameworks=False)
 from tests.live.recipe import Recipe
 from tests.live.runs import train
 train(Recipe(steps=1, save_at=(1,)))

@@ -7,6 +7,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
+from tests.live import devices
 from tests.live.models import make_dataset, make_model
 from tests.live.truth import read_truth
 
@@ -51,7 +52,9 @@ class Run:
         self._rates = [group["lr"] for group in self.engine.basic_optimizer.param_groups]
 
     def record_step(self):
-        total = torch.tensor(sum(self._micro_losses) / len(self._micro_losses), dtype=torch.float64)
+        total = torch.tensor(
+            sum(self._micro_losses) / len(self._micro_losses), dtype=torch.float64, device=devices.own()
+        )
         dist.all_reduce(total)
         self._micro_losses.clear()
         self.losses[self.step] = total.item() / self.world_size

@@ -5,10 +5,10 @@ import os
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.utils.data import DataLoader
 
+from tests.live import devices
 from tests.live.models import make_model, make_optimizer, make_scheduler
 from tests.live.runs.base import Run
 
@@ -61,15 +61,10 @@ class FrameworkRun(Run):
         self.model.run = self
         del self.config["gradient_accumulation_steps"]  # Lightning insists on setting it
         local_size = int(os.environ["LOCAL_WORLD_SIZE"])
-        strategy = DeepSpeedStrategy(
-            config=self.config,
-            parallel_devices=[torch.device("cpu", index) for index in range(local_size)],  # it needs indices
-            cluster_environment=TorchElasticEnvironment(),
-            process_group_backend="gloo",
-        )
+        strategy = DeepSpeedStrategy(config=self.config, **devices.lightning_placement())
         arguments = {
-            "accelerator": "cpu",
-            "devices": local_size,
+            "accelerator": devices.KIND,
+            "devices": local_size if devices.KIND == "cpu" else "auto",  # it refuses more GPUs than there are
             "num_nodes": self.world_size // local_size,
             "strategy": strategy,
             "precision": PRECISIONS[recipe.dtype],

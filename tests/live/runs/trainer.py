@@ -1,9 +1,8 @@
 """The Hugging Face ``Trainer``, with its own optimizer groups, schedule and shuffling."""
 
-import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from tests.live.models import LEARNING_RATE, WEIGHT_DECAY
+from tests.live.models import LEARNING_RATE, WEIGHT_DECAY, optimizer_class
 from tests.live.runs.base import Run
 
 
@@ -45,7 +44,7 @@ class FrameworkRun(Run):
             "dataloader_pin_memory": False,
             "remove_unused_columns": False,
         }
-        optimizer = getattr(torch.optim, recipe.optimizer), {"lr": LEARNING_RATE, **recipe.optimizer_options}
+        optimizer = optimizer_class(recipe), {"lr": LEARNING_RATE, **recipe.optimizer_options}
         self.target = self.trainer_class(
             model=self.model,
             args=TrainingArguments(**arguments | recipe.options),

@@ -1,12 +1,6 @@
-"""From files into live tensors, on the CPU and, where there is one, on a GPU with NCCL."""
-
-import os
-import subprocess
-import sys
+"""From files into live tensors, on the CPU and, where there is one, on a GPU."""
 
 import pytest
-
-from tests.cases import ROOT
 
 torch = pytest.importorskip("torch")
 deepspeed = pytest.importorskip("deepspeed")
@@ -20,7 +14,6 @@ from shardwright.tensors import (  # noqa: E402
 from shardwright.transfer.executor import run  # noqa: E402
 from shardwright.transfer.sources import Raw  # noqa: E402
 from tests.live.truth import differences  # noqa: E402
-from tests.servers import LOOPBACK, free_port  # noqa: E402
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -75,20 +68,5 @@ def resume_across_layouts():
     assert connect(jobs.current(), jobs.current().channel()).size() == 1  # a gloo group beside the job's own
 
 
-def test_an_engine_resumes_on_the_cpu(jobs):
+def test_an_engine_resumes_on_its_device(jobs):
     jobs.run(resume_across_layouts, 1)
-
-
-@gpu
-def test_an_engine_resumes_on_a_gpu(tmp_path):
-    """Not in the harness, whose ranks see no GPU."""
-    place = {
-        "RANK": "0",
-        "LOCAL_RANK": "0",
-        "WORLD_SIZE": "1",
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(free_port()),
-    }
-    environment = os.environ | place | {"DS_ACCELERATOR": "cuda", "PYTHONPATH": str(ROOT)}
-    script = f"from {__name__} import resume_across_layouts as run; run()"
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True, timeout=600)
