@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import time
 
 import pytest
 
+from shardwright.launch.ds_config import DeepSpeedConfig
 from tests.live.rank import as_main
 
 
@@ -13,6 +15,7 @@ def selftest(*flags):
     as_main("-m", "shardwright.selftest", "scratch/trial", *flags)
 
 
+@pytest.mark.on_cpu
 def test_under_torchrun_with_no_shim(jobs):
     (outcome,) = jobs.torchrun(["-m", "shardwright.selftest", "scratch/trial", "--parameters", "70e9"], 2).wait()
     assert outcome.status == 0, outcome.stdout + outcome.stderr
@@ -43,6 +46,53 @@ def test_with_the_users_config_on_private_disks(jobs):
     ):
         assert part in first.stdout
     assert os.listdir(jobs.folder / "a") == os.listdir(jobs.folder / "b") == []
+
+
+@pytest.mark.parametrize(
+    ("config", "stage", "types"),
+    [
+        ({}, 0, {}),
+        ({"zero_optimization": True, "fp16": None}, 1, {}),
+        ({"zero_optimization": {"stage": "auto", "offload_optimizer": None}, "fp16": {"enabled": "auto"}}, 3, {"fp16"}),
+        ({"fp16": {"enabled": False}, "bf16": {"enabled": "auto"}}, 0, {"bf16"}),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": "auto"}}, 0, {"fp16"}),
+    ],
+)
+def test_what_auto_and_null_mean(config, stage, types):
+    pytest.importorskip("deepspeed")
+    from shardwright.backends.deepspeed.trial import trial_config
+
+    settled = trial_config(DeepSpeedConfig(config))
+    assert settled["zero_optimization"] == {"stage": stage}
+    assert {key for key in ("fp16", "bf16") if settled.get(key, {}).get("enabled")} == set(types)
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"),
+    [
+        ("file/trial", "file/trial: cannot be written: Not a directory"),
+        ("s3://bucket/trial", "is an object store"),
+        ("", "a path is empty"),
+    ],
+)
+def test_a_bad_folder_gets_one_error(jobs, folder, cause):
+    (jobs.folder / "file").touch()
+    for outcome in jobs.attempt(as_main, 2, "-m", "shardwright.selftest", folder):
+        assert (outcome.status, outcome.error) == (1, "")
+        assert cause in outcome.stderr
+    assert os.listdir(jobs.folder) == ["file"]
+
+
+def test_a_cancelled_one_leaves_nothing(jobs):
+    def cancelled():
+        from shardwright.selftest import speeds
+
+        speeds.report = lambda *_: signal.raise_signal(signal.SIGTERM)
+        selftest()
+
+    (outcome,) = jobs.attempt(cancelled, 1)
+    assert outcome.status == 128 + signal.SIGTERM
+    assert os.listdir(jobs.folder) == []
 
 
 def no_copy():

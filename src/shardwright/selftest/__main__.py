@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+import signal
 import sys
+import warnings
 from pathlib import Path
 
 from shardwright.cli.launcher import name_rendezvous
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.launch.ds_config import read_config
+from shardwright.storage.addresses import target
 from shardwright.text import printable
 
 
@@ -19,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m shardwright.selftest",
         description="Train a tiny model here, and check each kind of save, resume and export against the live engine.",
     )
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="on the disk that checkpoints go to")
+    parser.add_argument("folder", metavar="FOLDER", help="on the disk that checkpoints go to")
     parser.add_argument("--config", metavar="DS_CONFIG", help="use these DeepSpeed settings")
     parser.add_argument(
         "--parameters", type=float, default=7e9, metavar="N", help="the model size to estimate for (7e9)"
@@ -58,11 +61,16 @@ def main() -> int:
     try:
         if not importlib.util.find_spec("deepspeed"):
             raise UsageError("DeepSpeed is not installed", advice="Run the self-test in the environment that trains.")
-        config = read_config(arguments.config).values if arguments.config else None
+        if not isinstance(folder := target(arguments.folder), Path):
+            cause = "is an object store, and a job saves to a disk"
+            raise UsageError(cause, file=folder, advice="Name a folder on the disk that checkpoints go to.")
+        config = None if arguments.config is None else read_config(arguments.config)
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the files are removed
+        warnings.simplefilter("ignore", FutureWarning)  # torch's, about DeepSpeed's calls
         _complete_environment()
         from shardwright.selftest.checks import run_checks
 
-        return 0 if run_checks(arguments.folder.expanduser().absolute(), config, arguments.parameters) else 1
+        return 0 if run_checks(folder.absolute(), config, arguments.parameters) else 1
     except ShardwrightError as error:
         print("\n".join(map(printable, f"error: {error}".splitlines())), file=sys.stderr)
         return 1

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from shardwright.commands.open_checkpoint import LazyTensor
 from shardwright.distributed import job as jobs
 from shardwright.distributed.job import Disks
 from shardwright.errors import ShardwrightError
+from shardwright.launch.ds_config import DeepSpeedConfig
 from shardwright.selftest import speeds
 from shardwright.serialization.weights import read_weights
 from shardwright.storage import disk
@@ -172,9 +173,14 @@ def _read(file: Path) -> dict[str, Any]:
     return {name: LazyTensor(tensor, verifier).torch() for name, tensor in read_weights(LocalPath(file)).items()}
 
 
-def run_checks(folder: Path, given: Mapping[str, Any] | None, parameters: float) -> bool:
+def run_checks(folder: Path, given: DeepSpeedConfig | None, parameters: float) -> bool:
     """Print a line for each check on rank 0, remove what was written, and return whether none failed."""
-    device, job = trial.join(), jobs.current()
+    with _foreign_errors("reading the config"):
+        config = trial_config(given)
+    with _foreign_errors("starting the job", "Start one rank for each GPU, and see that all can reach MASTER_ADDR."):
+        device = trial.join()
+        dist.barrier()  # NCCL connects at its first use
+    job = jobs.current()
     channel = job.channel("main", _TIMEOUT)
     jobs.log.setLevel(logging.WARNING)
 
@@ -190,24 +196,44 @@ def run_checks(folder: Path, given: Mapping[str, Any] | None, parameters: float)
     work = folder / channel.decide(
         lambda: f"shardwright-selftest-{os.urandom(4).hex()}", lambda names: names[0], "starting"
     )
-    new = channel.together(lambda: [path for path in (folder, *folder.parents) if not path.exists()], "starting")
-    disks = job.disks(work, channel)
+    new = channel.together(lambda: [each for each in (folder, *folder.parents) if not os.path.exists(each)], "starting")
     try:
+        channel.together(lambda: _make(folder, work), "starting")
+        disks = job.disks(work, channel)
         renames = channel.decide(lambda: not disks.is_leader or _renames(work), all, "trying a rename")
         sharing = "shared by all ranks" if disks.shared else f"not shared: the ranks see {len(disks.groups)} disks"
         say(f"{folder} is {sharing}, and {'can' if renames else 'cannot'} rename folders")
-        failed = _each(Checks(work, disks, trial_config(given)).steps(), say)
+        failed = _each(Checks(work, disks, config).steps(), say)
         failed = failed or _each({"speeds": lambda: speeds.report(work, device, parameters, say)}, say)
         say(f"FAILED: {failed}" if failed else "All checks passed.")
         channel.gather(None, "finishing")
     finally:
-        if disks.is_leader:
-            discard(work)
-            for path in new:
-                with contextlib.suppress(OSError):
-                    path.rmdir()
+        discard(work)  # on every rank, because after an error the launcher may kill all the others
+        for path in new:
+            with contextlib.suppress(OSError):
+                path.rmdir()
     channel.gather(None, "finishing")
+    dist.destroy_process_group()
     return not failed
+
+
+def _make(folder: Path, work: Path) -> None:
+    with writing(folder):
+        work.mkdir(parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
+def _foreign_errors(
+    what: str, advice: str = "See whether DeepSpeed trains with these settings here."
+) -> Iterator[None]:
+    """torch's and DeepSpeed's own, perhaps on this rank alone. The others may wait until the launcher ends them."""
+    try:
+        yield
+    except ShardwrightError:
+        raise
+    except Exception as error:
+        cause = f"FAILED  {what}, on rank {os.environ['RANK']}: {type(error).__name__}: {str(error)[:500]}"
+        raise ShardwrightError(cause, advice=advice) from error
 
 
 def _renames(work: Path) -> bool:
@@ -219,14 +245,11 @@ def _each(steps: Mapping[str, Callable[[], str]], say: Callable[[str], None]) ->
     """The name of the first check that fails. Each builds on those before it, so the rest are not run."""
     for name, step in steps.items():
         try:
-            say(f"ok      {name}: {step()}")
+            with _foreign_errors(name):
+                say(f"ok      {name}: {step()}")
         except NotRunError as reason:
             say(f"not run {name}: {reason.cause}")
         except ShardwrightError as error:  # raised on every rank
             say(f"FAILED  {name}: {error.summary}. {error.advice}".rstrip())
             return name
-        except Exception as error:
-            # DeepSpeed's own, perhaps on this rank alone. The others may wait until the launcher ends them.
-            cause = f"FAILED  {name}, on rank {jobs.current().rank}: {type(error).__name__}: {str(error)[:500]}"
-            raise ShardwrightError(cause, advice="See whether DeepSpeed trains with these settings here.") from error
     return None

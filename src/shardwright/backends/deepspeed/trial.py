@@ -14,11 +14,14 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
+from shardwright.launch.ds_config import AUTO, DeepSpeedConfig
+
 _VOCABULARY, _WIDTH, _HIDDEN = 251, 66, 134
 #: These would write elsewhere, log in to a service, or ask for more of a model than ours has.
 _LEFT_OUT = (
     *("train_batch_size", "scheduler", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "autotuning"),
     *("elasticity", "tensor_parallel", "sequence_parallel_size", "pipeline", "hybrid_engine", "steps_per_print"),
+    "monitor_config",
 )
 
 
@@ -29,23 +32,30 @@ def join() -> Any:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first
         deepspeed.init_distributed("gloo")
         return torch.device("cpu")
-    accelerator.set_device(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
+    # DeepSpeed takes the GPU of this number, and `srun --gpus-per-task` shows each rank only its own.
+    os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
+    accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed()
     return torch.device(accelerator.current_device_name())
 
 
-def trial_config(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The user's settings with DeepSpeed's defaults for "auto", or else ZeRO-3 in the best 16-bit type there is."""
+def trial_config(given: DeepSpeedConfig | None) -> dict[str, Any]:
+    """The user's settings, or else ZeRO-3. "auto" means stage 3, a 16-bit type, and otherwise DeepSpeed's default."""
 
     def settled(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: settled(v) if isinstance(v, Mapping) else v for k, v in values.items() if v != "auto"}
+        return {k: settled(v) if isinstance(v, Mapping) else v for k, v in values.items() if v not in (AUTO, None)}
 
-    config = {key: value for key, value in settled(given or {}).items() if key not in _LEFT_OUT}
-    config.setdefault("zero_optimization", {"stage": 0 if given else 3}).setdefault("stage", 3)
-    if not given or not any(config.get(key, {}).get("enabled") is not None for key in ("bf16", "bfloat16", "fp16")):
-        asks = not given or any(key in given for key in ("bf16", "bfloat16", "fp16"))
-        config.setdefault("bf16" if get_accelerator().is_bf16_supported() else "fp16", {})["enabled"] = asks
-    if config.get("fp16", {}).get("enabled"):
+    given = given or DeepSpeedConfig({"zero_optimization": {"stage": AUTO}, "bf16": {"enabled": AUTO}})
+    config = {key: value for key, value in settled(given.values).items() if key not in _LEFT_OUT}
+    zero = config["zero_optimization"] if isinstance(config.get("zero_optimization"), dict) else {}
+    config["zero_optimization"] = zero | {"stage": 3 if given.stage == AUTO else given.stage or 0}
+    if (precision := given.precision) == AUTO:
+        precision = "bf16" if given.bf16 == AUTO and get_accelerator().is_bf16_supported() else "fp16"
+    if "bfloat16" in config:
+        config.setdefault("bf16", config.pop("bfloat16"))
+    if precision in ("bf16", "fp16"):
+        config.setdefault(precision, {})["enabled"] = True
+    if precision == "fp16":
         config["fp16"]["initial_scale_power"] = 8  # or the few steps would all be skipped
     offloads = config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none"
     if offloads and config.get("zero_force_ds_cpu_optimizer", True):
