@@ -72,7 +72,7 @@ def test_a_source_that_cannot_become_the_target(refused, name, options, words):
     [
         (lambda rank: {"absmax1": torch.ones(3)}, {}, "bitsandbytes"),
         (lambda rank: {"RMS": torch.tensor(0.5 + rank)}, {}, "Adafactor"),
-        (lambda rank: {}, {"use_muon": True}, "Muon"),
+        (lambda rank: {}, {"max_coeff": 10.0}, "LAMB"),
     ],
 )
 def test_an_optimizer_that_cannot_be_cut_by_element(refused, state, settings, words, tmp_path):

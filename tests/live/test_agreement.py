@@ -106,14 +106,14 @@ def as_zenflow(save):
         torch.save(state, file)
 
 
-def as_muon(save):
+def as_adafactor(save):
     for file in save.rglob("*optim_states.pt"):
         state = torch.load(file, weights_only=False)
-        state["optimizer_state_dict"]["optimizer_state_dict"]["param_groups"][0]["use_muon"] = True
+        state["optimizer_state_dict"]["optimizer_state_dict"]["param_groups"][0]["beta2_decay"] = -0.8
         torch.save(state, file)
 
 
-@pytest.mark.parametrize(("change", "word"), [(as_zenflow, "ZenFlow"), (as_muon, "Muon")])
+@pytest.mark.parametrize(("change", "word"), [(as_zenflow, "ZenFlow"), (as_adafactor, "Adafactor")])
 def test_what_cannot_be_read_or_cut_again(jobs, change, word):
     recipe = RECIPE.but(stage=3)
     jobs.run(in_turn, 2, stock(recipe))

@@ -9,6 +9,8 @@ _SPLIT_MODELS = {
     "experts": "a mixture of experts (MoE) with expert parallelism",
     "pipeline": "a pipeline-parallel model",
 }
+#: Settings that give away an optimizer which scales each update by norms of the tensor, and so of a rank's partition.
+_BY_NORMS = {"beta2_decay": "Adafactor", "clip_threshold": "Adafactor", "max_coeff": "LAMB"}
 
 
 def require_recuttable(state: CheckpointState, *, same_cut: bool = False, native: bool = False) -> None:
@@ -23,13 +25,19 @@ def require_recuttable(state: CheckpointState, *, same_cut: bool = False, native
         cause = f"holds {_SPLIT_MODELS[kind]}, which cannot be resharded to another format"
         raise UnsupportedError(cause, file=state.folder, advice=advice)
     optimizer = state.optimizer
-    problem = optimizer.cut_problem or optimizer.state_problem
+    name, problem = optimizer.name, optimizer.cut_problem or optimizer.state_problem
+    by_norms = [kind for key, kind in _BY_NORMS.items() if any(key in group.settings for group in optimizer.groups)]
+    if by_norms or name in _BY_NORMS.values():
+        name = by_norms[0] if by_norms else name
+        problem = problem or "it scales each update by norms of a rank's whole partition"
+    if not problem and name == "Muon" and not native:
+        problem = "only DeepSpeed can step it"
     if not problem and optimizer.rank_setting and not same_cut:
         problem = f"its setting {optimizer.rank_setting!r} differs between ranks"
     if not problem and sum(len(group.shapes) for group in optimizer.groups) != len(optimizer.masters):
         problem = "its parameter groups were not saved"
     if problem:
-        name = f"{optimizer.name} " if optimizer.name else ""
+        name = f"{name} " if name else ""
         raise UnsupportedError(
             f"the state of its {name}optimizer cannot be cut by element: {problem}",
             file=state.folder,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from fractions import Fraction
@@ -124,6 +124,7 @@ class WriteRequest:
     Attributes:
         framework: The one that saved the source, and will load the result.
         world_size: All of its GPUs, however `degrees` split the model among them.
+        model_config: Finds the model's config.json, which says how DeepSpeed will split it. None if there is none.
         micro_batch: The old job's, where its framework recorded it.
     """
 
@@ -134,6 +135,7 @@ class WriteRequest:
     micro_batch: int | None = None
     revision: Revision = field(default_factory=Revision)
     degrees: Degrees = field(default_factory=Degrees)
+    model_config: Callable[[], Mapping[str, Any] | None] = lambda: None
 
     def data_ranks(self, source: CheckpointState) -> int:
         """The new job's number of data-parallel ranks."""

@@ -10,6 +10,7 @@ import torch
 
 from shardwright.backends.deepspeed.engine import EngineAdapter
 from shardwright.backends.deepspeed.holdings import holdings_of
+from shardwright.backends.deepspeed.muon import momentum_scale
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
 from shardwright.backends.load_plan import LoadPlan
 from shardwright.checkpoint.compatibility import require_recuttable
@@ -17,14 +18,17 @@ from shardwright.checkpoint.names import without_compile
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.holdings import held
+from shardwright.formats.deepspeed.muon import MOMENTUM, is_muon, saved_scale, scale_of
 from shardwright.formats.deepspeed.rank_state import RankModels
 from shardwright.formats.deepspeed.reader import read_state
+from shardwright.formats.deepspeed.writing.moments import times
 from shardwright.serialization.inert import dig
 from shardwright.serialization.pickled_tensors import as_number, pickled_tensor
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import Tensor
+from shardwright.tensors import FP32, Tensor
 from shardwright.text import abbreviate
+from shardwright.transfer.casts import cast
 
 T = TypeVar("T")
 
@@ -48,7 +52,7 @@ class ByNamePlanner(LoadPlanner):
         if (holdings := holdings_of(adapter.engine, contents)) is not None:
             with interpreting(contents.model.path):
                 contents = held(contents, holdings)
-        weights = self._weights = contents.weights
+        weights, self._contents = contents.weights, contents
         self._trained = contents.optimizer
         self.model, self.wrapper = RankModels(contents, folder).of(adapter.rank), self._trained.wrapper
         self._own_buffers = (
@@ -72,14 +76,14 @@ class ByNamePlanner(LoadPlanner):
         return saved is not None
 
     def entry(self, key: str) -> Any:
-        weights = self._weights
+        weights = self._contents.weights
         shared = key in weights.tensors and key not in self._own_buffers
         return pickled_tensor(weights.tensors[key]) if shared else self.model.module[key]
 
     def check_ties(self, keys: Collection[str]) -> None:
         """Names that the job ties must have been tied in the save, or one of two tensors would be dropped."""
         saved = [key for key in map(without_compile, keys) if key in self._tensors]
-        owners = _plain({alias: without_compile(owner) for alias, owner in self._weights.tied.items()})
+        owners = _plain({alias: without_compile(owner) for alias, owner in self._contents.weights.tied.items()})
         if len({owners.get(key, key) for key in saved}) > 1:
             cause, advice = (
                 f"has separate tensors for {abbreviate(saved)}, which the model ties",
@@ -105,11 +109,18 @@ class ByNamePlanner(LoadPlanner):
             names = [without_compile(name) for index in group["params"] for name in adapter.shapes[index]]
             known = [name for name in names if name in group_of]
             sources.append(sorted({group_of[name] for name in known}))
+            if other := [name for name in known if is_muon(groups[group_of[name]].settings) != is_muon(group)]:
+                was, now = ("another optimizer's", "Muon") if is_muon(group) else ("Muon's", "another optimizer")
+                cause = f"has {was} state for {abbreviate(other)}, which the job trains with {now}"
+                advice = "Use the saved run's optimizer, or pass load_optimizer_states=False."
+                raise UnsupportedError(cause, file=self._folder, advice=advice, code="optimizer-unsupported")
             kinds = {frozenset(self._state[name]) for name in known or self._state}
             if len(kinds) > 1 or len({groups[number].step for number in sources[-1]}) > 1:
                 cause = f"has optimizer state of different kinds or ages for {abbreviate(names)}, which the job groups"
                 raise UnsupportedError(cause, file=self._folder, advice="Group the parameters as the saved run did.")
-            tensors += [self._fill_state(plan, index, next(iter(kinds), ())) for index in group["params"]]
+            tensors += [
+                self._fill_state(plan, index, next(iter(kinds), ()), is_muon(group)) for index in group["params"]
+            ]
 
         def finish() -> dict[str, Any]:
             settings, scalars = zip(*saved(), strict=True)
@@ -152,18 +163,28 @@ class ByNamePlanner(LoadPlanner):
         if dropped := sorted(self._state.keys() - set(names)):
             self.notes.append(f"Dropped the optimizer state of {abbreviate(dropped)}, which the job does not train.")
 
-    def _fill_state(self, plan: LoadPlan, index: int, kinds: Collection[str]) -> dict[str, Any]:
+    def _fill_state(self, plan: LoadPlan, index: int, kinds: Collection[str], muon: bool) -> dict[str, Any]:
         """Padding, and parameters with no saved state, get zeros."""
-        master, state = self._adapter.masters[index], {}
+        adapter, state = self._adapter, {}
         for kind in sorted(kinds):
-            dtype = next(each[kind].dtype for each in self._state.values() if kind in each)
-            state[kind], end = torch.empty(master.numel(), dtype=getattr(torch, dtype.name), device="cpu"), 0
-            for name, start, numel, offset in self._adapter.segments(index):
+            size, segments, factor = adapter.masters[index].numel(), list(adapter.segments(index)), 1.0
+            if muon and kind == MOMENTUM:
+                (size, segments), factor = adapter.momentum_segments(index), self._momentum_factor()
+                if not segments:
+                    continue
+            dtype = next(each[kind].dtype for each in self._state.values() if kind in each) if factor == 1 else FP32
+            state[kind], end = torch.empty(size, dtype=getattr(torch, dtype.name), device="cpu"), 0
+            for name, start, numel, offset in segments:
                 if numel and (saved := self._state.get(without_compile(name))):
                     state[kind][end:offset], end = 0, offset + numel
-                    plan.into(state[kind][offset:end], saved[kind], start)
+                    tensor = saved[kind] if factor == 1 else times(cast(saved[kind], FP32), factor)
+                    plan.into(state[kind][offset:end], tensor, start)
             state[kind][end:] = 0
         return state
+
+    def _momentum_factor(self) -> float:
+        dynamic = scale_of(self.wrapper.get("loss_scaler")) if self.wrapper.get("dynamic_loss_scale") is True else None
+        return momentum_scale(self._adapter.engine, dynamic) / (saved_scale(self._contents) or 1)
 
 
 def _equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:

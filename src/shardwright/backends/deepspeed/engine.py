@@ -13,6 +13,7 @@ from deepspeed import DeepSpeedEngine as DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 
 from shardwright.backends.deepspeed.facts import is_partitioned
+from shardwright.backends.deepspeed.muon import keeps_whole_matrices
 from shardwright.checkpoint.batches import Batch
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
@@ -170,6 +171,17 @@ class EngineAdapter:
                 at = layout.offsets[name] - rank * layout.partition
                 start = min(max(-at, 0), math.prod(shape))
                 yield Segment(name, start, max(min(math.prod(shape), layout.partition - at) - start, 0), max(at, 0))
+
+    def momentum_segments(self, index: int) -> tuple[int, list[Segment]]:
+        """The length of Muon's momentum for a flat buffer, and what lies in it."""
+        layout = self._layout(index)
+        if isinstance(layout, SubGroup) or not keeps_whole_matrices(self.engine):
+            return layout.partition, list(self.segments(index))
+        segments, offset = [], 0
+        for name in layout.matrices(self.place(index)[0]):
+            segments.append(Segment(name, 0, math.prod(layout.shapes[name]), offset))
+            offset += segments[-1].numel
+        return offset, segments
 
     def shape(self, name: str) -> Shape:
         param = self.parameters[name]

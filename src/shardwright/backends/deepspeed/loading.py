@@ -9,12 +9,14 @@ from typing import Any
 from shardwright import errors
 from shardwright.backends.deepspeed.direct_load import load_directly
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, own_layout_only, split_by
+from shardwright.backends.deepspeed.muon import offloads, relink_momentum, runs_muon
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.backends.deepspeed.stock_load import is_renamed, layout_difference, load_with_deepspeed
 from shardwright.cluster.union import DistributedSave
 from shardwright.errors import ShardwrightError
 from shardwright.formats.deepspeed.files import TagFolder
 from shardwright.formats.deepspeed.model_file import ModelFile
+from shardwright.formats.deepspeed.muon import offloaded
 
 
 def load_save(
@@ -24,10 +26,13 @@ def load_save(
     tag = TagFolder.scan(union.folder)
     try:
         if reason := _needs_deepspeed(engine, union, tag, wanted) or _renames(engine, union, tag):
-            return load_with_deepspeed(engine, union, wanted, inner, reason)
-        return load_directly(engine, union, wanted, fresh_state)
+            loaded = load_with_deepspeed(engine, union, wanted, inner, reason)
+        else:
+            loaded = load_directly(engine, union, wanted, fresh_state)
     except ShardwrightError as error:
         raise _also_its_cause(error) from error.__cause__
+    relink_momentum(engine)
+    return loaded
 
 
 def _also_its_cause(error: ShardwrightError) -> ShardwrightError:
@@ -59,7 +64,9 @@ def _needs_deepspeed(engine: Any, union: DistributedSave, tag: TagFolder, wanted
     if split_by(engine):  # while the layout stays, each rank need open only the files that it wrote
 
         def changed() -> bool:
-            return layout_difference(engine, union, wanted)[1] is not None
+            model, difference = layout_difference(engine, union, wanted)
+            other_momentum = runs_muon(engine) and offloaded(model.config()) == (not offloads(engine))
+            return difference is not None or other_momentum
 
         if not flat_shapes(engine) or not union.channel.decide(changed, any, f"loading {union.folder}"):
             return "a split model and no ZeRO optimizer"

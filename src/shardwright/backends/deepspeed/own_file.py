@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from shardwright.backends.deepspeed.engine import EngineAdapter, split_by
+from shardwright.backends.deepspeed.muon import momentum_scale
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
 from shardwright.backends.load_plan import LoadPlan
 from shardwright.formats.deepspeed.files import TagFolder
 from shardwright.formats.deepspeed.group import optimizer_files
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
+from shardwright.formats.deepspeed.muon import MOMENTUM, is_muon, offloaded, scale_of
 from shardwright.formats.deepspeed.optimizer_files import ZERO3_MASTERS, OptimizerFile
 from shardwright.formats.deepspeed.zero3 import piece_numel
 from shardwright.serialization.inert import as_dict
@@ -56,7 +58,26 @@ def own_file(adapter: EngineAdapter, tag: TagFolder) -> OwnFilePlanner | None:
                 for index, saved in enumerate(file.masters)
             )
         )
-        return OwnFilePlanner(adapter, model, file) if same else None
+        return OwnFilePlanner(adapter, model, file) if same and _same_momentum(adapter, file) else None
+
+
+def _same_momentum(adapter: EngineAdapter, file: OptimizerFile) -> bool:
+    """Whether the job has Muon for the same groups, and keeps its momentum in the same form and at the same scale."""
+    muon = [is_muon(group) for group in adapter.groups]
+    if muon != [is_muon(settings) for settings, _ in file.groups]:
+        return False
+    if not any(muon):
+        return True
+    scale = scale_of(file.wrapper.get("loss_scaler"))
+    dynamic = scale if file.wrapper.get("dynamic_loss_scale") is True else None
+    offloads = offloaded(file.top.get("ds_config"))
+    if offloads is not None and momentum_scale(adapter.engine, dynamic) != (1 if offloads else scale):
+        return False
+    for index in (index for group in adapter.groups if is_muon(group) for index in group["params"]):
+        view = as_view(file.states[index].get(MOMENTUM))
+        if view and view.shape != (adapter.momentum_segments(index)[0],):
+            return False
+    return True
 
 
 class OwnFilePlanner(LoadPlanner):

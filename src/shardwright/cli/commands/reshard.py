@@ -47,6 +47,12 @@ def _boundaries(_context: click.Context, _option: click.Parameter, value: str | 
 )
 @click.option("--tensor-parallel", metavar="N", type=int, help="AutoTP's degree. Default: 1, which is plain ZeRO.")
 @click.option(
+    "--model-config",
+    metavar="CONFIG_JSON",
+    type=options.PATH,
+    help="The model's config.json or its folder, which says how DeepSpeed splits it. Default: the checkpoint's own.",
+)
+@click.option(
     "--global-batch",
     metavar="N",
     type=int,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from shardwright.checkpoint.position import recorded_position
 from shardwright.checkpoint.resume_files import trainer_micro_batch
 from shardwright.checkpoint.state import Header
 from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
+from shardwright.commands.reshard.model_config import find_model_config
 from shardwright.commands.reshard.moving import plan_move
 from shardwright.commands.reshard.plan import ReshardPlan, plan_reshard
 from shardwright.commands.reshard.read_back import in_memory, read_back
@@ -96,6 +97,7 @@ def reshard(
     pipeline_parallel: int | None = None,
     tensor_parallel: int | None = None,
     pipeline_parts: Sequence[int] | None = None,
+    model_config: str | os.PathLike[str] | None = None,
     global_batch: int | None = None,
     schedule: Literal["steps", "epochs"] | None = None,
     to: Literal["native", "dcp", "fsdp"] | None = None,
@@ -124,9 +126,8 @@ def reshard(
     _protect(output, save, force)
 
     with naming_a_whole_save(opened.given, save):
-        request = WriteRequest(
-            opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root), degrees=degrees
-        )
+        request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
+        request = replace(request, degrees=degrees, model_config=partial(find_model_config, opened, model_config))
         moves = format.writing.continues and not (format.writing.recuts and save.format is format)
         plan = (plan_move if moves else plan_reshard)(opened, format, request, global_batch, schedule)
         protect_checkpoint_folder(output, "reshard", plan.files)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from shardwright.formats.deepspeed.contents import ZeroOptimizerState
+from shardwright.formats.deepspeed.muon import MOMENTUM, is_muon, offloaded
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFiles
 from shardwright.tensors import Shape, Source, Tensor
 from shardwright.transfer.sources import Chain, Slice, Zeros
@@ -56,6 +57,32 @@ class FlatGroup:
         """Releases differ in how much of the padding they cut off before saving, so any amount may be there."""
         return self.used(rank) <= numel <= self.partition
 
+    def matrices(self, rank: int) -> list[str]:
+        """The parameters that start in a rank's partition or reach into it. Muon keeps their whole momentum there."""
+        low, high = rank * self.partition, (rank + 1) * self.partition
+        return [
+            name
+            for name, offset in self.offsets.items()
+            if low <= offset < high or offset < low < offset + math.prod(self.shapes[name])
+        ]
+
+    def matrices_numel(self, rank: int) -> int:
+        return sum(math.prod(self.shapes[name]) for name in self.matrices(rank))
+
+    def partition_of(self, matrices: Tensor, rank: int) -> Tensor:
+        """A rank's partition, from its `matrices` end to end. Of a matrix, only its own elements need be right."""
+        width, low = matrices.dtype.itemsize, rank * self.partition
+        parts: list[Source] = []
+        begins, filled = 0, low
+        for name in self.matrices(rank):
+            offset, numel = self.offsets[name], math.prod(self.shapes[name])
+            start, stop = max(offset, low), min(offset + numel, low + self.partition)
+            own = Slice(matrices.source, (begins + start - offset) * width, (stop - start) * width)
+            parts += [Zeros((start - filled) * width), own]
+            begins, filled = begins + numel, stop
+        rest = Zeros((low + self.partition - filled) * width)
+        return Tensor(matrices.dtype, (self.partition,), Chain([*parts, rest]))
+
     def split(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
         """Tensors by name, from each rank's partition."""
         dtype = partitions[0].dtype
@@ -93,8 +120,25 @@ def read_flat(
         raise ValueError("an impossible gap between parameters")
     alignment = 2 if release >= (0, 5, 2) else 1
     groups = [FlatGroup(each, len(files.places), gap, alignment) for each, gap in zip(shapes, gaps, strict=False)]
+    for index in (index for settings, members in files.first.groups if is_muon(settings) for index in members):
+        if index < min(len(groups), len(files.buffers)) and (parts := files.buffers[index].states.get(MOMENTUM)):
+            parts[:] = _momentum_partitions(groups[index], parts, offloaded(files.first.top.get("ds_config")))
     return files.cut(
         [group.shapes for group in groups],
         lambda index, rank, numel: groups[index].fits(rank, numel),
         lambda index, parts: groups[index].split(parts),
     )
+
+
+def _momentum_partitions(
+    group: FlatGroup, parts: Sequence[Tensor | None], offloads: bool | None
+) -> Sequence[Tensor | None]:
+    """Muon's momentum as partitions, if it is stored as whole matrices. A rank with only padding then has none."""
+    sizes = [part.shape if part else (0,) for part in parts]
+    first = next(filter(None, parts), None)
+    if first is None or sizes != [(group.matrices_numel(rank),) for rank in range(len(parts))]:
+        return parts
+    # Where both forms have these sizes they are one and the same, unless there are gaps between the parameters.
+    if set(sizes) == {(group.partition,)} and any(group.gaps) and offloads is not False:
+        return parts if offloads else [None] * len(parts)
+    return [group.partition_of(part or Tensor(first.dtype, (0,), Zeros(0)), rank) for rank, part in enumerate(parts)]

@@ -18,6 +18,7 @@ from shardwright.formats.deepspeed.files import (
 )
 from shardwright.formats.deepspeed.flat import read_flat
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
+from shardwright.formats.deepspeed.muon import is_muon
 from shardwright.formats.deepspeed.nvme import swap_in
 from shardwright.formats.deepspeed.optimizer_files import FLAT_MASTERS, ZERO3_MASTERS, OptimizerFile, OptimizerFiles
 from shardwright.formats.deepspeed.plain import read_plain
@@ -53,7 +54,8 @@ def read_shards(
                 raise unknown_layout(first.path, "optimizer state for experts, in a save without their files")
             world_size = model.world_size if flat else max(first.partition_counts)
             ranks = require_ranks(paths, world_size, shards.folder, "optimizer")
-            files = OptimizerFiles.read(first, ranks, alike=flat is None)
+            uneven = stage < 3 and any(is_muon(settings) for settings, _ in first.groups)
+            files = OptimizerFiles.read(first, ranks, alike=flat is None and not uneven)
         _check_same_job(model, first, world_size)
         shapes = _flat_shapes(model, files, stage)
         if stage < 3:

@@ -9,6 +9,7 @@ from shardwright.checkpoint.state import OptimizerGroup
 from shardwright.formats.deepspeed.contents import ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import TagFolder, unknown_layout
 from shardwright.formats.deepspeed.group import optimizer_files
+from shardwright.formats.deepspeed.muon import saved_scale, uses_muon
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFile
 from shardwright.formats.deepspeed.plain import numbered_masters
 from shardwright.formats.deepspeed.shares import is_mine
@@ -25,6 +26,7 @@ _NAMED_BY_STATE = {
     "absmax1": "8-bit (bitsandbytes)",
     "__bnb_optimizer_quant_state__": "8-bit (bitsandbytes)",
     "RMS": "Adafactor",
+    "variance": "Adafactor",
     "worker_error": "1-bit",
 }
 
@@ -39,15 +41,17 @@ def describe_optimizer(contents: ZeroContents, folder: StoragePath) -> None:
     """Set the optimizer's name, and why its state cannot be cut, as far as the files show them."""
     optimizer, configured = contents.optimizer, contents.model.config("optimizer", "type")
     optimizer.name = configured[:100] if isinstance(configured, str) else None
-    if any(group.settings.get("use_muon") for group in optimizer.groups):
-        optimizer.name, optimizer.cut_problem = "Muon", "it works on whole matrices"
+    if uses_muon(optimizer.groups):
+        optimizer.name = "Muon"
+        if saved_scale(contents) is None:
+            optimizer.cut_problem = "only the config, which was given as a path, shows if it has fp16's loss scale"
     elif _uses_zenflow(contents):
         optimizer.name, optimizer.cut_problem = "ZenFlow", "it holds matrices transposed, and part of its state apart"
     elif not optimizer.state_problem and (key := _partition_scalar(optimizer.groups, rank_files(contents, folder))):
         optimizer.cut_problem = f"its state {key!r} describes one rank's partition"
     inner = optimizer.wrapper.get("optimizer_state_dict", optimizer.wrapper.get("base_optimizer_state"))
     keys = {key for state in _states(inner).values() for key in state}
-    optimizer.name = optimizer.name or next((name for key, name in _NAMED_BY_STATE.items() if key in keys), None)
+    optimizer.name = next((name for key, name in _NAMED_BY_STATE.items() if key in keys), optimizer.name)
     modes = [group.settings["train_mode"] for group in optimizer.groups if "train_mode" in group.settings]
     if modes and ("z" in keys or any("z" in state for state in optimizer.state.values())):
         optimizer.averaged = not any(mode is True for mode in modes)

@@ -9,12 +9,14 @@ from itertools import groupby
 from typing import Any
 
 from shardwright.formats.deepspeed.flat import FlatGroup, round_robin
+from shardwright.formats.deepspeed.muon import MOMENTUM, is_muon
+from shardwright.formats.deepspeed.writing.groups import MASTER
 from shardwright.formats.deepspeed.writing.placement import PlacedGroup
 from shardwright.formats.deepspeed.writing.target import TargetJob
 from shardwright.formats.deepspeed.zero3 import SubGroup, sub_groups
 from shardwright.serialization.inert import Call, Global, ordered_dict
 from shardwright.tensors import DType, Shape, Source, Tensor
-from shardwright.transfer.sources import Slice
+from shardwright.transfer.sources import Chain, Slice
 
 _FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 _ALIGNMENT = 16  # bytes, under `parameter_alignment`
@@ -35,6 +37,10 @@ class Buffer(ABC):
         dtype = self._dtype(key)
         source = self._part(key, *self.placed.place(rank))
         return Tensor(dtype, (source.size // dtype.itemsize,), source)
+
+    def state(self, rank: int) -> dict[str, Tensor]:
+        """What the optimizer keeps for a rank's partition, besides scalars."""
+        return {key: self.part(key, rank) for key in self.group.tensors if key != MASTER}
 
     def _dtype(self, key: str) -> DType:
         return self.group.tensors[key][next(iter(self.shapes))].dtype
@@ -59,6 +65,14 @@ class GroupBuffer(Buffer):
         ]
         # DeepSpeed's slice maps ignore round robin unless there are gaps, and so must ours: `order` relies on it.
         self._mapped = self.layout if any(self.layout.gaps) else FlatGroup(shapes, placed.ranks)
+        self.whole_momentum = is_muon(self.group.settings) and not (job.bf16_optimizer or job.offloads)
+
+    def state(self, rank: int) -> dict[str, Tensor]:
+        state, (share, partition) = super().state(rank), self.placed.place(rank)
+        if self.whole_momentum and (cut := state.pop(MOMENTUM, None)) and (names := self.layout.matrices(partition)):
+            source = Chain(self._sources[share][MOMENTUM][name] for name in names)
+            state[MOMENTUM] = Tensor(cut.dtype, (source.size // cut.dtype.itemsize,), source)
+        return state
 
     def _part(self, key: str, share: int, partition: int) -> Source:
         size = self.layout.partition * self._dtype(key).itemsize

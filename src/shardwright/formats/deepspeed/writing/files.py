@@ -200,7 +200,8 @@ class NativeFiles:
             step = group.settings.get("step", as_number(group.scalars.get("step")) or 0)
             entries["base_optimizer_state"] = self._states(rank)
             entries["base_optimizer_state_step"] = int(step) if isinstance(step, float) else step
-        if self._job.aligned:  # without the entry, a job loads the files whichever setting it has
+        # Without the entry, a job loads the files whichever setting it has, but cannot convert Muon's momentum.
+        if self._job.aligned or any(buffer.whole_momentum for buffer in buffers):
             entries["param_alignment_paddings"] = [list(buffer.layout.gaps) for buffer in buffers]
         if self._contents.model.release >= (0, 7, 4):  # earlier releases lack the class, and could not load the file
             entries["param_slice_mappings"] = [buffer.slice_map(rank) for buffer in buffers]
@@ -220,8 +221,7 @@ class NativeFiles:
 
     def _states(self, rank: int) -> list[dict[str, Any]]:
         return [
-            buffer.group.own_scalars()
-            | {key: pickled_tensor(buffer.part(key, rank)) for key in buffer.group.tensors if key != MASTER}
+            buffer.group.own_scalars() | {key: pickled_tensor(part) for key, part in buffer.state(rank).items()}
             for buffer in self.buffers
         ]
 

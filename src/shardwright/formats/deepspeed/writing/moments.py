@@ -1,4 +1,4 @@
-"""Adam's state for gradients on another scale, such that the updates stay the same."""
+"""An optimizer's state for gradients on another scale, such that the updates stay the same."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.muon import MOMENTUM, is_muon
 from shardwright.formats.deepspeed.writing.groups import MASTER, ParameterGroup
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.storage.paths import StoragePath
@@ -32,14 +33,22 @@ def rescaled(group: ParameterGroup, scale: Fraction, folder: StoragePath) -> Par
     if settings.get("decoupled_weight_decay") is False:  # then the decay is added to the gradient
         settings["weight_decay"] = float((as_number(settings.get("weight_decay")) or 0) * scale)
     scaled = {
-        key: {name: _times(tensor, float(scale ** _POWERS[key])) for name, tensor in named.items()}
+        key: {name: times(tensor, float(scale ** _POWERS[key])) for name, tensor in named.items()}
         for key, named in group.tensors.items()
         if key != MASTER
     }
     return replace(group, settings=settings, tensors=group.tensors | scaled)
 
 
-def _times(tensor: Tensor, factor: float) -> Tensor:
+def with_loss_scale(group: ParameterGroup, factor: float) -> ParameterGroup:
+    """Muon's momentum for a job whose gradients reach it `factor` times as large."""
+    if factor == 1 or not is_muon(group.settings) or MOMENTUM not in group.tensors:
+        return group
+    scaled = {name: times(cast(tensor, FP32), factor) for name, tensor in group.tensors[MOMENTUM].items()}
+    return replace(group, tensors=group.tensors | {MOMENTUM: scaled})
+
+
+def times(tensor: Tensor, factor: float) -> Tensor:
     return cast(Tensor(FP32, tensor.shape, _Scaled(cast(tensor, FP32).source, factor)), tensor.dtype)
 
 

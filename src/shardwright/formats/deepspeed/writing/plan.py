@@ -8,6 +8,7 @@ from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
 from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.muon import saved_scale, scale_of, uses_muon
 from shardwright.formats.deepspeed.optimizers import rank_files
 from shardwright.formats.deepspeed.writing import target
 from shardwright.formats.deepspeed.writing.adopting import adopted
@@ -19,7 +20,7 @@ from shardwright.formats.deepspeed.writing.groups import (
     parameter_groups,
     used_round_robin,
 )
-from shardwright.formats.deepspeed.writing.moments import rescaled
+from shardwright.formats.deepspeed.writing.moments import rescaled, with_loss_scale
 from shardwright.formats.deepspeed.writing.placement import Placement
 from shardwright.formats.deepspeed.writing.placing import placement_for
 from shardwright.formats.deepspeed.writing.target import TargetJob, saved_config
@@ -56,6 +57,10 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
         job = target.new_job(contents, saved, round_robin, world_size, request.stage, config)
         job = target.with_config(job, config or saved, revision.new_batch)
         scaler, note = target.loss_scaler(contents, job, config or saved)
+        if uses_muon(contents.optimizer.groups):
+            factor = (1 if job.offloads else scale_of(scaler)) / (saved_scale(contents) or 1)
+            groups = [with_loss_scale(group, factor) for group in groups]
+            keep += target.kept_for_muon(job)
         replaced = revision.entries | ({} if revision.step is None else {"global_steps": revision.step})
         placement, clipping = placement_for(contents, groups, job, request), config is None and scale == 1
         parts = [

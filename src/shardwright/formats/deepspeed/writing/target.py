@@ -31,6 +31,7 @@ class TargetJob:
         world_size: The number of data-parallel ranks.
         bf16_optimizer: Stage 1 in bf16 with fp32 gradient accumulation, which has neither round robin nor alignment.
         aligned: `parameter_alignment`.
+        offloads: Whether the optimizer is offloaded, which changes how Muon keeps its momentum.
         config: What the files record as `ds_config`.
     """
 
@@ -41,6 +42,7 @@ class TargetJob:
     round_robin: bool = False
     aligned: bool = False
     sub_group_size: int = DEFAULT_SUB_GROUP_SIZE
+    offloads: bool = False
     config: dict[str, Any] = field(default_factory=dict)
 
 
@@ -89,7 +91,9 @@ def new_job(
         raise ShardwrightError(f"has a sub_group_size of {size}", file=settings.path, advice=advice, code="config")
     if stage == contents.stage == 3 and not saved and not config:
         _require_default_sub_groups(contents)
-    return TargetJob(world_size, stage, precision, bf16_optimizer, flat and round_robin, flat and aligned, size)
+    return TargetJob(
+        world_size, stage, precision, bf16_optimizer, flat and round_robin, flat and aligned, size, offloads
+    )
 
 
 def _stage(contents: ZeroContents, stage: int | None, config: DeepSpeedConfig | None) -> int:
@@ -202,6 +206,12 @@ def must_keep(job: TargetJob, saved: DeepSpeedConfig | None, elastic: bool) -> l
     keep += ["parameter_alignment: true"] * job.aligned + ["elastic_checkpoint: false"] * elastic
     keep += ["data_types.grad_accum_dtype: fp32, for BF16_Optimizer"] * job.bf16_optimizer
     return keep + [f"no longer {name}" for name in (special_settings(saved, job.stage) if saved else ())]
+
+
+def kept_for_muon(job: TargetJob) -> list[str]:
+    """With another of these, DeepSpeed loads the momentum and then starts it afresh, or misreads it."""
+    keep = [f"zero_optimization.offload_optimizer: {'on' if job.offloads else 'off'}, for Muon"]
+    return keep + ["save_muon_momentum_buffer_in_memory: false"] * (job.stage == 3)
 
 
 def _given(value: T | Auto | None, default: T) -> T:
