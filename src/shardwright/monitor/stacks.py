@@ -92,7 +92,8 @@ def _foreignness(file: str) -> int:
         return 2
     if "site-packages" in file or "dist-packages" in file:
         return 1
-    return 2 if file.startswith((_STANDARD, "<frozen")) else 0
+    generated = file == "<string>" and sys.argv[0] != "-c"  # such as a dataclass's __init__
+    return 2 if generated or file.startswith((_STANDARD, "<frozen")) else 0
 
 
 class FreezeDump:

@@ -217,7 +217,7 @@ def test_peft_adapter_on_every_node(jobs):
 
         def make(kind, features):
             # DeepSpeed 0.16 and 0.18 cannot train a whole module beside LoRA, nor 0.16 a group that is empty.
-            extra = {"modules_to_save": ["ln_f"]} if DEEPSPEED >= (0, 20) else {"bias": "lora_only"}
+            extra = {"modules_to_save": ["ln_f"]} if DEEPSPEED >= (0, 20) else {"bias": "all"}
             lora = LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True, **extra)
             return get_peft_model(models.gpt2(features), lora)
 
