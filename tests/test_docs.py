@@ -12,7 +12,9 @@ import click
 import pytest
 
 import shardwright
+from shardwright.checkpoint.findings import CODES
 from shardwright.cli.main import cli as group
+from tests.manual import blocks, follow, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -20,42 +22,18 @@ COMMANDS = {name: group.get_command(None, name) for name in group.list_commands(
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def blocks(page, *languages):
-    return [
-        body for kind, body in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S) if kind in languages
-    ]
-
-
-def steps(block):
-    """Each command of a console block, with the output that is shown for it."""
-    return [part.partition("\n")[::2] for part in re.split(r"^\$ ", block.replace("\\\n", ""), flags=re.M)[1:]]
-
-
-def without_figures(text):
-    return re.sub(r"[\d.]+ s\b", "", " ".join(text.split()))
-
-
 @each_page
 def test_examples_on_the_tiny_run(page, tmp_path):
     shutil.copytree(ROOT / "examples/tiny-run", tmp_path / "examples/tiny-run")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-
-    def run(*command):
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, input="")
-
     for block in blocks(page, "console"):
-        for command, shown in steps(block) if "examples/tiny-run" in block else ():
-            if not command.startswith(("pip ", "make ")):
-                done = run("bash", "-c", command)
-                printed = without_figures(done.stdout + done.stderr)
-                assert "Traceback" not in printed
-                assert done.returncode == 0 or shown, printed
-                for line in shown.splitlines():
-                    assert all(without_figures(part) in printed for part in line.split("...")), (line, printed)
+        if page.name != "start.md":  # it starts jobs, so tests/live follows it
+            follow(block, tmp_path)
     for block in blocks(page, "python"):
         if "examples/tiny-run" in block:
-            done = run(sys.executable, "-c", block)
+            done = run(tmp_path, sys.executable, "-c", block)
             assert done.returncode == 0, done.stderr
+        else:
+            compile(block, page.name, "exec")
 
 
 @each_page
@@ -93,6 +71,11 @@ def test_the_reference_has_every_flag(name):
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs/reference.md").read_text()
     assert [name for name in shardwright.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_troubleshooting_has_every_finding():
+    text = (ROOT / "docs/troubleshooting.md").read_text()
+    assert [code for code in CODES if f"`{code}`" not in text] == []
 
 
 def test_shell_completion():

@@ -269,7 +269,7 @@ def lightning(script, net, data, attach):
 
 
 def accelerate(script, net, data, attach):
-    """With the lines from docs/resume.md."""
+    """With the lines from docs/resuming.md."""
     from accelerate import Accelerator, DataLoaderConfiguration, DeepSpeedPlugin
 
     stateful = "stateful" in script.more

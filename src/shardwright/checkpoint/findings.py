@@ -15,7 +15,7 @@ GoodFor = Literal["resuming", "weights", "nothing"]
 _USES: tuple[GoodFor, ...] = ("nothing", "weights", "resuming")
 _SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
-#: Every finding's code, and its usual severity. docs/findings.md explains each.
+#: Every finding's code, and its usual severity. docs/troubleshooting.md explains each.
 CODES: dict[str, Severity] = {
     "shards-missing": "error",
     "shards-mixed": "error",

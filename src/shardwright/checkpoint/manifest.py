@@ -1,4 +1,4 @@
-"""The manifest: the files of one save, with their checksums. docs/manifest.md has the format."""
+"""The manifest: the files of one save, with their checksums. docs/reference.md has the format."""
 
 from __future__ import annotations
 

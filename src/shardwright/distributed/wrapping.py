@@ -59,6 +59,6 @@ def require(owner: Any, library: str, *names: str) -> None:
         shown = getattr(owner, "__name__", type(owner).__name__)
         raise UnsupportedError(
             f"{library} {version} has no {', '.join(f'{shown}.{name}' for name in missing)}, which Shardwright needs",
-            advice="Use a release that docs/saving.md lists, or upgrade Shardwright.",
+            advice="Use a release that docs/limits.md lists, or upgrade Shardwright.",
             code="unsupported-release",
         )

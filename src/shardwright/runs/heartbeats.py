@@ -20,7 +20,7 @@ _MAX_RANKS = 1 << 20
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """One rank's state at one moment. docs/hangs-and-logs.md describes each field."""
+    """One rank's state at one moment. docs/reference.md describes each field."""
 
     rank: int
     world_size: int

@@ -143,7 +143,7 @@ class EngineAdapter:
         if expected != [master.numel() for master in self.masters] or numbers != [*range(len(expected))]:
             raise UnsupportedError(
                 "this release of DeepSpeed lays out its optimizer in a way that Shardwright does not know",
-                advice="Use a release that docs/saving.md lists, or upgrade Shardwright.",
+                advice="Use a release that docs/limits.md lists, or upgrade Shardwright.",
                 code="unsupported-release",
             )
 
