@@ -1,4 +1,8 @@
-"""The checkpoint formats. Code outside them reaches one only through these functions and the `Format` protocol."""
+"""The checkpoint formats. Code outside them reaches one only through these functions and the `Format` protocol.
+
+A format's own module knows only the names of its files. It imports its reader and its writer when they are first used,
+so that a command pays for one format.
+"""
 
 from __future__ import annotations
 

@@ -70,41 +70,41 @@ def loads(data: bytes, persistent: Callable[[Any], Any], start: int = 0) -> tupl
 
     `persistent` gives the value that each persistent id stands for.
     """
-    value, end = _run(_Machine(data, start, persistent), MAX_OPERATIONS)
+    value, end = evaluate(Machine(data, start, persistent), MAX_OPERATIONS)
     _check_depth(value)
     return value, end
 
 
-def loads_table(data: bytes, operations: int) -> Any:
-    """A long pickle without tensors, for a caller that only picks fields from it. Its depth is not checked."""
-
-    def refuse(_saved: Any) -> Any:
-        raise ValueError("it has tensor data of its own")
-
-    return _run(_Machine(data, 0, refuse), operations)[0]
-
-
-def _run(machine: _Machine, operations: int) -> tuple[Any, int]:
-    data, start = machine.data, machine.position
+def evaluate(machine: Machine, operations: int) -> tuple[Any, int]:
+    """The value that a machine makes, and where its pickle ends."""
+    start = machine.position
     try:
         value = machine.run(operations)
     except (IndexError, KeyError, TypeError, ValueError, AttributeError, struct.error) as error:
-        if machine.position + 8 > len(data):
+        if machine.position + 8 > len(machine.data):
             raise PickleCutError("it ends too soon") from error
-        raise PickleError(f"it makes no sense at byte {machine.position - start}") from error
+        raise PickleError(f"it makes no sense at byte {machine.behind + machine.position - start}") from error
     return value, machine.position
 
 
-class _Machine:
+class Machine:
+    """Pickle's stack machine.
+
+    Attributes:
+        behind: How many of the pickle's bytes come before `data`.
+        steps: By opcode. One that is neither here nor handled in line goes to `other`.
+    """
+
     def __init__(self, data: bytes, position: int, persistent: Callable[[Any], Any]) -> None:
         self.data, self.position, self.persistent = data, position, persistent
         self.stack: list[Any] = []
         self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+        self.behind, self.steps = 0, _STEPS
 
     def run(self, operations: int) -> Any:
         """The commonest opcodes are handled in line: model files have some forty for each tensor."""
-        data, position, stack = self.data, self.position, self.stack
-        memo: dict[int, Any] = {}
+        data, position, stack, memo, steps = self.data, self.position, self.stack, self.memo, self.steps
         try:
             for _ in range(operations):
                 code = data[position]
@@ -120,7 +120,7 @@ class _Machine:
                 elif form := _NUMBERS.get(code):
                     stack.append(form.unpack_from(data, position)[0])
                     position += form.size
-                elif step := _STEPS.get(code):
+                elif step := steps.get(code):
                     step(self)
                 elif code in _CONSTANTS:
                     stack.append(_CONSTANTS[code])
@@ -138,15 +138,21 @@ class _Machine:
                     middle = data.index(b"\n", start)
                     position = data.index(b"\n", middle + 1) + 1
                     stack.append(Global(_text(data[start:middle]), _text(data[middle + 1 : position - 1])))
-                elif code in _SKIPPED:
-                    position += _SKIPPED[code]
                 elif code == ord("."):
                     return stack.pop()
                 else:
-                    raise PickleError(f"it has the opcode {code:#04x}, which torch.save never writes")
+                    self.position = position
+                    self.other(code)
+                    data, position = self.data, self.position
         finally:
             self.position = position
         raise PickleLimitError(f"more than {operations:,} operations")
+
+    def other(self, code: int) -> None:
+        """It may move `position`, and replace `data`."""
+        if code not in _SKIPPED:
+            raise PickleError(f"it has the opcode {code:#04x}, which torch.save never writes")
+        self.position += _SKIPPED[code]
 
     def mark(self) -> None:
         if len(self.marks) > 2 * MAX_DEPTH:
@@ -199,26 +205,26 @@ class _Machine:
         set.update(self.stack[-1], values)
 
 
-_STEPS: dict[int, Callable[[_Machine], object]] = {
-    ord("("): _Machine.mark,
+_STEPS: dict[int, Callable[[Machine], object]] = {
+    ord("("): Machine.mark,
     ord("t"): lambda m: m.stack.append(tuple(m.marked())),
     0x85: lambda m: m.stack.append((m.stack.pop(),)),
     0x86: lambda m: m.stack.append(tuple(m.last(2))),
     0x87: lambda m: m.stack.append(tuple(m.last(3))),
-    ord("R"): _Machine.call,
+    ord("R"): Machine.call,
     0x81: lambda m: m.call(new=True),
     0x92: lambda m: m.call(new=True, kwargs=dict.copy(m.stack.pop())),
-    0x93: _Machine.stack_global,
-    ord("b"): _Machine.build,
+    0x93: Machine.stack_global,
+    ord("b"): Machine.build,
     ord("Q"): lambda m: m.stack.append(m.persistent(m.stack.pop())),
     ord("a"): lambda m: m.append(m.last(1)),
     ord("e"): lambda m: m.append(m.marked()),
     ord("s"): lambda m: m.assign(m.last(2)),
     ord("u"): lambda m: m.assign(m.marked()),
-    0x90: _Machine.add,
+    0x90: Machine.add,
     0x91: lambda m: m.stack.append(frozenset(_keys(m.marked()))),
     ord("0"): lambda m: m.stack.pop(),
-    ord("1"): _Machine.marked,
+    ord("1"): Machine.marked,
 }
 
 

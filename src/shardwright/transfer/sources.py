@@ -110,7 +110,7 @@ class Chain(Source):
     __slots__ = ("parts", "starts")
 
     def __init__(self, parts: Iterable[Source]) -> None:
-        self.parts = [part for part in parts if part.size]
+        self.parts: Sequence[Source] = [part for part in parts if part.size]
         self.starts = list(accumulate((part.size for part in self.parts), initial=0))
         self.size = self.starts[-1]
 
@@ -122,6 +122,29 @@ class Chain(Source):
             count = part.size - start
             part.fill(start, out[:count], reader)
             out, start, index = out[count:], 0, index + 1
+
+
+class DeferredChain(Chain):
+    """A Chain of parts that are costly to find and to keep. `find(index)` is asked for one each time it is wanted.
+
+    `starts` ends with the size of the whole, and many chains can share it.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, starts: list[int], find: Callable[[int], Source]) -> None:
+        self.parts, self.starts, self.size = _Found(len(starts) - 1, find), starts, starts[-1]
+
+
+class _Found(Sequence[Source]):
+    def __init__(self, count: int, find: Callable[[int], Source]) -> None:
+        self._indices, self._find = range(count), find
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Source:  # type: ignore[override]
+        return self._find(self._indices[index])
 
 
 def checked_file(file: StoragePath, records: Iterable[Record]) -> Source:

@@ -11,7 +11,7 @@ from typing import Any
 import zstandard
 
 from shardwright.errors import DamagedError
-from shardwright.formats.dcp.metadata import Span
+from shardwright.formats.dcp.index import Span
 from shardwright.storage.paths import StoragePath, VirtualFile
 
 _BLOCK = 1 << 20

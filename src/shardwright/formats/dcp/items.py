@@ -8,7 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import DamagedError
-from shardwright.formats.dcp.metadata import METADATA, Chunk, Span
+from shardwright.formats.dcp.files import METADATA
+from shardwright.formats.dcp.folding import Box
+from shardwright.formats.dcp.index import Span
 from shardwright.serialization.pickled_tensors import as_shape, as_tensor
 from shardwright.serialization.safetensors import read_annotated
 from shardwright.serialization.torch_reader import TorchFile, interpreting, open_archive, refuse_stand_ins
@@ -37,14 +39,19 @@ def overwritten(file: StoragePath, sign: str) -> DamagedError:
 
 
 class DataFile:
-    """One `.distcp` file. Making it checks its size, and an item is opened only when it is asked for."""
+    """One `.distcp` file. Making it checks its size, and an item is opened only when it is asked for.
 
-    def __init__(self, path: StoragePath, spans: Sequence[Span], inflate: Callable[..., Inflated]) -> None:
-        self.path, self._spans, self._inflate = path, spans, inflate
+    `last` is the item that reaches furthest, and `spans` lists them all, in order.
+    """
+
+    def __init__(
+        self, path: StoragePath, last: Span, spans: Callable[[], Sequence[Span]], inflate: Callable[..., Inflated]
+    ) -> None:
+        self.path, self._compressed, self._spans, self._inflate = path, last.compressed, spans, inflate
         if not path.is_file():
             advice = "If the job had no shared filesystem, it is on another node: copy it here."
             raise DamagedError("is missing", file=path, advice=advice, code="shards-missing")
-        size, last, end = path.size(), max(spans), max(span.offset + span.length for span in spans)
+        size, end = path.size(), last.offset + last.length
         refuse_stand_ins(path, path.read(0, min(size, 64)))
         self.boxes: dict[str, tuple[Shape, Tensor]] = {}
         self._boxes_at: int | None = None
@@ -60,7 +67,7 @@ class DataFile:
 
     @cached_property
     def _inflated(self) -> Inflated:
-        return self._inflate(self.path, self._spans)
+        return self._inflate(self.path, self._spans())
 
     def _archive(self, span: Span) -> TorchFile:
         file, place = (self._inflated.path, self._inflated.places[span]) if span.compressed else (self.path, span[1:3])
@@ -74,16 +81,16 @@ class DataFile:
     def value(self, span: Span) -> Any:
         return self._archive(span).value
 
-    def chunk(self, key: str, dtype: DType, chunk: Chunk) -> Source:
+    def chunk(self, key: str, dtype: DType, box: Box, span: Span) -> Source:
         with interpreting(self.path):
-            offsets, found = self.boxes[key] if self.boxes else (chunk.offsets, as_tensor(self.value(chunk.span)))
-        if (offsets, found.dtype, found.shape) != (chunk.offsets, dtype, chunk.shape):
+            offsets, found = self.boxes[key] if self.boxes else (box.offsets, as_tensor(self.value(span)))
+        if (offsets, found.dtype, found.shape) != (box.offsets, dtype, box.shape):
             raise overwritten(self.path, f"it has another chunk where that of {key} belongs")
         return found.source
 
     def records(self) -> tuple[StoragePath, Records]:
         """All that has a checksum, and the file that it lies in: for compressed items, the one that they decode to."""
-        file = self._inflated.path if self._spans[0].compressed else self.path
-        spans = sorted({span for span in self._spans if span.offset != self._boxes_at})
+        file = self._inflated.path if self._compressed else self.path
+        spans = [span for span in self._spans() if span.offset != self._boxes_at]
         with interpreting(self.path):
             return file, Records(file, (record for span in spans for record in self._archive(span).records()))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 from shardwright.checkpoint.format import ShardReport
 from shardwright.errors import DamagedError, UnsupportedError
+from shardwright.formats.dcp.files import SHARD
 from shardwright.formats.dcp.items import read_boxes
 from shardwright.formats.state_dicts.trees import Tree, nested, tiled
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.documents import parse_json
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Shape, Tensor
-
-SHARD = re.compile(r"shard-(\d{5})-model-\d{5}-of-\d{5}\.safetensors")
 
 Boxes = dict[str, list[tuple[Shape, Tensor]]]
 

@@ -13,7 +13,7 @@ from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
 from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState, OptimizerGroup, Partitioning
-from shardwright.formats.dcp.metadata import METADATA
+from shardwright.formats.dcp.files import METADATA
 from shardwright.formats.state_dicts.contents import LEFT_OUT
 from shardwright.formats.state_dicts.trees import KeyPath
 from shardwright.serialization import pickler

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.format import Depth, FileRole, ShardReport, WritePlan, WriteRequest, Writing
 from shardwright.checkpoint.state import CheckpointState, Header
-from shardwright.formats.deepspeed import files, header, reader, validation
+from shardwright.formats.deepspeed import files
 from shardwright.storage.paths import StoragePath
 
 
@@ -34,19 +34,27 @@ class DeepSpeedFormat:
         return [entry for entry in folder.iterdir() if files.role_of(entry.name)]
 
     def identify(self, shard: StoragePath) -> Hashable:
+        from shardwright.formats.deepspeed import validation
+
         return validation.identify(shard)
 
     def read_header(self, folder: StoragePath) -> Header | None:
+        from shardwright.formats.deepspeed import header
+
         model = header.any_model_file(files.TagFolder.scan(folder), tries=2)
         return header.header_of(model) if model else None
 
     def read(self, folder: StoragePath) -> CheckpointState:
+        from shardwright.formats.deepspeed import reader
+
         return reader.read_state(folder)
 
     def validate(self, folder: StoragePath, depth: Depth, *, match_by_value: bool) -> ShardReport:
+        from shardwright.formats.deepspeed import validation
+
         return validation.validate(folder, depth, match_by_value)
 
     def plan(self, source: CheckpointState, request: WriteRequest) -> WritePlan:
-        from shardwright.formats.deepspeed.writing.plan import plan_zero  # a command that only reads starts sooner
+        from shardwright.formats.deepspeed.writing.plan import plan_zero
 
         return plan_zero(source, request)

@@ -11,7 +11,7 @@ from shardwright.storage.documents import parse_json
 from shardwright.storage.paths import StoragePath
 
 SHARD = re.compile(r"(?P<kind>model|optim|extra_state)_world_size_(?P<size>[1-9]\d{0,5})_rank_(?P<rank>\d{1,6})\.pt")
-CONFIG = "fsdp_config.json"
+CONFIG, DATA, COMPANIONS = "fsdp_config.json", "data.pt", "huggingface"
 
 
 def shard_name(kind: str, world_size: int, rank: int) -> str:

@@ -10,7 +10,7 @@ from shardwright.storage.sinks import Sink
 from shardwright.tensors import Source, Tensor
 from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.joins import Agreed, Interleaved
-from shardwright.transfer.sources import Chain, Deferred, Slice, Stored
+from shardwright.transfer.sources import Chain, Slice, Stored
 
 _HEAD = re.compile(r"(.*\.)?((lm_)?head|output|embed_out|decoder|embed_tokens)\.weight")
 _EMBEDDING = re.compile(r"(.*\.)?(\w*embed\w*|wte|shared)\.weight")
@@ -18,8 +18,6 @@ _EMBEDDING = re.compile(r"(.*\.)?(\w*embed\w*|wte|shared)\.weight")
 
 def checksums(source: Source) -> Hashable:
     """Equal for two sources that are made alike of records with equal checksums. None if that cannot be told."""
-    if isinstance(source, Deferred):
-        return checksums(source.resolve())
     if isinstance(source, Stored):
         return None if source.record.crc is None else (source.size, source.record.crc)
     if isinstance(source, Slice):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING
 
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.findings import finding
@@ -13,9 +14,11 @@ from shardwright.checkpoint.manifest import read_tail
 from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.checksums import crc32
 from shardwright.errors import DamagedError, ShardwrightError
-from shardwright.formats.state_dicts.contents import Parts
 from shardwright.storage.paths import StoragePath
 from shardwright.text import command
+
+if TYPE_CHECKING:
+    from shardwright.formats.state_dicts.contents import Parts
 
 
 class FolderFormat(ABC):
