@@ -9,13 +9,13 @@ from tests.live.harness import Jobs
 WORLD_SIZE = 2
 
 
-def checkpoint(work: Path, stage: int) -> Path:
-    """The run folder of ``benchmarks.support.job`` after one step."""
-    folder = work / f"zero{stage}"
+def checkpoint(work: Path, stage: int, *, experts: bool = False) -> Path:
+    """The run folder of ``benchmarks.support.job``, or of ``experts_job`` beside it, after one step."""
+    folder, job = (work / f"experts{stage}", "experts_job") if experts else (work / f"zero{stage}", "job")
     if not folder.exists():
         print(f"Making a ZeRO-{stage} checkpoint in {folder}", file=sys.stderr)
         work.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=work) as name, Jobs(None, Path(name, "run"), Path(name)) as jobs:
-            jobs.torchrun(["-m", "benchmarks.support.job", stage], WORLD_SIZE, timeout=1800).results()
+            jobs.torchrun(["-m", f"benchmarks.support.{job}", stage], WORLD_SIZE, timeout=1800).results()
             jobs.folder.rename(folder)
     return folder

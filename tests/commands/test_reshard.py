@@ -21,7 +21,7 @@ from tests.cases import all_cases, assert_identical, case, each_case, snapshot
 
 ROUND_ROBIN, FROZEN = case("ds0.20-z2-bf16-w3-roundrobin"), case("ds0.20-z3-bf16-w3-frozen")
 TRAINER, ACCELERATE = case("ds0.20-z2-bf16-w2-trainer"), case("ds0.20-z2-bf16-w2-accelerate")
-WITH_ZERO = [each for each in all_cases() if not each.has("-moe", "-pipe", "0.20-z0", "0.3.16-z3")]
+WITH_ZERO = [each for each in all_cases() if not each.has("-moe", "-autoep", "-pipe", "0.20-z0", "0.3.16-z3")]
 LIGHTNING = case("ds0.20-z2-bf16-w2-lightning")
 
 

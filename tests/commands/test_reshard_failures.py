@@ -55,7 +55,6 @@ def test_a_shard_that_only_the_manifest_knows_to_be_foreign(refused, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "words"),
     [
-        ("ds0.20-z2-bf16-w4-moe", (), "expert parallelism"),
         ("ds0.20-z2-bf16-w4-moe", ("--to", "dcp"), "mixture of experts"),
         ("ds0.20-z1-bf16-w4-pipe", (), "pipeline parallelism"),
         ("ds0.20-z0-bf16-w2", (), "without ZeRO"),

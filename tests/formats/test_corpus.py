@@ -1,6 +1,9 @@
 """Every real checkpoint, against the live engine's values."""
 
+import re
+
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import shardwright
@@ -15,14 +18,25 @@ def as_named(tensors):
     return {key.replace("tied_modules.embed", layer): value for key, value in tensors.items() for layer in "04"}
 
 
+def as_built(tensors):
+    """The truth of AutoEP has the names of its own layer, and an export has Mixtral's."""
+    built = {}
+    for key, value in tensors.items():
+        if key.endswith("experts.w1"):
+            built[f"{key[:-2]}gate_up_proj"] = torch.cat([value, tensors[f"{key[:-2]}w3"]], 1)
+        elif not key.endswith("experts.w3"):
+            built[re.sub(r"(router|gate)\.gate\.", "gate.", key.replace("experts.w2", "experts.down_proj"))] = value
+    return built
+
+
 @each_case(READABLE)
 def test_export_equals_the_truth(case, tmp_path):
     by_number = case.has("z0-fp32")
     out = tmp_path / "model.safetensors"
     result = shardwright.export(case.checkpoint, out, optimizer=not by_number, allow_missing=case.lacks_frozen)
-    assert_identical(load_file(out), as_named(case.weights()))
+    assert_identical(load_file(out), as_built(as_named(case.weights())))
     if not by_number:
-        assert_identical(load_file(tmp_path / "optimizer.safetensors"), as_named(case.state()))
+        assert_identical(load_file(tmp_path / "optimizer.safetensors"), as_built(as_named(case.state())))
     assert bool(result.unchecked) == case.has("legacy", "nvme")
 
 

@@ -26,6 +26,7 @@ from tests.cases import DATA, assert_identical, case
 AUTOTP, MOE, PIPE, NVME = (
     f"ds0.20-{n}" for n in ("z2-bf16-w4-autotp", "z2-bf16-w4-moe", "z1-bf16-w4-pipe", "z3-bf16-w2-nvme")
 )
+AUTOEP = "ds0.20-z2-bf16-w2-autoep"
 UNIVERSAL = "ds0.20-z3-bf16-w3-frozen-universal"
 
 
@@ -153,9 +154,10 @@ def without_map(**changes):
         (AUTOTP, without_map(tp_replicated_parameter_patterns=[]), "embed_tokens.weight is not recorded"),
         (AUTOTP, without_map(tp_replicated_parameter_patterns=[".*(embed|norm|q_proj)"]), "the same model.layers.0"),
         (AUTOTP, lambda state: state["universal_checkpoint_info"]["affine_map"].update(version=2), "newer form"),
-        (MOE, lambda state: state.update(ds_autoep_layers=[{"moe_layer_id": 0}]), "AutoEP"),
+        (AUTOEP, lambda state: state["ds_autoep_layers"][0].update(checkpoint_format="new"), "in another form"),
+        (AUTOEP, lambda state: state["ds_autoep_layers"][0]["expert_placement"]["ranks"][0].update(rank=2), "in order"),
     ],
-    ids=["no record", "copies unlisted", "copies differ", "newer record", "AutoEP"],
+    ids=["no record", "copies unlisted", "copies differ", "newer record", "newer AutoEP", "experts moved"],
 )
 def test_nothing_is_guessed(cli, tmp_path, name, change, said):
     folder = tag_copy(name, tmp_path)

@@ -170,6 +170,7 @@ class WritePlan:
         keep: Settings that the new job must have.
         batch: The old job's, and `new_batch` the one that the new job should use.
         inside: For a format without tags, the folder among `files` that is the save, if they are a whole run.
+        origins: If the optimizer's groups change: for each new one, the old one whose schedule it follows.
     """
 
     files: LazyFiles
@@ -180,6 +181,7 @@ class WritePlan:
     batch: Batch | None
     new_batch: Batch | None
     inside: str = ""
+    origins: Sequence[int] | None = None
 
 
 class Writing(NamedTuple):

@@ -29,6 +29,18 @@ def regrouped(saved: Any, current: Any, origins: Sequence[int | None] | None) ->
     return state
 
 
+def for_groups(saved: Any, origins: Sequence[int]) -> Any:
+    """`regrouped`, where no job is running and each new group continues a saved one."""
+
+    def outline(state: Any) -> Any:
+        if not isinstance(state, dict):
+            return state
+        lists = {key: [None] * len(origins) for key in _BY_GROUP}
+        return lists | {"_schedulers": [*map(outline, state.get("_schedulers", ()))]}
+
+    return regrouped(saved, outline(saved), origins)
+
+
 def regroup_next_load(scheduler: Any, origins: Sequence[int | None] | None) -> None:
     """For a scheduler that a framework is about to load itself. Accelerate's wrapper stands for the engine's own."""
     if (

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardwright.checkpoint.degrees import Parallel
 from shardwright.errors import DamagedError
+from shardwright.huggingface.moe_blocks import MoeBlocks
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import DType, Shape, Tensor
@@ -80,6 +81,7 @@ class Weights:
         ambiguous: The working copies were not these tensors, rounded, and are no longer there to show it.
         foreign: The trainer whose own names and layouts these are, if `from_pretrained` knows nothing of them.
         published: The names are those of `save_pretrained`, and not the live module's.
+        replaced: The MoE blocks for which these are AutoEP's names, and `restored` those that have their own again.
     """
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -95,6 +97,8 @@ class Weights:
     ambiguous: bool = False
     foreign: str | None = None
     published: bool = False
+    replaced: MoeBlocks = field(default_factory=MoeBlocks)
+    restored: MoeBlocks = field(default_factory=MoeBlocks)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.backends.deepspeed.facts import is_partitioned
+from shardwright.checkpoint.moe_blocks import as_built
 from shardwright.checkpoint.names import without_compile
 from shardwright.commands.export.selection import select
 from shardwright.errors import DamagedError, MissingWeightsError, UsageError
@@ -52,7 +53,7 @@ def load_into(
     """
     opened = open_save(path, tag)
     folder = opened.save.folder
-    selection = select(opened.state, strip_prefix)
+    selection = select(as_built(opened.state), strip_prefix)
     own = {without_compile(name): value for name, value in model.state_dict(keep_vars=True).items()}
     targets = {name: value for name, value in own.items() if hasattr(value, "is_meta")}
     saved = {name: tensor for name, tensor in selection.tensors.items() if name in targets}

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from transformers import trainer as library
 
 from shardwright.backends.deepspeed.facts import GATHER_METHOD
-from shardwright.backends.deepspeed.tensors import schedule_free_mode, why_unsupported
+from shardwright.backends.deepspeed.tensors import how_split, schedule_free_mode, why_unsupported
 from shardwright.distributed import job
 from shardwright.distributed.wrapping import bind, require, wrap, wrapped
 from shardwright.errors import ShardwrightError, UnsupportedError
@@ -79,7 +79,7 @@ def _save_model(inner: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if partitioned:
             _warn(f"this model uses {reason}")
         return own_save()
-    if not partitioned:
+    if not partitioned and not how_split(engine):
         with (
             contextlib.nullcontext()
             if _is_custom(trainer)

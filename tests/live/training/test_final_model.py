@@ -241,7 +241,6 @@ def test_other_kinds_of_model_and_optimizer(jobs):
 
     def script():
         import deepspeed
-        from deepspeed.moe.layer import MoE
         from diffusers import AutoencoderTiny
         from peft import LoraConfig
 
@@ -271,9 +270,6 @@ def test_other_kinds_of_model_and_optimizer(jobs):
         shardwright.save_model(run.engine, "masters", dtype="fp32")
         masters = run.truth().masters
         assert differences({name: files_in("masters")[name] for name in masters}, masters) == []
-
-        with pytest.raises(shardwright.UnsupportedError, match="expert parallelism"):
-            shardwright.save_model(engine_for(MoE(4, torch.nn.Linear(4, 4), num_experts=2, ep_size=2), 0), "experts")
 
     jobs.run(script, 2, nodes=["a", "b"])
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardwright.backends.deepspeed.engine import EngineAdapter
+from shardwright.backends.deepspeed.experts import LiveExperts
 from shardwright.backends.deepspeed.holdings import holdings_of
 from shardwright.backends.deepspeed.muon import momentum_scale
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
@@ -32,7 +33,7 @@ from shardwright.transfer.casts import cast
 
 T = TypeVar("T")
 
-_LABELS = {"name", "param_names", "params"}
+_LABELS = {"name", "moe", "param_names", "params"}
 
 
 def _plain(named: Mapping[str, T]) -> dict[str, T]:
@@ -49,6 +50,8 @@ class ByNamePlanner(LoadPlanner):
             raise self.state.defects[0]
         contents = self.state.native
         assert isinstance(contents, ZeroContents)
+        with interpreting(contents.model.path):
+            contents = LiveExperts(adapter.engine).fitted(contents, adapter.engine.module.state_dict())
         if (holdings := holdings_of(adapter.engine, contents)) is not None:
             with interpreting(contents.model.path):
                 contents = held(contents, holdings)
@@ -140,7 +143,8 @@ class ByNamePlanner(LoadPlanner):
                     self.notes.append(
                         f"Parameter group {number} was not saved as such, so it keeps the job's settings."
                     )
-                param_groups.append(group | {key: value for key, value in taken.items() if key != "param_names"})
+                own = _LABELS if "moe" in group or "moe" in taken else {"param_names"}  # the name has the degree
+                param_groups.append(group | {key: value for key, value in taken.items() if key not in own})
                 for index in group["params"] if scalars[like] or any(tensors) else ():
                     state[index] = copy.deepcopy(scalars[like]) | tensors[index]
             return {"state": state, "param_groups": param_groups}

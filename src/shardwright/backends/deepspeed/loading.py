@@ -9,6 +9,7 @@ from typing import Any
 from shardwright import errors
 from shardwright.backends.deepspeed.direct_load import load_directly
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, own_layout_only, split_by
+from shardwright.backends.deepspeed.experts import LiveExperts
 from shardwright.backends.deepspeed.muon import offloads, relink_momentum, runs_muon
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.backends.deepspeed.stock_load import is_renamed, layout_difference, load_with_deepspeed
@@ -66,7 +67,8 @@ def _needs_deepspeed(engine: Any, union: DistributedSave, tag: TagFolder, wanted
         def changed() -> bool:
             model, difference = layout_difference(engine, union, wanted)
             other_momentum = runs_muon(engine) and offloaded(model.config()) == (not offloads(engine))
-            return difference is not None or other_momentum
+            doubt = split_by(engine) == {"experts"} and LiveExperts(engine).in_doubt(model)
+            return difference is not None or other_momentum or doubt
 
         if not flat_shapes(engine) or not union.channel.decide(changed, any, f"loading {union.folder}"):
             return "a split model and no ZeRO optimizer"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, split_by
+from shardwright.backends.deepspeed.experts import LiveExperts
 from shardwright.backends.deepspeed.nvme_load import restore_optimizer
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.checkpoint.names import without_compile
@@ -75,9 +76,13 @@ def layout_difference(engine: Any, union: DistributedSave, wanted: LoadOptions) 
     saved = model.state.get("param_shapes")
     ranks = model.world_size * model.state.get("mp_world_size", 1)
     resplit = split_by(engine) and live and model.state.get("mp_world_size", 1) != engine.mp_world_size
+    # At stage 3, experts are in the optimizer's files alone.
+    in_pieces = engine.has_moe_layers and (engine.zero_optimization_partition_weights() or mine[0].rank_models)
     if resplit or (len(groups) > 1 and mp_rank not in groups):
         difference = f"it has {pluralize(len(groups), 'model-parallel rank')}"
-    elif wanted.load_module_only or not (live or saved):
+    elif experts := LiveExperts(engine).difference(model, mine[0], wanted.optimizer):
+        difference = experts
+    elif (wanted.load_module_only and not in_pieces) or not (live or saved):
         difference = None
     elif model.world_size != engine.seq_dp_world_size or model.state.get("mp_world_size", 1) != engine.mp_world_size:
         difference = f"it was saved by {pluralize(ranks, 'rank')}, {model.world_size} of them data-parallel"

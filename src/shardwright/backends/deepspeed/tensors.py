@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -11,12 +12,14 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
-from shardwright.backends.deepspeed.facts import is_partitioned, whole_shape
+from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
+from shardwright.backends.deepspeed.facts import is_partitioned, whole_numel, whole_shape
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
-from shardwright.tensors import DTYPES, PRECISIONS, DType, Source, Tensor
+from shardwright.tensors import DTYPES, PRECISIONS, DType, Shape, Source, Tensor
 from shardwright.transfer.reader import Reader
 
+_EXPERTS = "DeepSpeed's expert parallelism"
 _SAMPLE = 1024  # elements
 _BLOCK = 4 << 20  # elements that are compared at a time
 
@@ -35,19 +38,26 @@ class ShardedTensor(Source):
         held: This rank's stretch. Over all ranks each element is held once. None if only `whole` can get at them.
         whole: A collective context that gives all of the flat elements on every rank.
         gathered: Its bytes, while the writer has all of them for a file that holds them in another order.
-        value: The module's own tensor.
+        value: The module's own tensor. Of a split model, the one that this rank has in its place.
     """
 
     __slots__ = ("dtype", "gathered", "held", "name", "shape", "value", "whole")
 
     def __init__(
-        self, name: str, like: Any, dtype: DType | None, held: LocalShard | None, whole: Callable[[], Any]
+        self,
+        name: str,
+        like: Any,
+        dtype: DType | None,
+        held: LocalShard | None,
+        whole: Callable[[], Any],
+        shape: Shape | None = None,
     ) -> None:
         own = DTYPES.get(str(like.dtype).removeprefix("torch."))
         if own is None:
             raise UnsupportedError(f"{name} has the type {like.dtype}, which safetensors cannot hold")
         self.dtype = dtype if dtype and own in PRECISIONS.values() else own
-        self.name, self.held, self.whole, self.value, self.shape = name, held, whole, like, whole_shape(like)
+        self.name, self.held, self.whole, self.value = name, held, whole, like
+        self.shape = whole_shape(like) if shape is None else shape
         self.gathered: Source | None = None
         self.size = torch.Size(self.shape).numel() * self.dtype.itemsize
 
@@ -74,9 +84,7 @@ def how_split(engine: Any) -> str | None:
         return "pipeline parallelism"
     if getattr(engine, "mp_world_size", 1) > 1 or getattr(engine, "autotp_size", lambda: 1)() > 1:
         return "tensor parallelism"
-    if getattr(engine, "has_moe_layers", False) or getattr(engine, "_has_autoep_layers", bool)():
-        return "DeepSpeed's expert parallelism"
-    return None
+    return _EXPERTS if getattr(engine, "has_moe_layers", False) else None
 
 
 def why_scrambled(engine: Any) -> str | None:
@@ -88,8 +96,10 @@ def why_scrambled(engine: Any) -> str | None:
 
 def why_unsupported(engine: Any) -> str | None:
     """What a model uses that keeps its tensors from being read here."""
-    if reason := how_split(engine) or (why_scrambled(engine) and "ZenFlow at stage 3"):
-        return reason
+    if (split := how_split(engine)) not in (None, _EXPERTS):
+        return split
+    if why_scrambled(engine):
+        return "ZenFlow at stage 3"
     if any(getattr(module, "hf_quantizer", None) for module in engine.module.modules()):
         return None if any(hasattr(module, "peft_config") for module in engine.module.modules()) else "quantization"
     return None
@@ -113,16 +123,44 @@ def partitioned(engine: Any) -> Iterator[None]:
 def live_tensors(engine: Any, dtype: DType | None, masters: bool, notes: list[str]) -> dict[str, ShardedTensor]:
     """The state dict. Tied names get one object. With `masters`, trained parameters have their fp32 values."""
     lives: dict[int, ShardedTensor] = {}
-    found = {}
-    state = _state(engine)
+    found: dict[str, ShardedTensor] = {}
+    state, experts = _state(engine), LiveExperts(engine)
     for name, value in state.items():
         if not torch.is_tensor(value):
             notes.append(f"Left out {name}: not a tensor.")
+            continue
+        if live := experts.of(name):
+            found |= _all_experts(engine, live, name, value, dtype, masters and value.requires_grad)
             continue
         if id(value) not in lives:
             access = _master(engine, value) if masters and value.requires_grad else _access(engine, value)
             lives[id(value)] = ShardedTensor(name, value, dtype, *access)
         found[name] = lives[id(value)]
+    return found
+
+
+def _all_experts(
+    engine: Any, live: LiveLayer, name: str, value: Any, dtype: DType | None, masters: bool
+) -> dict[str, ShardedTensor]:
+    """The tensors that the holders of each share have under this name. AutoEP's shares are the parts of one."""
+    layer, numel = live.layer, whole_numel(value)
+    held, own = _master(engine, value, live.holders) if masters else _access(engine, value, live.holders)
+    kind = torch.float32 if masters else _flat(value).dtype
+
+    def whole(shares: Sequence[int]) -> Any:
+        flat = torch.empty((len(shares), numel), dtype=kind, device=engine.device)
+        for row, share in zip(flat, shares, strict=True):
+            if share == live.share:
+                with own() as values:
+                    row.copy_(values)
+            dist.broadcast(row.view(torch.uint8), dist.get_global_rank(live.across, share), live.across)
+        return contextlib.nullcontext(flat.view(-1))
+
+    found = {}
+    for shares in [range(layer.degree)] if layer.stacked else [[share] for share in range(layer.degree)]:
+        stretch = layer.stretch(name, whole_shape(value), live.share if layer.stacked else shares[0])
+        part = held and LocalShard(stretch.start + held.start, held.values[: None if live.share in shares else 0])
+        found[stretch.name] = ShardedTensor(stretch.name, value, dtype, part, partial(whole, shares), stretch.shape)
     return found
 
 
@@ -201,14 +239,16 @@ def _local_pair(engine: Any, parameter: Any) -> tuple[Any, Any] | None:
     return held and (held.values, parameter.detach().reshape(-1)[held.start :][: len(held.values)])
 
 
-def _access(engine: Any, value: Any) -> tuple[LocalShard | None, Callable[[], Any]]:
+def _access(engine: Any, value: Any, holders: Any = None) -> tuple[LocalShard | None, Callable[[], Any]]:
+    """`holders` is the process group that has this tensor, if not every rank does."""
+    rank, ranks = dist.get_rank(holders), dist.get_world_size(holders)
     if not isinstance(value, torch.nn.Parameter):  # buffers may differ between ranks, and rank 0's count
         flat = _flat(value)
-        return _spread(LocalShard(0, flat if dist.get_rank() == 0 else flat[:0]), flat.numel(), None, engine.device)
+        return _spread(LocalShard(0, flat if rank == 0 else flat[:0]), flat.numel(), holders, engine.device)
     if is_partitioned(value):
-        return _stripe(value, value.ds_tensor) if _in_memory(value) else None, lambda: gathered(value)
+        return _stripe(value, value.ds_tensor, holders) if _in_memory(value) else None, lambda: gathered(value)
     flat = _flat(value)
-    start, stop = (flat.numel() * (dist.get_rank() + offset) // dist.get_world_size() for offset in (0, 1))
+    start, stop = (flat.numel() * (rank + offset) // ranks for offset in (0, 1))
     return LocalShard(start, flat[start:stop]), lambda: contextlib.nullcontext(flat)
 
 
@@ -225,10 +265,11 @@ def _in_memory(parameter: Any) -> bool:
     return getattr(stripe, "final_location", None) != "nvme" and not hasattr(stripe, "ds_quant_scale")
 
 
-def _stripe(parameter: Any, stripe: Any) -> LocalShard:
+def _stripe(parameter: Any, stripe: Any, holders: Any = None) -> LocalShard:
     group = parameter.ds_process_group or dist.group.WORLD
     start = min(dist.get_rank(group) * stripe.numel(), parameter.ds_numel)
-    repeats = 0 not in dist.get_process_group_ranks(group)  # MiCS keeps a copy of the model in each group
+    first = dist.get_global_rank(holders or dist.group.WORLD, 0)
+    repeats = first not in dist.get_process_group_ranks(group)  # MiCS keeps a copy of the model in each group
     return LocalShard(start, stripe.detach().reshape(-1)[: 0 if repeats else parameter.ds_numel - start])
 
 
@@ -239,7 +280,7 @@ def gathered(parameter: Any) -> Iterator[Any]:
         yield parameter.detach().reshape(-1)
 
 
-def _master(engine: Any, parameter: Any) -> tuple[LocalShard | None, Callable[[], Any]]:
+def _master(engine: Any, parameter: Any, holders: Any = None) -> tuple[LocalShard | None, Callable[[], Any]]:
     zero = engine.optimizer
     if hasattr(parameter, "_z3_optimizer") or (hasattr(parameter, "_hp_mapping") and not _is_stage_1_or_2(zero)):
         return None, lambda: contextlib.nullcontext(safe_get_full_fp32_param(parameter).detach().reshape(-1))
@@ -254,7 +295,7 @@ def _master(engine: Any, parameter: Any) -> tuple[LocalShard | None, Callable[[]
     groups = getattr(zero, "bit16_groups", None) or getattr(zero, "fp16_groups", ())
     if any(parameter is member for group in groups for member in group):
         raise UnsupportedError(f"the fp32 weights of {type(zero).__name__} cannot be read", advice="Leave dtype out.")
-    return _access(engine, parameter)  # the optimizer does not train it, so it has no master
+    return _access(engine, parameter, holders)  # the optimizer does not train it, so it has no master
 
 
 def _is_stage_1_or_2(optimizer: Any) -> bool:

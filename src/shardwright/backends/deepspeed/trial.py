@@ -21,7 +21,7 @@ _VOCABULARY, _WIDTH, _HIDDEN = 251, 66, 134
 _LEFT_OUT = (
     *("train_batch_size", "scheduler", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "autotuning"),
     *("elasticity", "tensor_parallel", "sequence_parallel_size", "pipeline", "hybrid_engine", "steps_per_print"),
-    "monitor_config",
+    *("monitor_config", "expert_parallel"),
 )
 
 

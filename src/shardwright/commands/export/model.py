@@ -17,6 +17,7 @@ from shardwright.huggingface import folder
 from shardwright.huggingface.adapters import wrapper_of
 from shardwright.huggingface.architectures import architecture_of
 from shardwright.huggingface.files import companion_files, read_config
+from shardwright.huggingface.moe_loading import restored_loader
 from shardwright.huggingface.record import Loader, ModelRecord
 from shardwright.huggingface.structure import names_its_class, refuse_other_structure, with_task_head
 from shardwright.huggingface.wrappers import VALUE_HEAD, likely_prefix, wrapper_prefix
@@ -136,7 +137,7 @@ def _loader(
         return Loader()
     recorded = source.record.loader if source.record else None
     if recorded is None:
-        return folder.stock_loader(config, selection.tensors, published)
+        return restored_loader(source.state.weights.restored, config, selection.tensors, published)
     untied = options.merge_lora and config and config.get("tie_word_embeddings") is False
     return replace(recorded, ties=folder.stock_loader(config, selection.tensors).ties) if untied else recorded
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from dataclasses import replace
 
+from shardwright.checkpoint.moe_blocks import as_built
 from shardwright.checkpoint.state import CheckpointState, Weights
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.huggingface.names import without_torch_wrappers
@@ -27,7 +28,7 @@ def model_state(state: CheckpointState, record: ModelRecord | None, version: str
     weights = _under_module_names(state.weights)
     if record:
         _add_recorded(weights, state, record)
-    state = replace(state, weights=weights)
+    state = as_built(replace(state, weights=weights))
     if version is None:
         _refuse_two_versions(state, record)
     elif version == "working":

@@ -123,6 +123,8 @@ def reshard(
     format, world_size = formats.FORMATS[name], world_size or (state.header.processes if to == "fsdp" else None)
     _check_request(format.writing, world_size, bool(stage) or config is not None, bool(global_batch or schedule))
     degrees = degrees if format.writing.zero else _unsplit(degrees)
+    if settings and "autoep" in state.partitioning.kinds:  # a config that does not enable it is for plain ZeRO
+        degrees = replace(degrees, expert=degrees.expert or 1)
     _protect(output, save, force)
 
     with naming_a_whole_save(opened.given, save):

@@ -16,10 +16,14 @@ from shardwright.checkpoint.format import Format, WritePlan, WriteRequest
 from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.position import Measure
 from shardwright.checkpoint.resume_files import changes_for
+from shardwright.checkpoint.schedules import for_groups
 from shardwright.commands.reshard.continuing import plan_continuation
+from shardwright.commands.reshard.read_back import in_memory
 from shardwright.runs.auxiliary import auxiliary_files, new_tag
 from shardwright.runs.history import continued
 from shardwright.runs.opening import Opened, open_save
+from shardwright.serialization.torch_reader import open_torch_file
+from shardwright.serialization.torch_writer import torch_file
 from shardwright.text import pluralize
 from shardwright.transfer.outputs import LazyFiles
 from shardwright.transfer.sources import Raw
@@ -82,6 +86,9 @@ def plan_reshard(
             inside = name.removeprefix(f"{new_tag(save)}/")
             files[name if inside == name else f"{tag}/{inside}"] = make
     files |= changes.files | goes_on.files
+    if plan.origins and (name := request.framework.scheduler) in files:
+        state = open_torch_file(in_memory(name, files[name]())).value
+        files[name] = partial(torch_file, for_groups(state, plan.origins))
     files[LATEST] = partial(Raw, os.fsencode(tag))
     recorded = {new_tag(each): each.manifest.recorded for each in others if each.manifest}
     recorded[tag] = dict(save.manifest.recorded) if save.manifest else {}

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from shardwright.checkpoint.degrees import Parallel
 from shardwright.checkpoint.state import OptimizerState, Weights
 from shardwright.errors import DamagedError
+from shardwright.formats.deepspeed.expert_layers import ExpertLayers
 from shardwright.formats.deepspeed.model_file import ModelFile
 
 #: "zero12" is stages 1 and 2, "bf16" is BF16_Optimizer, and "plain" is no ZeRO at all.
@@ -15,7 +16,7 @@ Layout = Literal["zero12", "bf16", "zero3", "plain"]
 
 
 #: The ways in which a save can be more than plain ZeRO.
-Kind = Literal["tensor-parallel", "pipeline", "experts", "sequence-parallel", "nvme", "universal"]
+Kind = Literal["tensor-parallel", "pipeline", "experts", "autoep", "sequence-parallel", "nvme", "universal"]
 
 
 @dataclass
@@ -45,6 +46,7 @@ class ZeroContents:
         model: The model file of rank 0. Under model parallelism it describes that rank's part alone.
         kinds: Empty for plain ZeRO. Whatever they are, the tensors here are whole.
         saved_names: For each parameter that the optimizer knew by another name, that name.
+        experts: Its MoE layers. `data_first` is whether neighbouring ranks held the same experts.
         defects: Damage that leaves usable weights all the same. Whoever goes on despite it must say so.
     """
 
@@ -58,3 +60,5 @@ class ZeroContents:
     kinds: tuple[Kind, ...] = ()
     parallel: Parallel = field(default_factory=Parallel)
     saved_names: dict[str, str] = field(default_factory=dict)
+    experts: ExpertLayers = field(default_factory=ExpertLayers)
+    data_first: bool = False

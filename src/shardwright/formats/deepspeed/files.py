@@ -41,6 +41,11 @@ def optimizer_file_name(rank: int, bf16: bool, mp_rank: int = 0) -> str:
     return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_{mp_rank:02}_optim_states.pt"
 
 
+def expert_file_name(layer: int | None, expert: int, mp_rank: int = 0) -> str:
+    """`layer` is None before DeepSpeed 0.6, where one file has that expert of every layer."""
+    return f"{'' if layer is None else f'layer_{layer}_'}expert_{expert}_mp_rank_{mp_rank:02}_model_states.pt"
+
+
 def is_shard_name(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (_MODEL, _OPTIMIZER, _OTHER))
 

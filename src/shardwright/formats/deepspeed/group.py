@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from shardwright.errors import DamagedError, NotFoundError
 from shardwright.formats.deepspeed import early
+from shardwright.formats.deepspeed.autoep import PARTITION_GROUPS
 from shardwright.formats.deepspeed.contents import Kind, Layout, ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import (
     MAX_RANKS,
@@ -31,14 +32,14 @@ from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import BF16, Shape, Tensor
 
-#: Names what is in the flat buffers of stages 1 and 2, given each buffer's parameters and the release.
-FlatReader = Callable[[OptimizerFiles, Sequence[Mapping[str, Shape]], tuple[int, ...]], ZeroOptimizerState]
+#: Names what is in the flat buffers, given each buffer's parameters and the release.
+BufferReader = Callable[[OptimizerFiles, Sequence[Mapping[str, Shape]], tuple[int, ...]], ZeroOptimizerState]
 
 
 def read_shards(
-    shards: Shards, *, match_by_value: bool = True, model: ModelFile | None = None, flat: FlatReader | None = None
+    shards: Shards, *, match_by_value: bool = True, model: ModelFile | None = None, buffers: BufferReader | None = None
 ) -> ZeroContents:
-    """`model` stands in for the group's model file, and `flat` for the arithmetic of a job without experts."""
+    """`model` stands in for the group's model file, and `buffers` for the arithmetic of a job without experts."""
     model = model or open_model_file(shards)
     with interpreting(model.path):
         paths = optimizer_files(shards, model)
@@ -50,19 +51,19 @@ def read_shards(
         first = OptimizerFile(paths[0])
         with interpreting(first.path):
             layout, stage = _identify(first, model, shards)
-            if flat is None and _has_experts(first):
+            if buffers is None and _has_experts(first):
                 raise unknown_layout(first.path, "optimizer state for experts, in a save without their files")
-            world_size = model.world_size if flat else max(first.partition_counts)
+            world_size = model.world_size if buffers else max(first.partition_counts)
             ranks = require_ranks(paths, world_size, shards.folder, "optimizer")
             uneven = stage < 3 and any(is_muon(settings) for settings, _ in first.groups)
-            files = OptimizerFiles.read(first, ranks, alike=flat is None and not uneven)
+            files = OptimizerFiles.read(first, ranks, alike=buffers is None and not uneven)
         _check_same_job(model, first, world_size)
         shapes = _flat_shapes(model, files, stage)
         if stage < 3:
-            trained = (flat or read_flat)(files, shapes, model.release)
+            trained = (buffers or read_flat)(files, shapes, model.release)
             return ZeroContents(layout, stage, world_size, model, assemble(model, stage, trained.masters, {}), trained)
         kinds: tuple[Kind, ...] = ("nvme",) if swap_in(files, shapes, shards, model) else ()
-        trained = read_zero3(files, shapes)
+        trained = buffers(files, shapes, model.release) if buffers else read_zero3(files, shapes)
         frozen, defects = zero3_frozen(shards, model, world_size)
         weights = assemble(model, 3, trained.masters, frozen)
         return ZeroContents(layout, 3, world_size, model, weights, trained, defects, kinds)
@@ -130,8 +131,6 @@ def _identify(first: OptimizerFile, model: ModelFile, shards: Shards) -> tuple[L
     wrapper = first.wrapper
     if "local_sub_partitions_of_fp32_groups" in wrapper:
         raise unknown_layout(first.path, "the first, interleaved ZeRO-1 (legacy_stage1)")
-    if wrapper.get("ds_zero_partition_groups"):
-        raise unknown_layout(first.path, "experts partitioned by AutoEP")
     if ZERO3_MASTERS not in wrapper and FLAT_MASTERS not in wrapper:
         raise unknown_layout(first.path, "optimizer state in an unknown form")
     if (ZERO3_MASTERS in wrapper) != bool(shards.rank_models):
@@ -147,7 +146,8 @@ def _identify(first: OptimizerFile, model: ModelFile, shards: Shards) -> tuple[L
 
 
 def _has_experts(first: OptimizerFile) -> bool:
-    return len(set(first.partition_counts)) > 1 or any(dig(settings, "moe") for settings, _ in first.groups)
+    uneven = len(set(first.partition_counts)) > 1 or bool(first.wrapper.get(PARTITION_GROUPS))
+    return uneven or any(dig(settings, "moe") for settings, _ in first.groups)
 
 
 def _check_same_job(model: ModelFile, first: OptimizerFile, world_size: int) -> None:

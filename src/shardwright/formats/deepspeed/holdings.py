@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.tensors import Shape, Tensor, row_major_strides
 from shardwright.transfer.joins import concatenate
 from shardwright.transfer.views import view
+
+if TYPE_CHECKING:
+    from shardwright.formats.deepspeed.contents import ZeroContents
 
 T = TypeVar("T")
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import DamagedError
+from shardwright.formats.deepspeed.autoep import layer_entries
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.experts import read_experts
 from shardwright.formats.deepspeed.files import (
@@ -58,11 +59,11 @@ def read_contents(folder: StoragePath, *, match_by_value: bool = True, opened: M
     first = tag.groups.get(0) or Shards(folder)
     model = open_model_file(first, opened)
     with interpreting(model.path):
-        if model.state.get("ds_autoep_layers") or model.state.get("autoep_layers"):
-            raise unknown_layout(folder, "experts partitioned by AutoEP")
         size = as_int(model.state.get("mp_world_size", 1))
         if not 0 < size <= MAX_RANKS:
             raise ValueError(f"a model-parallel size of {size}")
+        if size > 1 and layer_entries(model):
+            raise unknown_layout(folder, "experts of AutoEP in a job that also had tensor or sequence parallelism")
         # A conversion into the tag folder itself leaves the original whole.
         universal = Universal(tag.universal) if tag.universal and not first.optimizers else None
         if gathered := _sequence_parallel(tag, model, size):
@@ -150,4 +151,4 @@ def _read_group(shards: Shards, model: ModelFile, match_by_value: bool, universa
 
 def _names_experts(model: ModelFile) -> bool:
     """A client may keep a `num_experts` of its own."""
-    return any("deepspeed_moe." in name for name in model.module)
+    return bool(layer_entries(model)) or any("deepspeed_moe." in name for name in model.module)

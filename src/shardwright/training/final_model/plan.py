@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwright.backends.deepspeed.experts import LiveExperts
 from shardwright.backends.deepspeed.tensors import ShardedTensor, live_tensors
 from shardwright.checkpoint.names import under_prefix, without_compile
 from shardwright.distributed.wrapping import wrapped
@@ -19,6 +20,8 @@ from shardwright.huggingface.adapters import beside_adapters, loaded_name, refus
 from shardwright.huggingface.diffusion import is_diffusers
 from shardwright.huggingface.files import companion_files
 from shardwright.huggingface.folder import WRAPPER_FILE, ModelFolder, plan_model_folder, refuse_incomplete, wrapper_file
+from shardwright.huggingface.moe_blocks import GATE, MoeBlocks
+from shardwright.huggingface.moe_loading import replaced_block, restored_loader
 from shardwright.huggingface.names import without_torch_wrappers
 from shardwright.huggingface.structure import MISMATCH, names_its_class, refuse_other_structure
 from shardwright.storage.paths import LocalPath
@@ -142,14 +145,20 @@ def make_plan(engine: Any, request: Request, *, masters: bool = False, kept: Col
     elif outside:
         plan.files |= wrapper_file(outside)
         notes.append(f"{WRAPPER_FILE} holds what lies outside {prefix.rstrip('.')}: {abbreviate(outside)}.")
+    blocks = LiveExperts(engine).blocks(lives)
+    if blocks and has_adapters(model):
+        cause = "save_model cannot name the adapters of a model whose MoE blocks AutoEP replaced"
+        raise UnsupportedError(cause, advice="Save a checkpoint, and use `shardwright export`.")
     if not has_adapters(model):
-        weights = {new: tensors[lives[name]] for name, new in names.items()}
+        gates = {names[path + GATE]: block for path, block in blocks.items() if path + GATE in names}
+        blocks = MoeBlocks({gate.removesuffix(GATE): block for gate, block in gates.items()})
+        weights = blocks.restored({new: tensors[lives[name]] for name, new in names.items()})
         floats = (lives[name] for name in names if lives[name].dtype.is_float and lives[name].dtype.itemsize > 1)
         plan.dtype = next((live.dtype for live in sorted(floats, key=lambda live: not live.is_parameter)), None)
-        trained = [new for name, new in names.items() if lives[name].trained]
+        trained = [blocks.own_name(new) for name, new in names.items() if lives[name].trained]
         if strip_prefix != "" and plan.config and names_its_class(plan.config):
             _refuse_unloadable(weights, plan.config)
-        plan.files |= _model_folder(weights, trained, plan, request.max_bytes).files
+        plan.files |= _model_folder(weights, trained, blocks, plan, request.max_bytes).files
     return plan
 
 
@@ -223,11 +232,15 @@ def _refuse_unloadable(weights: Mapping[str, Tensor], config: Mapping[str, Any])
         ) from None
 
 
-def _model_folder(weights: dict[str, Tensor], trained: list[str], plan: LiveModelPlan, max_bytes: int) -> ModelFolder:
+def _model_folder(
+    weights: dict[str, Tensor], trained: list[str], blocks: MoeBlocks, plan: LiveModelPlan, max_bytes: int
+) -> ModelFolder:
     owners: dict[Tensor, str] = {}
     tied = {name: owner for name, tensor in weights.items() if (owner := owners.setdefault(tensor, name)) != name}
+    # transformers can say nothing of a model that AutoEP has changed, so its classes' own rules hold.
+    stock = restored_loader(blocks, plan.config, weights) if blocks or replaced_block(weights) else None
     try:
-        loader = loader_of(plan.model, plan.config)
+        loader = stock or loader_of(plan.model, plan.config)
         return plan_model_folder(weights, tied, plan.config, loader, max_bytes, trained=trained)
     except UnsupportedError as error:
         error.advice = "Save a checkpoint, so that the weights are kept, and use `shardwright export`."

@@ -30,7 +30,7 @@ Pickled = tuple[bytes, list[Storage]]
 #: Entries of the model file that describe the old layout.
 _STALE = frozenset(
     (
-        *("frozen_param_shapes", "frozen_param_fragments", "num_experts"),
+        *("frozen_param_shapes", "frozen_param_fragments", "num_experts", "ds_autoep_layers"),
         *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
     )
 )
@@ -108,7 +108,7 @@ class NativeFiles:
 
     def _first_alike(self, rank: int) -> int:
         """Without frozen pieces or state of their own, all ranks have the same model file."""
-        return rank if self.module.frozen or self.ranks_differ else 0
+        return rank if self.module.frozen or self.ranks_differ or self._placement.own_model_files else 0
 
     def _pickled_optimizer_file(self, rank: int) -> Pickled:
         return pickler.dumps(self._placement.optimizer_file(self._mp_rank, rank, self._optimizer_file(rank)))
@@ -178,6 +178,7 @@ class NativeFiles:
         if job.stage == 3:
             wrapper |= {"partition_count": job.world_size, "optimizer_state_dict": self._inner(rank)}
             wrapper[ZERO3_MASTERS] = [pickled_tensor(master) for master in masters]
+            wrapper |= self._placement.sub_group_entries([buffer.placed for buffer in self.buffers], rank)
         else:
             wrapper |= self._flat_entries(rank, masters)
             if self._keep_clipping and "clip_grad" in saved:

@@ -52,7 +52,7 @@ def parameter_groups(contents: ZeroContents, round_robin: bool) -> list[Paramete
     """`round_robin` is whether the save was made with it."""
     trained, groups = contents.optimizer, []
     for group in trained.groups:
-        names = undo_round_robin(list(group.shapes), contents.world_size) if round_robin else list(group.shapes)
+        names = _before_round_robin(contents, list(group.shapes)) if round_robin else list(group.shapes)
         tensors = {MASTER: {name: trained.masters[name] for name in names}}
         for key in dict.fromkeys(key for name in names for key in trained.state.get(name, ())):
             tensors[key] = {name: trained.state[name][key] for name in names if key in trained.state.get(name, ())}
@@ -61,6 +61,15 @@ def parameter_groups(contents: ZeroContents, round_robin: bool) -> list[Paramete
                 tensors[key] = {name: cast(tensor, FP32) for name, tensor in by_name.items()}
         groups.append(ParameterGroup({n: group.shapes[n] for n in names}, tensors, group.settings, group.scalars))
     return groups
+
+
+def _before_round_robin(contents: ZeroContents, names: list[str]) -> list[str]:
+    """Experts were dealt among the holders of their share alone. Numbered ones are listed share after share."""
+    layer = contents.experts.of(names[0]) if names else None
+    if layer is None:
+        return undo_round_robin(names, contents.world_size)
+    count, ranks = len(names) // (1 if layer.stacked else layer.degree), contents.world_size // layer.degree
+    return [name for at in range(0, len(names), count) for name in undo_round_robin(names[at : at + count], ranks)]
 
 
 def parameter_types(contents: ZeroContents) -> dict[str, DType]:
@@ -97,7 +106,7 @@ def used_round_robin(contents: ZeroContents, ranks: Iterable[OptimizerFile], con
     if configured and may_ignore_round_robin(contents, contents.stage):
         configured = None
     flat = [list(group.shapes) for group in contents.optimizer.groups]
-    orders = {False: flat, True: [undo_round_robin(names, contents.world_size) for names in flat]}
+    orders = {False: flat, True: [_before_round_robin(contents, names) for names in flat]}
     if orders[False] == orders[True]:
         return bool(configured)
     if len(possible := _by_slice_maps(contents, ranks, orders)) == 1:

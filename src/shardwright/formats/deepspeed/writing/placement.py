@@ -39,15 +39,19 @@ class Placement:
         kinds: With `parallel`, what a reader must find the result to be.
         groups: The optimizer's groups of whole tensors, as a reader must find them.
         keep: Settings that the new job must have.
+        origins: For each group, the saved one whose schedule it follows.
+        own_model_files: At stage 3, `model_file` gives each rank another.
     """
 
     kinds: tuple[Kind, ...] = ()
+    own_model_files = False
 
     def __init__(
         self, contents: ZeroContents, groups: Sequence[ParameterGroup], job: TargetJob, parallel: Parallel
     ) -> None:
         self.contents, self.groups, self.job, self.parallel = contents, groups, job, parallel
         self.keep: list[str] = []
+        self.origins = [*range(len(groups))]
 
     def held(self, mp_rank: int) -> tuple[ZeroContents, list[PlacedGroup]]:
         """The model whose state dict this "mp" rank saves, and its groups in the order of their flat buffers."""
@@ -64,6 +68,10 @@ class Placement:
     def optimizer_file(self, mp_rank: int, rank: int, state: dict[str, Any]) -> dict[str, Any]:
         """Likewise for an optimizer file."""
         return state
+
+    def sub_group_entries(self, sub_groups: Sequence[PlacedGroup], rank: int) -> dict[str, Any]:
+        """What a rank's optimizer saves at stage 3 about its flat buffers, given the group of each."""
+        return {}
 
     def other_files(self, mp_rank: int, module: Mapping[str, Any]) -> dict[str, Any]:
         """What to pickle in the files of layers or experts, by name. `module` is the "mp" rank's state dict."""

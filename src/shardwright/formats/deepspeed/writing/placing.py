@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from shardwright.checkpoint.format import WriteRequest
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
+from shardwright.formats.deepspeed.writing.expert_jobs import concerns_experts, expert_placement
 from shardwright.formats.deepspeed.writing.groups import ParameterGroup
 from shardwright.formats.deepspeed.writing.placement import Placement
 from shardwright.formats.deepspeed.writing.target import TargetJob
@@ -21,6 +22,12 @@ def placement_for(
         "pipeline": "pipeline" in contents.kinds or new.pipeline > 1,
         "tensor": new.tensor > 1,
     }
+    if (
+        [*filter(split.get, split)] in ([], ["expert"])
+        and contents.parallel.tensor == 1
+        and concerns_experts(contents, request)
+    ):
+        return expert_placement(contents, groups, job, request)
     if ways := [name for name, asked in split.items() if asked]:
         raise UnsupportedError(
             f"cannot be resharded for {' and '.join(ways)} parallelism",

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.conventions import ENGINE
 from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
+from shardwright.checkpoint.schedules import for_groups
 from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
@@ -34,8 +38,9 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
     source = source if isinstance(source.native, ZeroContents) else adopted(source)
     contents, folder, world_size, config = source.native, source.folder, request.data_ranks(source), request.config
     assert isinstance(contents, ZeroContents)
-    if contents.layout == "plain" and not {"experts", "pipeline"} & set(contents.kinds):
-        advice = "DeepSpeed loads it on any number of ranks as it is. For the weights, use `shardwright export`."
+    if contents.layout == "plain" and "pipeline" not in contents.kinds:
+        same = ", at the same degree of expert parallelism" if contents.experts else ""
+        advice = f"DeepSpeed loads it on any number of ranks as it is{same}. For the weights, use `shardwright export`."
         raise UnsupportedError("was saved without ZeRO, so it has no partitions", file=folder, advice=advice)
     require_recuttable(source, same_cut=world_size == contents.world_size, native=True)
     model, revision = contents.model, request.revision
@@ -63,6 +68,8 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
             keep += target.kept_for_muon(job)
         replaced = revision.entries | ({} if revision.step is None else {"global_steps": revision.step})
         placement, clipping = placement_for(contents, groups, job, request), config is None and scale == 1
+        regroups = placement.origins != [*range(len(groups))]
+        replaced |= _regrouped(model.state | replaced, placement.origins) if regroups else {}
         parts = [
             NativeFiles(placement, mp_rank, folder, scaler=scaler, replaced=replaced, keep_clipping=clipping)
             for mp_rank in range(placement.parallel.model_ranks)
@@ -79,7 +86,16 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
         notes=[*notes, *filter(None, [note]), *_caveats(contents, job, native)],
         batch=revision.batch,
         new_batch=revision.new_batch,
+        origins=placement.origins if regroups else None,
     )
+
+
+def _regrouped(state: Mapping[str, Any], origins: Sequence[int]) -> dict[str, Any]:
+    """The engine's scheduler, and Lightning's."""
+    entries = {"lr_scheduler": for_groups(state.get("lr_scheduler"), origins)}
+    if isinstance(lightnings := state.get("lr_schedulers"), list):
+        entries["lr_schedulers"] = [for_groups(each, origins) for each in lightnings]
+    return entries
 
 
 def _expected(placement: Placement, parts: list[NativeFiles], step: int | None) -> Expected:
