@@ -10,8 +10,9 @@ from pathlib import Path
 
 import benchmarks
 import shardwright
-from benchmarks.support import chart, report
+from benchmarks.support import chart, report, shape
 from benchmarks.support.measure import Settings
+from tests.live import devices
 
 #: A run of about a second can fall wholly into a slow spell of the machine, so its median needs more than three.
 REPEATS = {"export": 9, "peers": 9, "saving": 9, "scale": 1, "verify": 9}
@@ -31,11 +32,23 @@ def main() -> int:
     )
     parser.add_argument("--repeats", type=int, help="runs of each contender (default: 3, and more for short ones)")
     parser.add_argument("--stage", type=int, choices=(2, 3), action="append", help="ZeRO stage (default: both)")
+    parser.add_argument(
+        "--layers",
+        type=int,
+        default=shape.layers(),
+        help=f"depth of the model that jobs train. Targets are enforced only at the default, {shape.LAYERS}",
+    )
+    parser.add_argument("--no-chart", action="store_true", help="do without matplotlib")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
     if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
+    if arguments.layers < 1:
+        parser.error("--layers must be at least 1")
+    if obstacle := devices.obstacle():
+        parser.error(obstacle)
+    os.environ[shape.VARIABLE] = str(arguments.layers)
 
     compileall.compile_dir(Path(shardwright.__file__).parent, quiet=1)  # as pip does when it installs a package
     print(f"{report.machine()}.\n")
@@ -48,9 +61,11 @@ def main() -> int:
         targets = importlib.import_module(f"benchmarks.{name}").run(settings)
         report.print_targets(targets)
         results += targets
-    if pairs := {target.pair.job: target.pair for target in results if target.pair}:  # of the last stage
-        chart.draw([*pairs.values()], f"335M parameters, ZeRO-{settings.stages[-1]}", settings.work / "benchmarks.svg")
-    return 0 if all(target.met for target in results) else 1
+    pairs = {target.pair.job: target.pair for target in results if target.pair}  # of the last stage
+    if pairs and not arguments.no_chart:
+        title = f"{shape.size()} parameters, ZeRO-{settings.stages[-1]}"
+        chart.draw([*pairs.values()], title, settings.work / "benchmarks.svg")
+    return 0 if arguments.layers != shape.LAYERS or all(target.met for target in results) else 1
 
 
 if __name__ == "__main__":

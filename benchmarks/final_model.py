@@ -12,8 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.support import shape
 from benchmarks.support.measure import Figure, Settings
 from benchmarks.support.report import Pair, Target, print_figures
+from tests.live import devices
 from tests.live.harness import Jobs
 
 STOCK, OURS = "stock gather, `save_pretrained`, sync", "`save_model`"
@@ -25,7 +27,7 @@ def run(settings: Settings) -> list[Target]:
         jobs.torchrun(["-m", "benchmarks.final_model", settings.repeats], 2, timeout=1800).results()
         samples = json.loads((jobs.folder / "samples.json").read_text())
     figures = {name: Figure([s for s, _ in runs], max(mib for _, mib in runs)) for name, runs in samples.items()}
-    print_figures("ZeRO-3, 335M parameters in bf16; memory is the largest rise on a rank", figures)
+    print_figures(f"ZeRO-3, {shape.size()} parameters in bf16; memory is the largest rise on a rank", figures)
     pair = Pair("final model", "stock gather", figures[STOCK].seconds, figures[OURS].seconds)
     return [
         Target("speed-up over the stock gather", pair.stock_seconds / pair.seconds, "x", at_least=1, pair=pair),
@@ -50,17 +52,16 @@ def _measured(work: Callable[[], object]) -> tuple[float, float]:
     threading.Thread(target=sample).start()
     start = time.perf_counter()
     work()
+    devices.synchronize()
     dist.barrier()
-    result = torch.tensor([time.perf_counter() - start, (max(sizes) - sizes[0]) / 2**20])
+    result = torch.tensor([time.perf_counter() - start, (max(sizes) - sizes[0]) / 2**20], device=devices.own())
     done.set()
     dist.all_reduce(result, dist.ReduceOp.MAX)
     return tuple(result.tolist())
 
 
 def _job(repeats: int) -> None:
-    from tests.live import cpu
-
-    cpu.start(frameworks=False, timeout=1200)
+    devices.start(frameworks=False, timeout=1200)
     import torch
     import torch.distributed as dist
     from safetensors.torch import load_file

@@ -20,6 +20,7 @@ import psutil
 
 from benchmarks.support.measure import Settings
 from benchmarks.support.report import Target
+from tests.live import devices
 from tests.live.harness import Jobs
 
 MODES = ("plain", "watched")
@@ -100,9 +101,7 @@ def _watching_seconds(folder: Path, processes: list[psutil.Process]) -> float:
 
 def _job(mode: str) -> None:
     """Short steps and a line printed in each, which is the hard case."""
-    from tests.live import cpu
-
-    cpu.start(frameworks=False, timeout=1200)
+    devices.start(frameworks=False, timeout=1200)
     import deepspeed
     import torch
     import torch.distributed as dist
@@ -115,7 +114,7 @@ def _job(mode: str) -> None:
     engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
     if mode == "watched":
         shardwright.attach(engine, log_dir="logs", log_each_rank=True, total_steps=10**6)
-    batch, ends, stop = torch.randn(1024, 256), [], torch.zeros(1)
+    batch, ends, stop = torch.randn(1024, 256).to(engine.device), [], torch.zeros(1, device=engine.device)
     while not stop:
         loss = (engine(batch) - batch).square().mean()
         engine.backward(loss)

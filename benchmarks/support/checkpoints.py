@@ -4,6 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.support import shape
+from tests.live import devices
 from tests.live.harness import Jobs
 
 WORLD_SIZE = 2
@@ -12,6 +14,8 @@ WORLD_SIZE = 2
 def checkpoint(work: Path, stage: int, *, experts: bool = False) -> Path:
     """The run folder of ``benchmarks.support.job``, or of ``experts_job`` beside it, after one step."""
     folder, job = (work / f"experts{stage}", "experts_job") if experts else (work / f"zero{stage}", "job")
+    if (shape.layers(), devices.KIND) != (shape.LAYERS, "cpu"):
+        folder = folder.with_name(f"{folder.name}-{shape.size()}-{devices.KIND}")
     if not folder.exists():
         print(f"Making a ZeRO-{stage} checkpoint in {folder}", file=sys.stderr)
         work.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import MixtralConfig, MixtralForCausalLM
 
-from tests.live import cpu
+from tests.live import devices
 
 CONFIG = MixtralConfig(
     vocab_size=16_000,
@@ -23,7 +23,7 @@ CONFIG = MixtralConfig(
 
 
 def main(stage: int) -> None:
-    cpu.start(frameworks=False, timeout=1200)
+    devices.start(frameworks=False, timeout=1200)
     torch.manual_seed(0)
     config = {
         "train_micro_batch_size_per_gpu": 1,

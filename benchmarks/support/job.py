@@ -1,4 +1,4 @@
-"""The benchmarks' training job: a 335M-parameter Llama in bf16. Under torchrun: ``-m benchmarks.support.job STAGE``."""
+"""The benchmarks' training job: a Llama in bf16. Under torchrun: ``-m benchmarks.support.job STAGE``."""
 
 import sys
 from typing import Any
@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from tests.live import cpu
+from benchmarks.support import shape
+from tests.live import devices
 
 CONFIG = LlamaConfig(
-    vocab_size=32_000,
-    hidden_size=1024,
-    intermediate_size=2816,
-    num_hidden_layers=21,
+    vocab_size=shape.VOCABULARY,
+    hidden_size=shape.WIDTH,
+    intermediate_size=shape.HIDDEN,
+    num_hidden_layers=shape.layers(),
     num_attention_heads=16,
     tie_word_embeddings=False,
     use_cache=False,
@@ -45,7 +46,7 @@ def step(engine: Any) -> None:
 
 
 def main(stage: int) -> None:
-    cpu.start(frameworks=False, timeout=1200)
+    devices.start(frameworks=False, timeout=1200)
     engine = make_engine(stage)
     step(engine)
     engine.save_checkpoint(".")

@@ -9,7 +9,9 @@ from importlib.metadata import version
 import psutil
 from cpuinfo import get_cpu_info
 
+from benchmarks.support.checkpoints import WORLD_SIZE
 from benchmarks.support.measure import Figure
+from tests.live import devices
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def machine() -> str:
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "deepspeed", "numpy"))
     memory = psutil.virtual_memory().total / 2**30
     hardware = f"{os.cpu_count()} cores of {get_cpu_info().get('brand_raw')}, {memory:.0f} GiB"
-    return f"{hardware}; Python {platform.python_version()}, {packages}"
+    return f"{hardware}; Python {platform.python_version()}, {packages}. Jobs have {devices.describe(WORLD_SIZE)}"
 
 
 def print_figures(title: str, figures: Mapping[str, Figure]) -> None:

@@ -12,7 +12,7 @@ import shardwright
 from benchmarks.support.job import make_engine
 from benchmarks.support.resume_timing import timed
 from shardwright.checksums import crc32
-from tests.live import cpu
+from tests.live import devices
 
 STOCK, OURS, ELASTIC = "stock `load_checkpoint`", "attached", "attached, saved at the other stage"
 
@@ -24,7 +24,7 @@ def _tensors(engine: Any) -> list[Any]:
 
 
 def main(stage: int, same: str, other: str, repeats: int) -> None:
-    cpu.start(frameworks=False, timeout=600)
+    devices.start(frameworks=False, timeout=600)
     engine = make_engine(stage)
     stock = engine.load_checkpoint
     shardwright.attach(engine)
@@ -41,7 +41,7 @@ def main(stage: int, same: str, other: str, repeats: int) -> None:
                 tensor.detach().zero_()
             engine.basic_optimizer.state.clear()  # as in a job that has just started
             samples[name].append(timed(load))
-            checksums[name] = [crc32(x.detach().flatten().view(torch.uint8).numpy()) for x in _tensors(engine)]
+            checksums[name] = [crc32(x.detach().flatten().view(torch.uint8).cpu().numpy()) for x in _tensors(engine)]
         if checksums[OURS] != checksums[STOCK]:
             raise RuntimeError("the two loads left different tensors")
     if dist.get_rank() == 0:

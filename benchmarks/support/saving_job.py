@@ -20,16 +20,18 @@ from benchmarks.support.job import make_engine, step
 from shardwright.backends.deepspeed.saving import collect_files
 from shardwright.distributed import pending
 from shardwright.training.saving.snapshot import take_apart
-from tests.live import cpu
+from tests.live import devices
 
 OUT = Path("saved")
 
 
 def timed(work: Callable[[], object]) -> float:
     """Seconds until the slowest rank is done."""
+    devices.synchronize()
     dist.barrier()
     start = time.perf_counter()
     work()
+    devices.synchronize()
     dist.barrier()
     return time.perf_counter() - start
 
@@ -49,15 +51,15 @@ def sync_files() -> None:
 
 
 def plain_copies(engine: Any, repeats: int) -> list[float]:
-    """``copy_`` of every storage that a save holds, into memory that has been touched before."""
+    """``copy_`` of every storage that a save holds, into host memory that has been touched before, pinned on a GPU."""
     sources: list[Any] = []
     collect_files(engine, partial(engine.save_checkpoint, OUT), lambda state, _: sources.extend(take_apart(state)[1]))
-    pairs = [(torch.zeros_like(source), source) for source in sources]
+    pairs = [(torch.zeros_like(source, device="cpu", pin_memory=source.is_cuda), source) for source in sources]
     return [timed(lambda: [target.copy_(source) for target, source in pairs]) for _ in range(max(repeats, 3))]
 
 
 def still_writing() -> bool:
-    flag = torch.tensor(int(pending.path() is not None))
+    flag = torch.tensor(int(pending.path() is not None), device=devices.own())
     dist.all_reduce(flag, dist.ReduceOp.MAX)
     return bool(flag)
 
@@ -94,7 +96,7 @@ def measure(stage: int, repeats: int) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    cpu.start(frameworks=False, timeout=1200)
+    devices.start(frameworks=False, timeout=1200)
     figures = measure(*map(int, sys.argv[1:]))
     if dist.get_rank() == 0:
         Path("times.json").write_text(json.dumps(figures))
