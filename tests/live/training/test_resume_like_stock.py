@@ -80,6 +80,11 @@ def observe(stage, attach):
     def refuse(*_):
         raise KeyError("not this one")
 
+    def excuse(module, keys):
+        seen.append([list(each) for each in keys])
+        for each in keys:
+            each.clear()
+
     def doubled(checkpoint, **options):
         checkpoint["module"]["old"] = 2 * checkpoint["module"]["old"]
         type(overridden).load_module_state_dict(overridden, checkpoint, **options)
@@ -94,6 +99,11 @@ def observe(stage, attach):
     with pytest.raises(RuntimeError):
         grown.load_checkpoint("run")
     load(grown, load_module_strict=False)
+    lenient = engine_with("new")
+    lenient.module.register_load_state_dict_post_hook(excuse)
+    load(lenient)
+    with pytest.raises(AssertionError):
+        lenient.load_checkpoint("run", "absent")
     with pytest.raises(KeyError):
         engine_with("old", hook=refuse).load_checkpoint("run")
     return seen
@@ -122,3 +132,18 @@ def test_hooks_rename_at_another_world_size_too(jobs):
 
     weights = jobs.run(save, 1, 2)[0]
     assert jobs.run(load, 2) == [(7.0, weights)] * 2
+
+
+def test_a_script_can_fall_back_when_the_layout_must_not_change(jobs):
+    def load():
+        from deepspeed.runtime.zero.utils import ZeRORuntimeException
+
+        def copy(src, dst):
+            dst.load_state_dict(src, strict=False)
+
+        for attach in (False, True):
+            with pytest.raises(ZeRORuntimeException):
+                start(net(1), 2, attach).load_checkpoint("run", custom_load_fn=copy)
+
+    jobs.run(save, 1, 2)
+    jobs.run(load, 2)

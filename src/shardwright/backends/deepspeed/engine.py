@@ -98,6 +98,11 @@ def has_own_loading(engine: Any) -> bool:
     )
 
 
+def judges_keys(engine: Any) -> bool:
+    """Whether a hook is told the missing and unexpected keys after a load, and so may excuse them."""
+    return any(each._load_state_dict_post_hooks for each in engine.module.modules())
+
+
 def batch_of(engine: Any) -> Batch:
     micro, accumulation = engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
     return Batch(micro, accumulation, engine.train_batch_size() // (micro * accumulation))

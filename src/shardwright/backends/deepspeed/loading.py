@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from shardwright import errors
 from shardwright.backends.deepspeed.direct_load import load_directly
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, own_layout_only, split_by
 from shardwright.backends.deepspeed.experts import LiveExperts
@@ -14,7 +12,6 @@ from shardwright.backends.deepspeed.muon import offloads, relink_momentum, runs_
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.backends.deepspeed.stock_load import is_renamed, layout_difference, load_with_deepspeed
 from shardwright.cluster.union import DistributedSave
-from shardwright.errors import ShardwrightError
 from shardwright.formats.deepspeed.files import TagFolder
 from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.formats.deepspeed.muon import offloaded
@@ -25,27 +22,12 @@ def load_save(
 ) -> Loaded:
     """Collective. `inner` is the engine's own `load_checkpoint`."""
     tag = TagFolder.scan(union.folder)
-    try:
-        if reason := _needs_deepspeed(engine, union, tag, wanted) or _renames(engine, union, tag):
-            loaded = load_with_deepspeed(engine, union, wanted, inner, reason)
-        else:
-            loaded = load_directly(engine, union, wanted, fresh_state)
-    except ShardwrightError as error:
-        raise _also_its_cause(error) from error.__cause__
+    if reason := _needs_deepspeed(engine, union, tag, wanted) or _renames(engine, union, tag):
+        loaded = load_with_deepspeed(engine, union, wanted, inner, reason)
+    else:
+        loaded = load_directly(engine, union, wanted, fresh_state)
     relink_momentum(engine)
     return loaded
-
-
-def _also_its_cause(error: ShardwrightError) -> ShardwrightError:
-    """What torch, DeepSpeed or a hook raised on this rank can still be caught by its class."""
-    cause = error.__cause__
-    if error.code == ShardwrightError.code and isinstance(cause, Exception) and not isinstance(cause, ShardwrightError):
-        with contextlib.suppress(TypeError):  # a class that cannot be mixed in, or wants other arguments
-            both = type(ShardwrightError.__name__, (ShardwrightError, type(cause)), {"__module__": errors.__name__})
-            mixed: ShardwrightError = both(error.cause)
-            vars(mixed).update(vars(cause) | vars(error))
-            return mixed
-    return error
 
 
 def _renames(engine: Any, union: DistributedSave, tag: TagFolder) -> str | None:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from typing import Any
 
 from shardwright.backends.deepspeed.by_name import ByNamePlanner
-from shardwright.backends.deepspeed.engine import DeepSpeedEngine, EngineAdapter, has_own_loading
+from shardwright.backends.deepspeed.engine import DeepSpeedEngine, EngineAdapter, has_own_loading, judges_keys
 from shardwright.backends.deepspeed.planner import LoadPlanner
 from shardwright.backends.load_plan import LoadPlan
 from shardwright.checkpoint.names import without_compile
@@ -40,12 +40,13 @@ class ModuleLoad:
                 keys[names[id(value)]].append(key)
         sources = {name: [saved[key] for key in its if key in saved] for name, its in keys.items()}
         trained = [name for shapes in adapter.shapes for name in shapes]
-        custom = has_own_loading(adapter.engine)
-        copies = custom and not adapter.partitioned
 
-        missing = [key for key in own if key not in saved]
+        # torch's norm layers make up this counter for a state dict that is older, or has lost its `_metadata`.
+        missing = [key for key in own if key not in saved and not key.endswith("num_batches_tracked")]
         unexpected = sorted(saved.keys() - set(plain.values()))
-        if custom:  # it may rename them, but no hook can fill a ZeRO-3 parameter
+        custom = has_own_loading(adapter.engine) or (bool(missing or unexpected) and judges_keys(adapter.engine))
+        copies = custom and not adapter.partitioned
+        if custom:  # it may rename or excuse them, but no hook can fill a ZeRO-3 parameter
             missing, unexpected = [key for key in missing if adapter.partitioned and id(own[key]) in names], []
         if strict and (missing or unexpected):
             raise _mismatch(planner, missing, unexpected)

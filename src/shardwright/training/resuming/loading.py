@@ -14,6 +14,7 @@ from shardwright.backends.deepspeed.engine import batch_of
 from shardwright.backends.deepspeed.facts import trains
 from shardwright.backends.deepspeed.loading import load_save
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
+from shardwright.backends.deepspeed.stock_errors import stock_classes
 from shardwright.checkpoint.batches import batch_advice, saved_batch
 from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.position import UNCOUNTED
@@ -52,6 +53,7 @@ def pinned(
         _pins.pop()
 
 
+@stock_classes()
 def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     arguments = dict(bind(inner, args, kwargs).arguments)
     folder, tag = os.fspath(arguments.pop("load_dir")), arguments.pop("tag")
