@@ -7,13 +7,18 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import json
 import os
+import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from shardwright.distributed.wrapping import wrap
 
 #: The `deepspeed` launcher sends other nodes the variables that start with PYTHON.
 _VARIABLE = "PYTHON_SHARDWRIGHT_RUN"
@@ -50,15 +55,26 @@ class Handover:
         return cls(int(owner), *json.loads(base64.b64decode(encoded))) if encoded else None
 
     def offer(self) -> None:
-        """To every process that this one starts from now on. Launchers paste the value into shell commands."""
+        """To every process that this one starts from now on, also if the script replaces their environment."""
+        global _offered
+        _offered = self
+        _hook_starts()
+        os.environ.update(self.variables(os.environ))
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """What to set in this environment. Launchers paste the values into shell commands."""
         fields = json.dumps([self.receipt, self.flags, self.folder, self.imports])
-        os.environ[_VARIABLE] = f"{self.owner}-{base64.b64encode(fields.encode()).decode()}"
-        os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *_other_paths()])
+        return {
+            _VARIABLE: f"{self.owner}-{base64.b64encode(fields.encode()).decode()}",
+            "PYTHONPATH": os.pathsep.join([_STARTUP, *_other_paths(environment)]),
+        }
 
     def accept(self) -> None:
         """This process is a rank. What it starts, such as an evaluation, is another job and is not attached."""
+        global _offered
+        _offered = None
         os.environ.pop(_VARIABLE, None)
-        if others := _other_paths():
+        if others := _other_paths(os.environ):
             os.environ["PYTHONPATH"] = os.pathsep.join(others)
         else:
             os.environ.pop("PYTHONPATH", None)
@@ -75,6 +91,27 @@ class Handover:
         return True
 
 
-def _other_paths() -> list[str]:
-    given = os.environ.get("PYTHONPATH")
+_offered: Handover | None = None
+
+
+@functools.cache
+def _hook_starts() -> None:
+    def amended(environment: Any) -> Any:
+        if _offered is None or environment is None:
+            return environment
+        text = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        return text | _offered.variables(text)
+
+    def start(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        if _offered:
+            os.environ.update(_offered.variables(os.environ))
+        return inner(*args, **kwargs | {"env": amended(kwargs["env"])} if "env" in kwargs else kwargs)
+
+    for owner, name in ((subprocess.Popen, "__init__"), (os, "system"), (os, "execv")):
+        wrap(owner, name, start)
+    wrap(os, "execve", lambda inner, path, argv, env: inner(path, argv, amended(env)))
+
+
+def _other_paths(environment: Mapping[str, str]) -> list[str]:
+    given = environment.get("PYTHONPATH")
     return [path for path in given.split(os.pathsep) if path != _STARTUP] if given else []

@@ -245,6 +245,26 @@ def test_a_run_that_attached_nothing_says_so_once(tmp_path, ending):
     assert (done.returncode, done.stderr.count("Nothing was attached")) == (0, 1)
 
 
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "subprocess.run(rank, env={**os.environ, 'PYTHONPATH': path})",
+        "os.environ['PYTHONPATH'] = path; os.system(shlex.join(rank))",
+        "os.execve(rank[0], rank, {'PYTHONPATH': path})",
+    ],
+)
+def test_a_launcher_may_replace_the_environment(tmp_path, launch):
+    (tmp_path / "launch.py").write_text(f"""
+import os, shlex, subprocess, sys
+rank = [sys.executable, "-c", "import sys, sitecustomize as s; print(s._handover > '', 'mine' in str(sys.path))"]
+path = os.pathsep.join(["mine", os.path.dirname(sys.modules["shardwright"].__path__[0])])
+{launch}
+""")
+    command = [sys.executable, "-m", "shardwright.run", "launch.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.stdout == "True True\n", done.stderr
+
+
 @pytest.mark.parametrize("mode", ["Ignore", "Warn", "Fail"])
 def test_a_config_says_what_different_tags_mean(jobs, mode):
     def run():
