@@ -16,7 +16,7 @@ from shardwright.distributed import pending
 from shardwright.distributed.attachment import Attachment, Options
 from shardwright.distributed.job import DEFAULT_TIMEOUT
 from shardwright.errors import UsageError
-from shardwright.training import final_model, guards
+from shardwright.training import final_model, guards, leftovers
 
 __all__ = ["Attachment", "attach", "save_model", "wait"]
 
@@ -87,6 +87,8 @@ def attach_with(x: Any, options: Options) -> Attachment:
         attachment.target = x
         _attachments.add(attachment)
         guards.guard_exit(wait)
+        leftovers.hide()
+        attachment.on_commit.append(leftovers.stop_once_gone)
         adapter.install(x, attachment)
         monitor.guard(attachment)
     else:

@@ -22,6 +22,7 @@ from shardwright.distributed.attachment import Options
 from shardwright.distributed.wrapping import require, wrap
 from shardwright.integrations.attach import CLASSES, attach_with
 from shardwright.integrations.handover import Handover
+from shardwright.training import leftovers
 
 _run: tuple[Handover, Callable[[], Options]]
 _hooked = _attached = False
@@ -60,6 +61,7 @@ def install(handover: Handover, options: Callable[[], Options]) -> None:
         return
     _hooked = True
     atexit.register(_report)
+    leftovers.hide()
     hooks: dict[str, Callable[[ModuleType], None]] = {"deepspeed": _hook_initialize}
     for framework, module, name in CLASSES:
         if framework != "engine":

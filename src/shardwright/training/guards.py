@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import select
 import signal
 import sys
@@ -59,13 +60,15 @@ class FolderGuard:
     Args:
         checkpoint: What the framework calls the checkpoint: `root`, or a tag folder in it.
         staging: The hidden folder whose entries will move into `root`.
+        rotates: Whether the save ends by deleting older checkpoints, whose names differ from its own in a number.
     """
 
-    def __init__(self, checkpoint: Path, root: Path, staging: Path, tags: Collection[str]) -> None:
+    def __init__(self, checkpoint: Path, root: Path, staging: Path, tags: Collection[str], rotates: bool) -> None:
         self._given = checkpoint
         self._checkpoint, self._root = (Path(os.path.realpath(path)) for path in (checkpoint, root))
         self._staging, self._new = staging, not root.exists()
         self._names = {LATEST, *(Path(tag).parts[0] for tag in tags)}
+        self._rotated = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", checkpoint.name)))) if rotates else None
         #: Paths that steps after the save will change.
         self._later = {Path(os.path.realpath(root / tag)) for tag in tags if (root / tag).is_symlink()}
         self._process, self._thread = os.getpid(), threading.get_ident()
@@ -90,7 +93,7 @@ class FolderGuard:
         pending.wait()
         self._pipe = list(os.pipe())
         _guard = self
-        interception.start(self._observe)
+        interception.observe(self._observe)
         pending.start(self._given, guarded, self._release)
         if _in_signal_handler():  # the job is about to be ended, and perhaps by the handler itself
             pending.wait()
@@ -119,7 +122,7 @@ class FolderGuard:
         global _guard
         if _guard is self:
             _guard = None
-            interception.stop()
+            interception.observe(None)
             self._close_pipe(keep=0)
 
     def _observe(self, use: Use, given: str) -> None:
@@ -165,7 +168,7 @@ class FolderGuard:
         if use is Use.LIST:
             return path in (self._root, self._checkpoint.parent) or any(path == p.parent for p in [*self._later])
         if use is Use.COMMAND:
-            return name in _SCHEDULER_COMMANDS or path in (self._root, self._checkpoint.parent)
+            return name in _SCHEDULER_COMMANDS or self._root.is_relative_to(path)
         if use in (Use.MOVE, Use.REMOVE_TREE) and self._root.is_relative_to(path):
             return True
         # The older checkpoints are all that a crash would leave.
@@ -179,7 +182,9 @@ class FolderGuard:
         if any(path.is_relative_to(later) for later in [*self._later]):
             return True
         if not path.is_relative_to(self._root):
-            return False
+            run = self._checkpoint.parent
+            beside = path.parts[len(run.parts) :][:1] if path.is_relative_to(run) else ()
+            return any(self._rotated and self._rotated.fullmatch(name) for name in beside)
         top = path.parts[len(self._root.parts) :][:1]
         return self._new or any(name in self._names or os.path.lexists(self._staging / name) for name in top)
 

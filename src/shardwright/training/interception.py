@@ -1,4 +1,4 @@
-"""Sees the paths that Python code is about to use, for a while, and then leaves no trace.
+"""Sees the paths that Python code is about to use, or filters its listings, for a while, and then leaves no trace.
 
 An audit hook would be simpler, but it cannot be removed, slows unrelated code such as `copy.deepcopy`, and is not told
 of `stat`. So the functions themselves are replaced, in their own modules and in those that imported them by name.
@@ -6,16 +6,18 @@ of `stat`. So the functions themselves are replaced, in their own modules and in
 
 from __future__ import annotations
 
-import contextlib
 import enum
+import errno
 import functools
 import os
-import pathlib
+import re
+import string
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Use(enum.Enum):
@@ -26,31 +28,54 @@ class Use(enum.Enum):
 
 Observer = Callable[[Use, str], None]
 
+
+class Filter(NamedTuple):
+    """Which entries listings leave out: those whose names begin with one of `starts`, if `hides` their paths.
+
+    `clear` is given a folder that `os.rmdir` has found not to be empty, ahead of a second try.
+    """
+
+    starts: tuple[str, ...]
+    hides: Callable[[str], bool]
+    clear: Callable[[str], None]
+
+
+_Uses = tuple[tuple[Use | None, str, str], ...]
 _PATH, _SOURCE, _TARGET = ("path", "dir_fd"), ("src", "src_dir_fd"), ("dst", "dst_dir_fd")
+_OTHER = (None, "", "")
 #: By module and function: the use of each leading argument, its keyword, and the keyword of the folder that it is in.
 #: `pathlib`, `glob`, `shutil`, `tarfile`, `zipfile` and `torch.load` are built on these.
-_CALLS: dict[tuple[str, str], tuple[tuple[Use | None, str, str], ...]] = {
-    **{("os", name): ((Use.READ, *_PATH),) for name in ("stat", "lstat", "access", "readlink", "chdir")},
+_CALLS: dict[tuple[str, str], _Uses] = {
+    **{("os", name): ((Use.READ, *_PATH),) for name in ("stat", "lstat", "statvfs", "access", "readlink", "chdir")},
+    **{("os", name): ((Use.READ, *_PATH),) for name in ("listxattr", "getxattr")},
     **{("os", name): ((Use.LIST, *_PATH),) for name in ("listdir", "scandir")},
-    **{("os", name): ((Use.WRITE, *_PATH),) for name in ("open", "mkdir", "chmod", "chown", "utime", "truncate")},
+    **{("os", name): ((Use.WRITE, *_PATH),) for name in ("open", "mkdir", "chmod", "utime", "truncate")},
+    **{("os", name): ((Use.WRITE, *_PATH),) for name in ("chown", "lchown", "setxattr", "removexattr")},
     **{("os", name): ((Use.REMOVE, *_PATH),) for name in ("remove", "unlink", "rmdir")},
     **{("os", name): ((Use.MOVE, *_SOURCE), (Use.WRITE, *_TARGET)) for name in ("rename", "replace")},
-    **{("os", name): ((Use.EXIT, "", ""),) for name in ("_exit", "execv", "execve")},
+    **{("os", name): ((Use.EXIT, "", ""), (Use.COMMAND, "argv", "")) for name in ("_exit", "execv", "execve")},
+    **{("os", name): (_OTHER, (Use.COMMAND, "argv", "")) for name in ("posix_spawn", "posix_spawnp")},
     ("os", "link"): ((Use.READ, *_SOURCE), (Use.WRITE, *_TARGET)),
-    ("os", "symlink"): ((None, "", ""), (Use.WRITE, "dst", "dir_fd")),
+    ("os", "symlink"): (_OTHER, (Use.WRITE, "dst", "dir_fd")),
     ("os", "system"): ((Use.COMMAND, "command", ""),),
     ("builtins", "open"): ((Use.WRITE, "file", ""),),
     ("shutil", "rmtree"): ((Use.REMOVE_TREE, *_PATH),),
     # These open their files outside Python.
-    ("torch", "save"): ((None, "", ""), (Use.WRITE, "f", "")),
-    ("safetensors.torch", "save_file"): ((None, "", ""), (Use.WRITE, "filename", "")),
-    ("safetensors.torch", "load_file"): ((Use.READ, "filename", ""),),
+    ("torch", "save"): (_OTHER, (Use.WRITE, "f", "")),
+    ("torch.jit", "save"): (_OTHER, (Use.WRITE, "f", "")),
+    ("safetensors", "serialize_file"): (_OTHER, (Use.WRITE, "filename", "")),
+    **{(f"safetensors.{kind}", "load_file"): ((Use.READ, "filename", ""),) for kind in ("torch", "numpy")},
 }
+#: Classes of the standard library that hold the functions themselves, in Python 3.10 and 3.13.
+_CLASSES = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"))
 #: The interpreter's own imports and exit go through these, and must never wait.
 _LEFT_ALONE = ("posix", "_io")
+_BETWEEN_WORDS = re.compile(r"""[\s=;<>|&()'"`]+""")
+_FROM_WILDCARD = re.compile(r"[^/]*[*?[{$].*")
 
 _observer: Observer | None = None
-_replaced: list[tuple[Any, str, _StandIn]] = []
+_filter: Filter | None = None
+_lock = threading.RLock()
 #: By module: how many names it had when it was searched, and those that held one of the functions.
 _searched: dict[str, tuple[int, list[str]]] = {}
 
@@ -58,17 +83,23 @@ _searched: dict[str, tuple[int, list[str]]] = {}
 class _StandIn:
     """A function that first tells the observer. Like a built-in it is no method, and it equals the real one."""
 
-    def __init__(self, real: Callable[..., Any], uses: tuple[tuple[Use | None, str, str], ...]) -> None:
+    def __init__(self, real: Callable[..., Any], uses: _Uses) -> None:
         functools.update_wrapper(self, real, updated=())
         self.real, self._uses = real, uses
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if observer := _observer:
-            for index, (use, keyword, folder) in enumerate(self._uses):
-                given = args[index] if index < len(args) else kwargs.get(keyword)
-                for path in _paths(use, given, kwargs.get(folder)) if use else ():
-                    observer(use or Use.READ, path)
+            self._tell(observer, args, kwargs)
         return self.real(*args, **kwargs)
+
+    def _tell(self, observer: Observer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for index, (use, keyword, folder) in enumerate(self._uses):
+            given = args[index] if index < len(args) else kwargs.get(keyword)
+            if use is Use.COMMAND:
+                for path in _words(given, kwargs.get("cwd"), kwargs.get("env") or os.environ):
+                    observer(use, path)
+            elif use and (named := _path(use, given, kwargs.get(folder))) is not None:
+                observer(use, named)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self.real
@@ -78,6 +109,71 @@ class _StandIn:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (_Module(self.real.__module__), self.real.__name__)
+
+
+class _Method(_StandIn):
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+
+class _Lister(_StandIn):
+    """`os.listdir` or `os.scandir`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if observer := _observer:
+            self._tell(observer, args, kwargs)
+        found, rule = self.real(*args, **kwargs), _filter
+        given = args[0] if args else kwargs.get("path")
+        if rule is None or not (given is None or isinstance(given, int) or isinstance(os.fspath(given), str)):
+            return found
+        starts, hides, _ = rule
+
+        def hidden(name: str) -> bool:
+            return hides(os.path.join(_path(Use.LIST, given, None) or ".", name))
+
+        if isinstance(found, list):
+            return [name for name in found if not (name.startswith(starts) and hidden(name))]
+        return _Entries(found, (each for each in found if not (each.name.startswith(starts) and hidden(each.name))))
+
+
+class _Remover(_StandIn):
+    """`os.rmdir`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except OSError as error:
+            if (rule := _filter) is None or error.errno != errno.ENOTEMPTY:
+                raise
+        rule.clear(_path(Use.REMOVE, args[0] if args else kwargs["path"], kwargs.get("dir_fd")) or ".")
+        return self.real(*args, **kwargs)
+
+
+#: The functions that a filter needs.
+_FILTERING = {"listdir": _Lister, "scandir": _Lister, "rmdir": _Remover}
+_KINDS = {id(kind) for kind in (_StandIn, _Method, *_FILTERING.values())}  # `isinstance` would wake a lazy object
+
+
+class _Entries:
+    """What `os.scandir` returns, with only the `kept` entries."""
+
+    def __init__(self, real: Any, kept: Iterator[os.DirEntry[str]]) -> None:
+        self._real, self._kept = real, kept
+
+    def __iter__(self) -> Iterator[os.DirEntry[str]]:
+        return self._kept
+
+    def __next__(self) -> os.DirEntry[str]:
+        return next(self._kept)
+
+    def __enter__(self) -> _Entries:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._real.close()
+
+    def close(self) -> None:
+        self._real.close()
 
 
 class _Module:
@@ -90,47 +186,79 @@ class _Module:
         return __import__, (self._name, None, None, ["__name__"])
 
 
-def _paths(use: Use, given: Any, folder: Any) -> Iterator[str]:
+def _path(use: Use, given: Any, folder: Any) -> str | None:
     if use is Use.EXIT:
-        yield ""
-    elif use is Use.COMMAND:
-        for word in given if isinstance(given, list | tuple) else [given]:
-            for text in _paths(Use.READ, word, None):
-                yield from (text, *(piece.strip("'\";") for piece in text.replace("=", " ").split()))
-    elif isinstance(given, str | bytes | os.PathLike):
-        yield os.path.join(_named(folder), os.fsdecode(given)) if isinstance(folder, int) else os.fsdecode(given)
-    elif use is Use.LIST:
-        yield _named(given) if isinstance(given, int) else "."
+        return ""
+    if isinstance(given, str | bytes | os.PathLike):
+        return os.path.join(_named(folder), os.fsdecode(given)) if isinstance(folder, int) else os.fsdecode(given)
+    if use is Use.LIST:
+        return _named(given) if isinstance(given, int) else "."
+    return None
+
+
+def _words(command: Any, cwd: Any, variables: Mapping[str, str]) -> Iterator[str]:
+    """What may be a path in a command, also to a shell. A pattern stands for the folder that it searches."""
+    start = _path(Use.READ, cwd, None) or ""
+    yield start
+    for argument in command if isinstance(command, list | tuple) else [command]:
+        text = _path(Use.READ, argument, None) or ""
+        for word in (text, *_BETWEEN_WORDS.split(string.Template(text).safe_substitute(variables))):
+            if word:
+                path = os.path.expanduser(word) if "\0" not in word else ""
+                yield from (os.path.join(start, each) for each in {path, _FROM_WILDCARD.sub("", path) or "."})
 
 
 def _named(descriptor: int) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
-def start(observer: Observer) -> None:
-    """Call `observer` ahead of each use of a path, in the thread that makes it, until `stop`."""
+def observe(observer: Observer | None) -> None:
+    """Call `observer` ahead of each use of a path, in the thread that makes it. None ends that."""
     global _observer
-    stop()
-    stand_ins = {}
+    with _lock:
+        _observer = observer
+        _arrange()
+
+
+def filter_listings(rule: Filter | None) -> None:
+    """Leave entries out of what `os.listdir` and `os.scandir` give. None ends that."""
+    global _filter
+    with _lock:
+        _filter = rule
+        _arrange()
+
+
+def _arrange() -> None:
+    """Put the stand-ins that are needed now in place, and the real functions back elsewhere.
+
+    A stand-in that somebody has wrapped or copied meanwhile stays, and only passes its calls on.
+    """
+    stand_ins: dict[int, _StandIn] = {}
     for (module, name), uses in _CALLS.items():
-        real = vars(sys.modules[module]).get(name) if module in sys.modules else None
-        if real is not None and not isinstance(real, _StandIn):  # which somebody's own patch may have put back
-            stand_ins[id(real)] = _StandIn(real, uses)
+        if (real := _real(vars(sys.modules[module]).get(name)) if module in sys.modules else None) is not None:
+            stand_ins[id(real)] = _FILTERING.get(name, _StandIn)(real, uses)
     for owner, name in _holders(stand_ins):
-        if stand_in := stand_ins.get(id(vars(owner).get(name))):
-            _replace(owner, name, stand_in)
-    popen = subprocess.Popen
-    _replace(popen, "__init__", _Method(popen.__init__, ((None, "", ""), (Use.COMMAND, "args", ""))))
-    _observer = observer
+        value = vars(owner).get(name)
+        value = value.__func__ if type(value) is staticmethod else value
+        stand_in = stand_ins.get(id(_real(value)))
+        needed = stand_in and (_observer or (_filter and type(stand_in) in _FILTERING.values()))
+        if bool(needed) != _is_stand_in(value):
+            setattr(owner, name, stand_in if needed else _real(value))
+    popen: Any = subprocess.Popen
+    if bool(_observer) != _is_stand_in(start := popen.__init__):
+        popen.__init__ = _Method(start, (_OTHER, (Use.COMMAND, "args", ""))) if _observer else start.real
 
 
-class _Method(_StandIn):
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+def _is_stand_in(value: object) -> bool:
+    return id(type(value)) in _KINDS
+
+
+def _real(value: Any) -> Any:
+    return value.real if _is_stand_in(value) else value
 
 
 def _holders(functions: dict[int, _StandIn]) -> Iterator[tuple[Any, str]]:
-    """Where the functions may be bound. A module is searched again only if it has grown."""
+    """Where the functions or their stand-ins may be bound. A module is searched again only if it has grown."""
     for module, name in _CALLS:
         if module in sys.modules:
             yield sys.modules[module], name
@@ -138,23 +266,18 @@ def _holders(functions: dict[int, _StandIn]) -> Iterator[tuple[Any, str]]:
         if type(loaded) is ModuleType and title not in _LEFT_ALONE:  # a lazy module would load if it were touched
             names = vars(loaded)
             if title == "__main__" or _searched.get(title, (-1,))[0] != len(names):
-                _searched[title] = len(names), [key for key, value in names.copy().items() if id(value) in functions]
+                now = names.copy()
+                held = [key for key, value in now.items() if id(value) in functions or id(type(value)) in _KINDS]
+                _searched[title] = len(now), held
             yield from ((loaded, name) for name in _searched[title][1])
-    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10
-        yield from ((accessor, name) for name in list(vars(accessor)))
+    for module, title in _CLASSES:
+        if kind := getattr(sys.modules.get(module), title, None):
+            yield from ((kind, name) for name in list(vars(kind)))
 
 
-def _replace(owner: Any, name: str, stand_in: _StandIn) -> None:
-    _replaced.append((owner, name, stand_in))
-    setattr(owner, name, stand_in)
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
-def stop() -> None:
-    """Put the functions back. One that somebody has since wrapped or copied only passes its calls on."""
-    global _observer
-    _observer = None
-    with contextlib.suppress(IndexError):
-        while True:
-            owner, name, stand_in = _replaced.pop()
-            if vars(owner).get(name) is stand_in:
-                setattr(owner, name, stand_in.real)
+os.register_at_fork(after_in_child=_new_lock)  # the thread that held it is not in the child

@@ -48,6 +48,7 @@ def archived(tag):
 def test_each_way_to_look_finds_the_save_whole(jobs):
     def run():
         import torch
+        from safetensors.numpy import save_file
 
         import shardwright
 
@@ -69,6 +70,14 @@ def test_each_way_to_look_finds_the_save_whole(jobs):
             "write": lambda tag: Path("run", tag, "metric.json").write_text("1"),
             "command": lambda tag: subprocess.run(["test", "-f", f"run/{tag}/{MODEL}"]).returncode == 0,
             "shell": lambda tag: os.system(f"ls run | grep -q {tag}") == 0,
+            "in a folder": lambda tag: tag in subprocess.check_output(["ls"], cwd="run", text=True),
+            "pattern": lambda tag: tag in subprocess.getoutput("ls -d run/tag*"),
+            "folder above": lambda tag: tag in subprocess.getoutput("find ."),
+            "redirection": lambda tag: subprocess.getoutput("cat<run/latest") == tag,
+            "variable": lambda tag: tag in subprocess.check_output("ls $AT", shell=True, env={"AT": "run"}, text=True),
+            "spawn": lambda tag: os.spawnlp(os.P_WAIT, "test", "test", "-d", f"run/{tag}") == 0,
+            "disk usage": lambda tag: shutil.disk_usage(f"run/{tag}"),
+            "safetensors": lambda tag: save_file({"a": torch.ones(1).numpy()}, f"run/{tag}/a.safetensors") is None,
             "thread": lambda tag: in_a_thread(os.path.isdir, f"run/{tag}"),
             "fork": lambda tag: in_a_fork(os.path.isdir, f"run/{tag}"),
         }
@@ -119,6 +128,23 @@ def test_other_files_do_not_wait_and_nothing_is_left_behind(jobs):
         assert hooks == []
 
     jobs.run(run, 1)
+
+
+def test_a_checkpoint_that_the_save_will_rotate_away_is_not_offered(jobs):
+    recipe = Recipe("accelerate", steps=1, save_at=(1,), keep=1, automatic_names=True)
+
+    def run():
+        import shardwright
+
+        run = build(recipe)
+        shardwright.attach(run.target, background=True)
+        run.train()
+        shardwright.wait()
+        threading.Timer(0.3, hold_writes().set).start()
+        run.target.save_state()
+        return os.path.exists(f"{recipe.checkpoint(1)}/latest")
+
+    assert jobs.run(run, 1) == [False]
 
 
 def test_a_failed_save_reaches_the_scripts_handlers_and_its_readers(jobs):

@@ -214,7 +214,7 @@ class SaveTransaction:
         stall = time.monotonic() - self._started
         channel = self._job.channel("save", attachment.options.timeout)
 
-        guard = guards.FolderGuard(whole, self.root, staged.staging, staged.steps)
+        guard = guards.FolderGuard(whole, self.root, staged.staging, staged.steps, self.rotate is not None)
 
         def finish() -> None:
             try:
