@@ -33,6 +33,18 @@ def shim_deepspeed():
         from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
         DeepSpeedZeroOptimizer.step = torch.no_grad()(DeepSpeedZeroOptimizer.step)
+    if DEEPSPEED < (0, 20):  # ZeRO-3 waits only for the last of several gathers, and gloo may finish it first
+        for name in ("all_gather", "all_gather_into_tensor"):
+            setattr(deepspeed.comm, name, _finishing(getattr(deepspeed.comm, name)))
+
+
+def _finishing(gather):
+    def finished(*args, **kwargs):
+        if handle := gather(*args, **kwargs):
+            handle.wait()
+        return handle
+
+    return finished
 
 
 def shim_hugging_face():
