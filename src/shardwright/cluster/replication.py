@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from shardwright.checkpoint import conventions, manifest
@@ -28,7 +28,7 @@ from shardwright.storage.sinks import writing
 from shardwright.tensors import Source
 from shardwright.text import pluralize
 from shardwright.transfer.executor import CopyItem, run
-from shardwright.transfer.sources import Raw, Stored, restricted
+from shardwright.transfer.sources import Raw, Stored
 
 
 class Replicator:
@@ -101,6 +101,9 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
     wanted.sort(key=lambda name: (-files[name].size, name))
     mine = wanted[disks[here].index(job.rank) :: len(disks[here])]
 
+    offered = {name: LocalPath(save.root / name) for name, entry in files.items() if entry.rank == job.rank}
+    modes = _modes(channel, save, sorted(files), offered, what)
+
     def fetch(link: Link) -> None:
         for name, entry in ((name, files[name]) for name in mine):
             if not manifest.mismatch(entry, LocalPath(save.root / name)):  # small files are on every disk already
@@ -108,9 +111,8 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
             source = content.source(entry, link.place(entry.rank, name, entry.size, checksummed=True))
             whole = staged(save.root / name, folder=False, size=entry.size, force=True)
             with whole as staging, phases.phase(what, background=True) as phase:
-                pull([CopyItem(source, staging.sink())], phase.progress)
+                pull([CopyItem(source, staging.sink(mode=modes[name]))], phase.progress)
 
-    offered = {name: LocalPath(save.root / name) for name, entry in files.items() if entry.rank == job.rank}
     with linked(job, channel, offered) as link:
         channel.together(lambda: fetch(link), what)
     names = [*files, f"{tag}/{manifest.NAME}"]
@@ -119,6 +121,22 @@ def replicate(job: Job, channel: Channel, save: Committed, replicas: int) -> Non
         job.say(f"{problem}. {risk}", logging.WARNING)
     copies = pluralize(min(replicas, len(disks)), "disk")
     job.say(f"Each file of {save.path} is on {copies}, {time.monotonic() - started:.2f} s after the save.")
+
+
+def _copy_mode(save: Committed, file: Path) -> int:
+    """The permissions that a copy of a save's file may have: what it and its folders, up to the run's, allow."""
+    return LocalPath(file).mode(len(file.relative_to(save.root).parts) + (save.path != save.folder))
+
+
+def _modes(channel: Channel, save: Committed, names: list[str], own: Iterable[str], what: str) -> dict[str, int]:
+    """Collective. The permissions for a replica of each file, from the rank that wrote it."""
+
+    def in_order(posted: list[dict[str, int]]) -> list[int]:
+        found = {name: mode for each in posted for name, mode in each.items()}
+        return [found[name] for name in names]
+
+    modes = channel.decide(lambda: {name: _copy_mode(save, save.root / name) for name in own}, in_order, what)
+    return dict(zip(names, modes, strict=True))
 
 
 def _whole_manifest(save: Committed) -> Manifest:
@@ -158,30 +176,23 @@ def upload(job: Job, channel: Channel, save: Committed, mirror: str) -> None:
     root = target(mirror) / name if nested else target(mirror)
     folder = root / (tag if nested else name)
 
-    def send(output: Target, source: Source) -> None:
+    def send(output: Target, source: Source, like: Path | None = None) -> None:
         whole = staged(output, folder=False, size=source.size, force=True)
         with whole as staging, phases.phase(what, background=True) as phase:
-            run([CopyItem(source, staging.sink(mode=source.mode))], progress=phase.progress)
+            sink = staging.sink(mode=_copy_mode(save, like)) if like else staging.sink()
+            run([CopyItem(source, sink)], progress=phase.progress)
 
     def send_mine() -> None:
         for file, entry in content.files.items():
             if entry.rank == job.rank:
-                send(
-                    folder / file,
-                    restricted(
-                        content.source(entry, LocalPath(save.folder / file)), LocalPath(save.folder / file).mode(2)
-                    ),
-                )
+                send(folder / file, content.source(entry, LocalPath(save.folder / file)), save.folder / file)
         for file, entry in content.beside.items() if nested else ():
             if entry.rank == job.rank and (save.root / file).is_file():  # scripts edit and delete these
-                send(
-                    root / file,
-                    restricted(Stored.whole(LocalPath(save.root / file)), LocalPath(save.root / file).mode(1)),
-                )
+                send(root / file, Stored.whole(LocalPath(save.root / file)), save.root / file)
 
     def finish() -> None:
         send(folder / ORIGIN_NAME, Raw(encode_origin(save.root.parent if nested else save.root)))
-        send(folder / manifest.NAME, Raw(content.encode()))
+        send(folder / manifest.NAME, Raw(content.encode()), save.folder / manifest.NAME)
         send(root / LATEST, Raw((tag if nested else name).encode()))
 
     channel.together(send_mine, what)

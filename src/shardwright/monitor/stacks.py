@@ -22,7 +22,7 @@ _LIBRARIES = (
     "lightning_fabric", "lightning_utilities", "peft", "trl", "tqdm",
 )  # fmt: skip
 _STANDARD = os.path.dirname(os.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DUMPED = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 Frame = tuple[str, int, str]  # file, line, function

@@ -153,6 +153,14 @@ def test_a_bad_copy_gives_way_to_its_replica_and_two_bad_ones_are_one_error(jobs
     assert snapshot(jobs.folder) == damaged
 
 
+def test_copies_are_no_more_readable_than_a_private_run_folder(jobs):
+    (jobs.folder / "a/run").mkdir(parents=True, mode=0o700)
+    jobs.run(in_turn, 2, attached(Recipe(stage=3, steps=1, save_at=(1,)), replicas=2, mirror="../mirror"), nodes=AB)
+    copies = [*jobs.folder.glob("b/run/g*/*rank_0_*"), *jobs.folder.glob("mirror/g*/*rank_0_*")]
+    copies.append(jobs.folder / "mirror/global_step1/shardwright.json")
+    assert [copy.stat().st_mode & 0o777 for copy in copies] == [0o600] * 5
+
+
 def test_a_node_lost_before_the_replicas_of_a_replacement_arrive_costs_only_that_save(jobs):
     recipe = Recipe("accelerate", steps=4, save_at=(2,))
     replace = attached(recipe.but(resume=True, steps=3, save_at=()), after=lambda run: run.save("run/step_2"))
