@@ -61,7 +61,21 @@ def test_the_figures_are_torchs_across_many_windows(pair, dtypes):
     (found,) = diff(*pair({"w": a}, {"w": b.T.contiguous().T}), atol=1e-3, rtol=1e-3).different
     distance, size = (a.double() - b.double()).abs(), torch.maximum(a.double().abs(), b.double().abs())
     assert (found.max_abs, found.max_rel) == (distance.max().item(), (distance / size).max().item())
+    norms = [each.double().norm().item() for each in (distance, a, b)]
+    assert [found.norm, found.norm_a, found.norm_b] == pytest.approx(norms, rel=1e-5)  # blocks are summed in fp32
     assert found.differing == (distance > 1e-3 + 1e-3 * size).sum()
+
+
+def test_the_largest_differences_come_first_and_a_tie_counts_once(cli, pair):
+    ones = torch.ones(4)
+    a = {name: ones.clone() for name in ("small", "same", "large", "tied", "nan", "shape")} | {"tiny": ones * 1e-30}
+    b = {"small": ones * 1.5, "same": ones, "nan": ones * math.nan, "shape": ones[:1].clone(), "tiny": ones * 2e-30}
+    files = pair(a, b | dict.fromkeys(("large", "tied"), ones * 4))
+    result = diff(*files)
+    assert [each.name for each in result.different] == ["shape", "nan", "large", "tied", "small", "tiny"]
+    assert [each.norm for each in result.different[2:]] == pytest.approx([6, 6, 1, 2e-30], abs=0, rel=1e-6)
+    assert (result.norm, result.norm_a, result.norm_b) == pytest.approx((37**0.5, 4, 77**0.5))
+    assert "Norms: A 4, B 8.775, A-B 6.08" in cli("diff", *files, status=1).stdout
 
 
 def test_names_shapes_and_odd_values(cli, pair):

@@ -48,6 +48,7 @@ class OptimizerState:
         averaged: For a schedule-free optimizer, whether the masters are its average, as in eval mode.
         numbered: Where the files only number the parameters: all of the state, by number, named or not.
         numbered_masters: Likewise the masters that are stored apart from the weights.
+        loss_scale: That of fp16 training, where the optimizer's files have it.
         scalars: Where each parameter has its own: its state that is not per element, as pickled.
     """
 
@@ -63,6 +64,7 @@ class OptimizerState:
     numbered_masters: list[Tensor] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
+    loss_scale: float | None = None
 
 
 @dataclass
@@ -82,6 +84,7 @@ class Weights:
         foreign: The trainer whose own names and layouts these are, if `from_pretrained` knows nothing of them.
         published: The names are those of `save_pretrained`, and not the live module's.
         replaced: The MoE blocks for which these are AutoEP's names, and `restored` those that have their own again.
+        rounded_to: The type to which `prune --thin` rounded them.
     """
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -99,6 +102,7 @@ class Weights:
     published: bool = False
     replaced: MoeBlocks = field(default_factory=MoeBlocks)
     restored: MoeBlocks = field(default_factory=MoeBlocks)
+    rounded_to: str | None = None
 
 
 @dataclass(frozen=True)

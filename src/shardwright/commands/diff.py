@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from shardwright.checkpoint.names import own_names
 from shardwright.commands.export.options import ExportOptions
 from shardwright.commands.export.plan import plan_export
 from shardwright.commands.export.source import ExportSource, open_source
-from shardwright.commands.export.weights import model_state
+from shardwright.commands.export.weights import model_state, rounding
 from shardwright.errors import MissingWeightsError, NotFoundError, UnsupportedError, UsageError
 from shardwright.huggingface.folder import WRAPPER_FILE
 from shardwright.runs.saves import format_of, holds_shards, save_in_file
@@ -29,10 +29,11 @@ from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.weights import read_weights, weight_files
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import BF16, DType, Shape, Tensor
+from shardwright.tensors import Shape, Tensor
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.executor import Progress, run
 from shardwright.transfer.scanning import Watched, watching
+from shardwright.transfer.statistics import blocks, is_numeric, norm, sum_of_squares
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,11 @@ class DiffResult:
         same: Both have the same names and shapes, and every value is within the tolerances.
         compared: The number of names on both sides.
         tied: Names on one side only that are tied there to a name on both. They are no difference.
-        different: The tensors that are not within the tolerances.
+        different: The tensors that are not within the tolerances, the largest `norm` first. Before them all come those
+            that differ in shape or in what is finite.
         max_abs: The largest |a - b| among all finite values, within the tolerances or not.
         max_rel: The largest |a - b| / max(|a|, |b|), likewise.
+        norm: The L2 norm of a - b over all compared tensors, tied ones once. `norm_a` and `norm_b` are those of each.
     """
 
     a: str
@@ -60,6 +63,9 @@ class DiffResult:
     max_abs: float
     max_rel: float
     notes: tuple[str, ...]
+    norm: float
+    norm_a: float
+    norm_b: float
 
 
 def diff(
@@ -85,7 +91,9 @@ def diff(
     pairs = {name: (tensor, right[name]) for name, tensor in left.items() if name in right}
     differences, unchecked = compare(pairs, atol, rtol, progress)
     (only_a, tied_a), (only_b, tied_b) = _unmatched(left, right), _unmatched(right, left)
-    different = tuple(each for each in differences if each.differing)
+    different = [each for each in differences if each.differing]
+    different.sort(key=lambda each: (each.norm is None, each.non_finite > 0, each.norm or 0), reverse=True)
+    once = _untied(pairs, differences)
     if retyped := [name for name, (x, y) in pairs.items() if x.dtype != y.dtype]:
         x, y = pairs[retyped[0]]
         notes.append(f"The types differ in {pluralize(len(retyped), 'tensor')}, as {x.dtype.name} and {y.dtype.name}.")
@@ -99,11 +107,24 @@ def diff(
         only_in_a=only_a,
         only_in_b=only_b,
         tied=tied_a + tied_b,
-        different=different,
+        different=tuple(different),
         max_abs=max((each.max_abs or 0.0 for each in differences), default=0.0),
         max_rel=max((each.max_rel or 0.0 for each in differences), default=0.0),
         notes=tuple(notes),
+        norm=_total(each.norm for each in once),
+        norm_a=_total(each.norm_a for each in once),
+        norm_b=_total(each.norm_b for each in once),
     )
+
+
+def _untied(pairs: Mapping[str, tuple[Tensor, Tensor]], differences: Iterable[Difference]) -> list[Difference]:
+    """The first name of each tensor. A name that either side ties to an earlier one is left out."""
+    firsts = [{pair[side]: name for name, pair in reversed(list(pairs.items()))} for side in (0, 1)]
+    return [each for each in differences if all(firsts[side][pairs[each.name][side]] == each.name for side in (0, 1))]
+
+
+def _total(norms: Iterable[float | None]) -> float:
+    return min(math.hypot(*filter(None, norms)), sys.float_info.max)
 
 
 def _unmatched(here: Mapping[str, Tensor], there: Mapping[str, Tensor]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -172,6 +193,7 @@ def _open_checkpoint(source: ExportSource, optimizer: bool, notes: list[str]) ->
     tensors, state = {names[name]: tensor for name, tensor in contents.weights.tensors.items()}, {}
     if contents.weights.missing or contents.weights.frozen_saved is False:
         notes.append(f"Frozen weights were never saved in {folder}.")
+    notes += rounding(contents)
     if optimizer:
         if problem := contents.optimizer.state_problem:
             cause = f"its optimizer state cannot be compared: {problem}"
@@ -190,7 +212,8 @@ class Difference:
     Attributes:
         differing: Elements outside the tolerances. All of them, if the shapes differ.
         non_finite: Those among them that are NaN or infinite on a side.
-        max_abs: None if the values cannot be compared as numbers; `max_rel` likewise.
+        max_abs: None if the values cannot be compared as numbers; `max_rel` and the norms likewise.
+        norm: The L2 norm of a - b, and `norm_a` and `norm_b` those of each. Values that are not finite add nothing.
     """
 
     name: str
@@ -201,6 +224,9 @@ class Difference:
     non_finite: int
     max_abs: float | None
     max_rel: float | None
+    norm: float | None
+    norm_a: float | None
+    norm_b: float | None
 
 
 def compare(
@@ -216,10 +242,11 @@ def compare(
 class _Meter:
     def __init__(self, a: Tensor, b: Tensor, atol: float, rtol: float) -> None:
         self._a, self._b, self._atol, self._rtol = a, b, atol, rtol
-        self._numeric = all(tensor.dtype.numpy or tensor.dtype == BF16 for tensor in (a, b))  # numpy has no fp8
+        self._numeric = is_numeric(a.dtype) and is_numeric(b.dtype)
         self.comparable = a.shape == b.shape and (self._numeric or a.dtype == b.dtype)
         self._differing = 0 if self.comparable else max(a.numel, b.numel, 1)
         self._non_finite, self._max_abs, self._max_rel = 0, 0.0, 0.0
+        self._squares = self._squares_a = self._squares_b = 0.0
         self._lock = threading.Lock()
 
     def result(self, name: str) -> Difference:
@@ -233,20 +260,28 @@ class _Meter:
             non_finite=self._non_finite,
             max_abs=min(self._max_abs, sys.float_info.max) if measured else None,
             max_rel=min(self._max_rel, 2.0) if measured else None,
+            norm=norm(self._squares) if measured else None,
+            norm_a=norm(self._squares_a) if measured else None,
+            norm_b=norm(self._squares_b) if measured else None,
         )
 
     def look(self, left: memoryview, right: memoryview) -> None:
         a, b = self._a.dtype, self._b.dtype
+        unequal = 1
         if a == b:
             x, y = (np.frombuffer(data, f"<u{min(a.itemsize, 8)}") for data in (left, right))
-            if np.array_equal(x, y):
-                return
-            if not self._numeric:
-                self._add(int(np.count_nonzero(x != y)), 0, 0.0, 0.0)
-                return
-        for start in range(0, len(left) // a.itemsize, _BLOCK):
+            unequal = int(np.count_nonzero(x != y))
+        if not self._numeric:
+            self._add(unequal, 0, 0.0, 0.0, 0.0)
+            return
+        squares_a = sum(sum_of_squares(block)[0] for block in blocks(left, a))
+        squares_b = sum(sum_of_squares(block)[0] for block in blocks(right, b)) if unequal else squares_a
+        with self._lock:
+            self._squares_a += squares_a
+            self._squares_b += squares_b
+        for pair in zip(blocks(left, a, _BLOCK), blocks(right, b, _BLOCK), strict=True) if unequal else ():
             with np.errstate(all="ignore"):
-                self._measure(_numbers(left, a, start), _numbers(right, b, start))
+                self._measure(*pair)
 
     def _measure(self, x: NDArray[Any], y: NDArray[Any]) -> None:
         unequal = (x != y) & ~((x != x) & (y != y))
@@ -261,15 +296,12 @@ class _Meter:
             distance = np.maximum(distance, 1)
         size = np.maximum(np.abs(x.astype(wide)), np.abs(y.astype(wide)))
         outside = int(np.count_nonzero(distance > self._atol + self._rtol * size))
-        self._add(outside + non_finite, non_finite, distance.max(initial=0), (distance / size).max(initial=0))
+        largest = distance.max(initial=0), (distance / size).max(initial=0)
+        self._add(outside + non_finite, non_finite, *largest, sum_of_squares(distance)[0])
 
-    def _add(self, differing: int, non_finite: int, max_abs: float, max_rel: float) -> None:
+    def _add(self, differing: int, non_finite: int, max_abs: float, max_rel: float, squares: float) -> None:
         with self._lock:
+            self._squares += squares
             self._differing += differing
             self._non_finite += non_finite
             self._max_abs, self._max_rel = max(self._max_abs, float(max_abs)), max(self._max_rel, float(max_rel))
-
-
-def _numbers(data: memoryview, dtype: DType, start: int) -> NDArray[Any]:
-    block = np.frombuffer(data, dtype.numpy or "<u2")[start : start + _BLOCK]
-    return (block.astype(np.uint32) << 16).view(np.float32) if dtype == BF16 else block

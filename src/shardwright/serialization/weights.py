@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from shardwright.errors import NotFoundError
 from shardwright.serialization.inert import as_dict, is_dict
-from shardwright.serialization.pickled_tensors import as_tensor, is_tensor
+from shardwright.serialization.pickled_tensors import View, as_tensor, as_view, is_tensor
 from shardwright.serialization.safetensors import read_safetensors, safetensors_file
 from shardwright.serialization.torch_reader import interpreting, open_torch_file
 from shardwright.storage.documents import parse_json
@@ -53,7 +53,10 @@ def weight_files(folder: StoragePath) -> list[StoragePath]:
 
 
 def read_weights(path: StoragePath) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, a torch file with a state dict in it, or a model folder."""
+    """The tensors of a safetensors file, a torch file with a state dict in it, or a model folder.
+
+    Names that a torch file ties get one Tensor.
+    """
     if path.is_dir():
         files = weight_files(path)
         if not files:
@@ -66,7 +69,8 @@ def read_weights(path: StoragePath) -> dict[str, Tensor]:
         state = as_dict(open_torch_file(path).value)
         inner = next((key for key in ("state_dict", "module", "model") if is_dict(state.get(key))), None)
         state = state if inner is None else as_dict(state[inner])
-        return {str(name): as_tensor(value) for name, value in state.items() if is_tensor(value)}
+        made: dict[View | None, Tensor] = {}
+        return {str(n): made.setdefault(as_view(each), as_tensor(each)) for n, each in state.items() if is_tensor(each)}
 
 
 def sharded_files(tensors: Mapping[str, Tensor], max_bytes: int, stem: str = "model") -> dict[str, Source]:

@@ -28,8 +28,8 @@ from shardwright.text import pluralize
 def command(output: Output, **arguments: Any) -> None:
     """Compare two sets of weights, tensor by tensor.
 
-    Each of A and B is a checkpoint, a model folder, a safetensors file or a torch file. The exit status is 1 if they
-    differ.
+    Each of A and B is a checkpoint, a model folder, a safetensors file or a torch file. The largest differences come
+    first. The exit status is 1 if there are any.
     """
     with showing_progress("Comparing") as progress:
         result = diff(**arguments, progress=progress)
@@ -46,7 +46,10 @@ def _lines(result: DiffResult) -> Iterator[str]:
     yield from (f"Only in B: {name}" for name in result.only_in_b)
     yield from (f"On one side only, and tied to a name on both: {name}" for name in result.tied)
     if result.different:
-        yield from table([("Tensor", "Max abs", "Max rel", "Differing"), *map(_row, result.different)])
+        headings = ("Tensor", "Norm of A-B", "Norm of A", "Norm of B", "Max abs", "Max rel", "Differing")
+        yield from table([headings, *map(_row, result.different)])
+    if result.norm:
+        yield f"Norms: A {result.norm_a:.5g}, B {result.norm_b:.5g}, A-B {result.norm:.3g}"
     largest = f"; largest difference {result.max_abs:.3g}, relative {result.max_rel:.3g}" if result.max_abs else ""
     if result.same:
         yield f"{'Within the tolerances' if largest else 'Identical'}: {pluralize(result.compared, 'tensor')}{largest}"
@@ -59,8 +62,9 @@ def _lines(result: DiffResult) -> Iterator[str]:
 
 def _row(each: Difference) -> tuple[object, ...]:
     if each.shapes[0] != each.shapes[1]:
-        return each.name, "", "", f"shapes {list(each.shapes[0])} and {list(each.shapes[1])}"
+        return each.name, *[""] * 5, f"shapes {list(each.shapes[0])} and {list(each.shapes[1])}"
     count = f"{each.differing:,} of {each.elements:,}" + (
         f", {each.non_finite:,} not finite" if each.non_finite else ""
     )
-    return each.name, *(None if value is None else f"{value:.3g}" for value in (each.max_abs, each.max_rel)), count
+    figures = each.norm, each.norm_a, each.norm_b, each.max_abs, each.max_rel
+    return each.name, *(None if value is None else f"{value:.3g}" for value in figures), count

@@ -36,6 +36,16 @@ def model_state(state: CheckpointState, record: ModelRecord | None, version: str
     return state
 
 
+def notes_on(state: CheckpointState) -> list[str]:
+    """What whoever takes a save's weights must be told."""
+    return [*(f"Went on although {each.summary}." for each in state.defects), *state.optimizer.notes, *rounding(state)]
+
+
+def rounding(state: CheckpointState) -> list[str]:
+    dtype = state.weights.rounded_to
+    return [f"{state.folder} was thinned, and has its weights only in {dtype}: not the masters."] if dtype else []
+
+
 def _under_module_names(saved: Weights) -> Weights:
     """A copy in which a parameter has one name, though an overridden `state_dict` gave it another."""
 
@@ -102,6 +112,9 @@ def _refuse_two_versions(state: CheckpointState, record: ModelRecord | None) -> 
 def _take_working(state: CheckpointState) -> None:
     weights = state.weights
     masters = state.optimizer.masters if state.partitioning.stage else {}  # without ZeRO, weights are trained in place
+    if weights.ambiguous:
+        cause = "no longer has its working weights, which were not its masters"
+        raise MissingWeightsError(cause, file=state.folder, advice="For what thinning kept, give --weights masters.")
     if absent := [name for name in masters if weights.tied.get(name, name) not in weights.working]:
         cause = f"has no working copy of {abbreviate(absent)}"
         raise MissingWeightsError(cause, file=state.folder, advice=f"{_ONLY_MASTERS} Give --weights masters.")
