@@ -16,6 +16,7 @@ from shardwright.checkpoint.format import RankMap
 from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import ShardwrightError
+from shardwright.runs.best import find_best
 from shardwright.runs.saves import list_saves
 from shardwright.runs.selection import Chosen, Paths, choose
 from shardwright.runs.validation.hints import model_file_findings, world_size_findings
@@ -38,6 +39,7 @@ class Row:
     bytes: int
     good_for: GoodFor
     problem: str | None
+    best: bool
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class InspectResult:
         tensors: Only on request.
         checkpoints: Every save under the path given, by step, if there are several.
         format: How the files are laid out. `framework` repeats it where no framework is known to have saved them.
+        best: The checkpoint that Trainer or Lightning recorded as the run's best, if it is still there.
     """
 
     path: str
@@ -77,6 +80,7 @@ class InspectResult:
     tensors: tuple[TensorRow, ...]
     checkpoints: tuple[Row, ...]
     format: str
+    best: str | None
 
 
 def inspect(
@@ -92,6 +96,7 @@ def inspect(
     findings = [*report.findings, *world_size_findings(report, None), *model_file_findings(report, chosen.given)]
     findings += [each for save in chosen.other_models(tag) for each in validate(save).findings]
     findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
+    best = found.save.path if (found := find_best(chosen.save, header)) else None
     return InspectResult(
         path=str(chosen.save.folder),
         chosen=chosen.reason,
@@ -112,12 +117,13 @@ def inspect(
         good_for=good_for(findings),
         findings=worst_first(findings),
         tensors=tensor_rows(state) if state and tensors else (),
-        checkpoints=_rows(chosen, report) if tag is None else (),
+        checkpoints=_rows(chosen, report, best) if tag is None else (),
         format=format.name,
+        best=str(best) if best else None,
     )
 
 
-def _rows(chosen: Chosen, known: ValidationReport) -> tuple[Row, ...]:
+def _rows(chosen: Chosen, known: ValidationReport, best: StoragePath | None) -> tuple[Row, ...]:
     saves = list_saves(chosen.given) if chosen.given.is_dir() else []
     rows = []
     for save in saves if len(saves) > 1 else ():
@@ -133,6 +139,7 @@ def _rows(chosen: Chosen, known: ValidationReport) -> tuple[Row, ...]:
                 bytes=disk_use(report).total,
                 good_for=report.good_for,
                 problem=problem.code if problem else None,
+                best=save.path == best,
             )
         )
     return tuple(rows)

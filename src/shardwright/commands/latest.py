@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, blocking_finding
 from shardwright.errors import NotFoundError, ShardwrightError
-from shardwright.runs.history import likely_step
+from shardwright.runs.history import History, likely_step
 from shardwright.runs.saves import Save, read_latest
 from shardwright.runs.selection import Paths, following_a_job, run_history
 from shardwright.runs.validation.data import check_data
@@ -52,25 +53,31 @@ def latest(
     Every byte of it is checked, unless `quick`.
     """
     path = locate(run, also)
-    return following_a_job(path, None, lambda: _latest(path, quick, progress))
+    return following_a_job(
+        path,
+        lambda: run_history(path),
+        lambda history: history.line,
+        lambda history: _latest(path, history, quick, progress),
+    )
 
 
-def _latest(path: StoragePath, quick: bool, progress: Progress | None) -> LatestResult:
-    history = run_history(path)
+def _latest(path: StoragePath, history: History[Save], quick: bool, progress: Progress | None) -> LatestResult:
     skipped: list[Skipped] = []
     thinned = [save for save in history.others if save.thinned and likely_step(save) > likely_step(history.line[-1])]
     for save in reversed([*history.line, *thinned]):
         if found := first_blocking_finding(save.models(), quick, progress):
             skipped.append(Skipped(str(save.path), save.step, found))
             continue
-        notes = _notes(save)
-        if history.abandoned:
-            notes += (f"The run went back from {abbreviate([each.path.name for each in history.abandoned])}.",)
-        return LatestResult(str(_path(save)), str(save.root), save.tag, save.step, tuple(skipped), notes)
+        abandoned = abbreviate([each.path.name for each in history.abandoned])
+        return result_for(save, skipped, [f"The run went back from {abandoned}."] if abandoned else [])
     reasons = "; ".join(each.finding.summary for each in skipped[:5])
     advice = f"{reasons}{'; and more' if skipped[5:] else ''}. For the whole run: {command('inspect', path)}"
     which = " that its newest save continues" if history.abandoned or history.others else ""
     raise NotFoundError(f"holds no whole checkpoint{which}", file=path, advice=advice, code="nothing-whole")
+
+
+def result_for(save: Save, skipped: Sequence[Skipped] = (), notes: Sequence[str] = ()) -> LatestResult:
+    return LatestResult(str(_path(save)), str(save.root), save.tag, save.step, tuple(skipped), (*_notes(save), *notes))
 
 
 def first_blocking_finding(saves: list[Save], quick: bool, progress: Progress | None) -> Finding | None:

@@ -14,6 +14,7 @@ from shardwright.formats.deepspeed import DeepSpeedFormat
 from shardwright.formats.fsdp import FsdpFormat
 from shardwright.formats.lightning import LightningFileFormat
 from shardwright.formats.ranks import RanksFormat
+from shardwright.formats.thinned import ThinnedFormat
 
 #: By the name that `reshard` gives each. The first is assumed for a folder in which a save never got to write.
 FORMATS: dict[str, Format] = {
@@ -25,11 +26,12 @@ FORMATS: dict[str, Format] = {
 DEFAULT = FORMATS["native"]
 #: For a checkpoint that is a file, and not a folder.
 ONE_FILE: Format = LightningFileFormat()
+_DETECTED = (*FORMATS.values(), ThinnedFormat([each for each in FORMATS.values() if not each.tagged]))
 
 
 def detect(names: Collection[str]) -> Format | None:
     """The format of a folder that has these entries."""
-    return next((each for each in FORMATS.values() if each.detect(names)), None)
+    return next((each for each in _DETECTED if each.detect(names)), None)
 
 
 def role_of(name: str) -> FileRole | None:

@@ -16,6 +16,7 @@ from shardwright.checkpoint.conventions import LATEST_FILES, TRAINER_STATE
 from shardwright.checkpoint.manifest import OWN_FILES, ManifestCheck
 from shardwright.errors import ShardwrightError
 from shardwright.runs.saves import Save
+from shardwright.serialization.weights import is_weights_file
 from shardwright.storage.paths import local
 from shardwright.storage.walking import walk
 
@@ -90,6 +91,14 @@ def optimizer_shards(saves: list[Save]) -> list[Path]:
         return _resume_state(saves[0])
     inside = [entry for save in saves for entry in entries(local(save.folder))]
     return [e for e in inside if (role := formats.role_of(e.name)) and role.optimizer]
+
+
+def weight_shards(save: Save) -> list[Path]:
+    """The shards that a file of the weights could replace. A tag folder's have its header, and a model's files load."""
+    roles = {} if save.format.tagged else {local(file): save.role_of(file) for file in save.shards()}
+    shards = [file for file, role in roles.items() if role and not role.optimizer and not is_weights_file(file.name)]
+    linked = any(os.path.islink(file.parent) for file in roles)
+    return [] if linked else sorted(shards)
 
 
 def _resume_state(save: Save) -> list[Path]:

@@ -56,12 +56,17 @@ def number_in(name: str) -> int | None:
     return None
 
 
+def step_in(name: str) -> int | None:
+    """The number in a save's name, if the name shows that it is a step."""
+    return number_in(name) if "step" in name or "checkpoint-" in name else None
+
+
 def likely_step(save: Ranked) -> float:
     """Its step, or the one in its name. With neither it counts as the furthest, so that it is reported."""
     if save.step is not None:
         return save.step
-    number = number_in(save.name)
-    return number if number is not None and ("step" in save.name or "checkpoint-" in save.name) else math.inf
+    step = step_in(save.name)
+    return math.inf if step is None else step
 
 
 def oldest_first(saves: Iterable[S]) -> list[S]:

@@ -26,14 +26,14 @@ def model_folder(path: StoragePath, tag: str | None) -> StoragePath | None:
         if weight_files(path):
             return path
         numbered = {entry.name: entry for entry in path.iterdir() if is_checkpoint_folder(entry.name)}
-        whole = [name for name, entry in numbered.items() if _is_finished(entry)]
+        whole = [name for name, entry in numbered.items() if is_finished(entry)]
         return numbered[max(whole, key=lambda name: (len(name), name))] if whole else None
     except DamagedError:
         return None
-    return save.root if save.unstarted and _is_finished(save.root) else None
+    return save.root if save.unstarted and is_finished(save.root) else None
 
 
-def _is_finished(checkpoint: StoragePath) -> bool:
+def is_finished(checkpoint: StoragePath) -> bool:
     """Trainer writes the model first and its state last."""
     return checkpoint.is_dir() and (checkpoint / TRAINER_STATE).is_file() and bool(weight_files(checkpoint))
 

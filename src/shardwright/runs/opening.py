@@ -12,7 +12,7 @@ from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
 from shardwright.runs.history import trace
 from shardwright.runs.saves import Save, list_saves
-from shardwright.runs.selection import choose_save, names_one_model
+from shardwright.runs.selection import Choice, choose_save, names_one_model
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.addresses import Where, locate
@@ -52,7 +52,21 @@ def open_save(
     """
     given = locate(where, also)
     with naming_a_whole_save(given):
-        save, reason = choose_save(given, tag)
+        choice = choose_save(given, tag)
+    return open_choice(given, tag, choice, tolerate_defects=tolerate_defects, auxiliary=auxiliary, any_model=any_model)
+
+
+def open_choice(
+    given: StoragePath,
+    tag: str | None,
+    choice: Choice,
+    *,
+    tolerate_defects: bool = False,
+    auxiliary: bool = False,
+    any_model: bool = False,
+) -> Opened:
+    """As `open_save`, once the save is chosen."""
+    save, reason = choice
     if not any_model and not names_one_model(given, tag, save) and (models := save.models())[1:]:
         cause = f"holds several models: {abbreviate([each.tag for each in models], 8)}"
         raise NotFoundError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeVar
@@ -13,7 +13,7 @@ from shardwright import formats
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import LATEST, LATEST_FILES, STEP_TAG, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, from_error
-from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
+from shardwright.errors import DamagedError, NotFoundError
 from shardwright.runs import commit
 from shardwright.runs.history import History, likely_step, trace
 from shardwright.runs.saves import (
@@ -34,6 +34,7 @@ from shardwright.text import abbreviate, command
 from shardwright.transfer.communicator import COMMUNICATOR
 
 T = TypeVar("T")
+C = TypeVar("C")
 _MAX_ATTEMPTS = 20
 _WHAT_TO_NAME = "Name a run folder, a checkpoint folder or a shard that DeepSpeed or FSDP saved."
 
@@ -67,7 +68,7 @@ def choose_save(path: StoragePath, tag: str | None = None) -> Choice:
 
 def _newest(path: StoragePath, saves: list[Save]) -> Choice:
     saves = one_each(one_run(path, saves))
-    finished = [save for save in saves if not _is_unfinished(save, saves)] or saves
+    finished = [save for save in saves if not is_unfinished(save, saves)] or saves
     history = trace(finished)
     history.require_one_run(path)
     tip = history.line[-1]
@@ -80,7 +81,7 @@ def _newest(path: StoragePath, saves: list[Save]) -> Choice:
     return Choice(tip, "the highest step")
 
 
-def _is_unfinished(save: Save, saves: list[Save]) -> bool:
+def is_unfinished(save: Save, saves: list[Save]) -> bool:
     """Whether a framework's folder lacks all that comes last in a save, as while a job is writing it."""
     if save.unstarted and commit.unfinished(save.root):
         return True
@@ -90,24 +91,25 @@ def _is_unfinished(save: Save, saves: list[Save]) -> bool:
     return any(other.path == other.root and (other.root / name).is_file() for other in saves for name in {LATEST, last})
 
 
-def following_a_job(given: StoragePath, tag: str | None, use: Callable[[], T]) -> T:
-    """`use()`, and again if it fails because a running job has meanwhile replaced or deleted the save to be read."""
-
-    def chosen() -> object:
+def following_a_job(
+    given: StoragePath, choose: Callable[[], C], saves: Callable[[C], Iterable[Save]], use: Callable[[C], T]
+) -> T:
+    """`use(choose())`, and again if it fails because a running job has meanwhile replaced or deleted the `saves`."""
+    failure, tried = None, None
+    for _ in range(_MAX_ATTEMPTS if COMMUNICATOR.get().size == 1 and isinstance(given, LocalPath) else 1):
+        chosen = None
         try:
-            save = choose_save(given, tag).save
-            return save.folder, save.manifest and save.manifest.id
-        except ShardwrightError:
-            return None
-
-    for _ in range(_MAX_ATTEMPTS if COMMUNICATOR.get().size == 1 and isinstance(given, LocalPath) else 0):
-        before = chosen()
-        try:
-            return use()
-        except (DamagedError, NotFoundError):
-            if chosen() == before:
-                raise
-    return use()
+            choice = choose()
+            chosen = [(save.folder, save.manifest and save.manifest.id) for save in saves(choice)]
+            if failure is None or chosen != tried:
+                return use(choice)
+        except (DamagedError, NotFoundError) as error:
+            if failure is None or chosen != tried:
+                failure, tried = error, chosen
+                continue
+        break
+    assert failure is not None
+    raise failure
 
 
 def names_a_save(name: str) -> bool:

@@ -1,14 +1,17 @@
-"""The note that `prune --thin` leaves in a tag folder, so that the absent optimizer shards are not taken for damage."""
+"""The note that `prune --thin` leaves in a save's folder, so that the absent shards are not taken for damage."""
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardwright.checkpoint.manifest import THINNED_NAME
+from shardwright.checkpoint.manifest import THINNED_NAME, read_tail
+from shardwright.checksums import crc32
 from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.runs.saves import Save
 from shardwright.serialization.safetensors import read_safetensors
+from shardwright.serialization.weights import is_weights_file, read_weights
 from shardwright.storage.documents import JsonFormat
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
@@ -23,6 +26,7 @@ class Contents:
     Attributes:
         trained_known: `frozen` has every parameter that was not trained.
         model: The job's record of the model.
+        companions: The folders inside the save that may hold the model's config and tokenizer.
     """
 
     tied: dict[str, str] = field(default_factory=dict)
@@ -33,16 +37,38 @@ class Contents:
     trained_known: bool = False
     ambiguous: bool = False
     model: dict[str, Any] | None = None
+    buffers_known: bool = True
+    foreign: str | None = None
+    published: bool = False
+    companions: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if any({"", ".."} & set(name.split("/")) for name in self.companions):
+            raise ValueError("it names a folder outside the save")
 
 
 @dataclass(frozen=True)
 class Thinned:
-    """The exported weights: a file in the save's `path`, with its size and CRC-32. Release 0.1 wrote no `contents`."""
+    """The file with the weights, its size and its CRC-32. Release 0.1 wrote no more than these.
+
+    Attributes:
+        keys: Those by which later saves knew this one.
+        inside: The file is in the tag folder. Otherwise it is in the save's `path`.
+        replaces_shards: The shards with the weights go too, and not only the optimizer's.
+        shards: The `fingerprints` of those that go.
+        rounded_to: The type of the file's weights, if the save had them in a wider one.
+    """
 
     weights: str
     size: int
     crc: int
     contents: Contents | None = None
+    keys: tuple[str, ...] = ()
+    step: int | None = None
+    inside: bool = False
+    replaces_shards: bool = False
+    shards: tuple[int, ...] | None = None
+    rounded_to: str | None = None
 
     def __post_init__(self) -> None:
         if "/" in self.weights:
@@ -51,14 +77,20 @@ class Thinned:
     def encode(self) -> bytes:
         return _FORMAT.encode(self)
 
+    def describes(self, save: Save) -> bool:
+        """False if a job has since written another save into the folder."""
+        return self.shards is None or {*fingerprints(save, self.replaces_shards)} <= {*self.shards}
+
     def file(self, save: Save) -> StoragePath:
-        return save.path / self.weights
+        return (save.folder if self.inside else save.path) / self.weights
 
     def record(self, save: Save) -> Record:
         return Record(self.file(save), 0, self.size, self.crc, self.weights)
 
     def tensors(self, save: Save) -> dict[str, Tensor]:
-        """The file's tensors, checked against its CRC as they are read."""
+        """The file's tensors, checked as they are read: against its CRC, or a torch file's own."""
+        if not self.weights.endswith(".safetensors"):
+            return read_weights(self.file(save))
         whole, tensors = Stored(self.record(save)), read_safetensors(self.file(save))
         return {
             name: replace(tensor, source=Slice(whole, stored.record.start, stored.size))
@@ -68,6 +100,17 @@ class Thinned:
 
 
 _FORMAT = JsonFormat(Thinned, "the note of a thinned save", "Copy it again.")
+
+
+def fingerprints(save: Save, with_weights: bool) -> tuple[int, ...]:
+    """Of the shards that thinning removes, as far as they are there: a CRC-32 of each one's end."""
+    found = []
+    for shard in save.shards():
+        role = save.role_of(shard)
+        if role and (role.optimizer or (with_weights and not is_weights_file(shard.name))):
+            with contextlib.suppress(DamagedError):  # another process is removing them
+                found.append(crc32(read_tail(shard)))
+    return tuple(found)
 
 
 def read_thinned(save: Save) -> Thinned | None:

@@ -37,10 +37,11 @@ def command(output: Output, **arguments: Any) -> None:
 
 def _lines(result: InspectResult) -> Iterator[str]:
     if result.checkpoints:
-        rows: list[tuple[object, ...]] = [("Checkpoint", "Step", "Stage", "Ranks", "Size", "Good for")]
+        rows: list[tuple[object, ...]] = [("Checkpoint", "Step", "Stage", "Ranks", "Size", "Good for", "")]
         for row in result.checkpoints:
             use = f"{row.good_for} ({row.problem})" if row.problem else row.good_for
-            rows.append((os.path.basename(row.path), row.step, row.stage, row.world_size, format_size(row.bytes), use))
+            name, size = os.path.basename(row.path), format_size(row.bytes)
+            rows.append((name, row.step, row.stage, row.world_size, size, use, "best" if row.best else ""))
         yield from (*table(rows), "")
     yield from table([(label, text) for label, text in _facts(result) if text])
     yield from finding_lines(result.findings)
@@ -74,6 +75,7 @@ def _facts(result: InspectResult) -> Iterator[tuple[str, str]]:
     yield "Disk", _disk(result.disk, result.precision, known=result.parameters is not None)
     for number, each in enumerate(result.shards):
         yield "" if number else "Shards", f"{_ranks(each.ranks)}  {each.files}"
+    yield "Best of run", result.best or ""
     yield "Verdict", f"{VERDICTS[result.good_for]}, by its structure"
 
 

@@ -23,7 +23,11 @@ from shardwright.transfer.executor import Progress
 @click.command("prune")
 @click.argument("run", type=options.PATH)
 @click.option("--keep", metavar="N", type=int, required=True, help="How many of the newest whole checkpoints stay.")
-@click.option("--thin", is_flag=True, help="Keep the older ones' weights, and drop only their optimizer shards.")
+@click.option("--keep-every", metavar="N", type=int, help="Also keep, whole, the saves whose step is a multiple of N.")
+@click.option("--thin", is_flag=True, help="Keep the older ones' weights, and drop only their optimizer's state.")
+@click.option(
+    "--dtype", metavar="fp32|bf16|fp16", help="With --thin: round the weights. Default: fp32, the exact masters."
+)
 @click.option("--abandoned", is_flag=True, help="Also remove the saves that the run went back from.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")

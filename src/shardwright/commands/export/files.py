@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from shardwright.checkpoint.conventions import LIGHTNING_KEY
@@ -24,11 +26,19 @@ FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 OTHER_SUFFIXES = (".gguf", ".onnx", ".h5", ".npz", ".pkl", ".msgpack", ".safetensor", ".zip", ".tar", ".gz", ".tgz")
 
 
-def as_sources(files: Mapping[str, bytes | StoragePath]) -> dict[str, Source]:
+def as_sources(files: Mapping[str, bytes | StoragePath], around: Sequence[StoragePath] = ()) -> dict[str, Source]:
+    """Bytes were made from a file of the same name in one of the folders `around`."""
     return {
-        name: Raw(each) if isinstance(each, bytes) else restricted(Stored.whole(each), each.mode())
+        name: rewritten(each, [folder / name for folder in around if not folder.is_file()])
+        if isinstance(each, bytes)
+        else restricted(Stored.whole(each), each.mode())
         for name, each in files.items()
     }
+
+
+def rewritten(data: bytes, origins: Iterable[StoragePath]) -> Source:
+    """A file that is no more readable than those that it may have been made from."""
+    return restricted(Raw(data), reduce(and_, (file.mode() for file in origins if file.is_file()), 0o666))
 
 
 def single_file(selection: Selection, header: Header, suffix: str) -> tuple[Selection, Source]:

@@ -112,7 +112,7 @@ def model_folder(
         {**record.code, **{name: text for name, text in record.files.items() if name == _GENERATION}} if record else {}
     )
     companions = as_sources(
-        companion_files(around, options.precision, config) | {n: t.encode() for n, t in texts.items()}
+        companion_files(around, options.precision, config) | {n: t.encode() for n, t in texts.items()}, around
     )
     files = {**planned.files, **folder.wrapper_file(selection.outside), **companions}
     return selection.without_extras(selection.extras), files, {**selection.outside, **planned.tensors}

@@ -12,6 +12,7 @@ from typing import Any
 from shardwright.checkpoint.conventions import is_checkpoint_folder
 from shardwright.checkpoint.names import own_names, under_prefix
 from shardwright.commands.export.embeddings import with_resized
+from shardwright.commands.export.files import rewritten
 from shardwright.commands.export.selection import Selection, with_base
 from shardwright.commands.export.source import ExportSource
 from shardwright.errors import MissingWeightsError, UnsupportedError, UsageError
@@ -24,7 +25,6 @@ from shardwright.serialization.safetensors import safetensors_file
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Source, Tensor
 from shardwright.text import abbreviate, pluralize
-from shardwright.transfer.sources import Raw
 
 #: What was trained beside the adapters, once more, under the live names for `load_state_dict`.
 OTHERS_FILE = "other_trained.safetensors"
@@ -82,7 +82,7 @@ def adapter_files(
         place = f"{adapter.name}/" if len(layout.adapters) > 1 and adapter.name != "default" else ""
         held = {saved: tensors[name] for name, saved in names.items() if name in tensors}
         files[f"{place}adapter_model.safetensors"] = safetensors_file(held)
-        files[f"{place}{adapters.CONFIG}"] = Raw(adapter.config_file(base))
+        files[f"{place}{adapters.CONFIG}"] = rewritten(adapter.config_file(base), [adapter.file])
         top |= {} if place else held
     if others := {name: tensors[name] for name in layout.others if name in tensors}:
         files[OTHERS_FILE] = safetensors_file(others)
@@ -107,7 +107,8 @@ def copied_adapters(
             start, own = f"{place.name}/", read_model(place)
             held = convert(replace(selection, tensors=own, trained=set(own), outside={})).tensors
         files[f"{start}adapter_model.safetensors"] = safetensors_file(held)
-        files[start + adapters.CONFIG] = Raw(adapters.read_adapter("default", [place, place]).config_file(base))
+        adapter = adapters.read_adapter("default", [place, place])
+        files[start + adapters.CONFIG] = rewritten(adapter.config_file(base), [adapter.file])
     return selection, files | folder.wrapper_file(selection.outside), selection.tensors | selection.outside
 
 

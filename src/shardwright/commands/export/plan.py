@@ -13,7 +13,7 @@ from shardwright.commands.export.model import finished, hinted, model_config, mo
 from shardwright.commands.export.options import ExportOptions
 from shardwright.commands.export.selection import Selection, select
 from shardwright.commands.export.source import ExportSource
-from shardwright.commands.export.weights import model_state
+from shardwright.commands.export.weights import model_state, notes_on
 from shardwright.errors import UnsupportedError
 from shardwright.huggingface import folder
 from shardwright.huggingface.adapters import is_peft_run
@@ -37,6 +37,7 @@ class ExportPlan:
         selection: What they hold, and the notes for the user.
         named: The tensors as the files have them, where experts may be split or fused.
         sources: What is read besides the checkpoint.
+        around: The folders in which the config and the tokenizer were looked for.
     """
 
     kind: str
@@ -45,6 +46,7 @@ class ExportPlan:
     selection: Selection
     named: Mapping[str, Tensor]
     sources: Sequence[StoragePath]
+    around: Sequence[StoragePath]
 
     @property
     def tensors(self) -> int:
@@ -70,9 +72,7 @@ def plan_export(options: ExportOptions, source: ExportSource, like: StoragePath 
         raise UnsupportedError(cause, file=state.folder, advice="Export to one file, such as model.safetensors.")
     selection = replace(select(state, options.patterns.prefix), outside=dict(source.outside))
     selection.trained.update(source.outside)
-    selection = selection.noted(
-        *(f"Went on although {defect.summary}." for defect in state.defects), *state.optimizer.notes
-    )
+    selection = selection.noted(*notes_on(state))
     given = None if options.base is None else LocalPath(find_model(options.base))
     base = given and component(given, selection.tensors)
     source = replace(source, around=[*source.around, *([like] if like else [])])
@@ -96,7 +96,7 @@ def plan_export(options: ExportOptions, source: ExportSource, like: StoragePath 
         else:
             selection, layout = peft.select_adapters(selection, source, options.patterns.prefix, base)
             selection, files, named = peft.adapter_files(final(selection), layout, start)
-        weights = files | as_sources(tokenizer_files(around))
+        weights = files | as_sources(tokenizer_files(around), around)
     elif options.suffix:
         config = model_config(source, around) if options.merge_lora else None
         selection = replace(selection, nameless_missing=False) if adapter_file and not options.merge_lora else selection
@@ -113,4 +113,4 @@ def plan_export(options: ExportOptions, source: ExportSource, like: StoragePath 
     if options.optimizer:
         selection, optimizer = optimizer_file(selection, state, options.allow_missing)
     read = [*source.files, *([given, base, *weight_files(base)] if given and base else [])]
-    return ExportPlan(kind, weights, optimizer, selection, named, read)
+    return ExportPlan(kind, weights, optimizer, selection, named, read, around)

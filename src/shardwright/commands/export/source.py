@@ -11,14 +11,14 @@ from shardwright.checkpoint import conventions
 from shardwright.checkpoint.names import own_names, without_compile
 from shardwright.checkpoint.state import CheckpointState, Header, OptimizerState, Partitioning, Weights
 from shardwright.commands.export.weights import AMBIGUOUS, model_state
-from shardwright.errors import DamagedError, NotFoundError, ShardwrightError, UnsupportedError
+from shardwright.errors import DamagedError, MissingWeightsError, NotFoundError, ShardwrightError, UnsupportedError
 from shardwright.huggingface.files import read_config
 from shardwright.huggingface.folder import WRAPPER_FILE
 from shardwright.huggingface.record import FORMAT, TOPIC, ModelRecord
-from shardwright.runs.model_folders import model_folder, read_model
-from shardwright.runs.opening import Opened, open_save
+from shardwright.runs.model_folders import is_finished, model_folder, read_model
+from shardwright.runs.opening import Opened, naming_a_whole_save, open_choice
 from shardwright.runs.saves import Save
-from shardwright.runs.selection import choose_save
+from shardwright.runs.selection import Choice, choose_save
 from shardwright.runs.thinned import Contents
 from shardwright.runs.validation.structure import validate
 from shardwright.serialization.weights import read_weights, weight_files
@@ -27,6 +27,7 @@ from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 
 _NO_STATE = "it holds the weights alone"
+_NO_SHARDS = "a model without shards"
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,45 @@ def open_source(
     where: Where, tag: str | None = None, *, also: Sequence[Where] = (), tolerate_defects: bool = False
 ) -> ExportSource:
     """As `open_save`, which it is for a save with all of its shards."""
+    given = locate(where, also)
+    return open_chosen(given, tag, choose_source(given, tag), tolerate_defects=tolerate_defects)
+
+
+def choose_source(given: StoragePath, tag: str | None) -> Choice:
+    """The save that a path means, or else the model folder."""
     try:
-        return ExportSource.of(open_save(where, tag, also=also, tolerate_defects=tolerate_defects))
-    except (NotFoundError, DamagedError) as error:
-        given = locate(where, also)
-        if error.code == "thinned":
-            return _open_thinned(given, *choose_save(given, tag))
+        with naming_a_whole_save(given):
+            return choose_save(given, tag)
+    except NotFoundError:
         if folder := model_folder(given, tag):
-            return _open_model(given, folder)
+            return Choice(Save(folder, folder), _NO_SHARDS)
         raise
+
+
+def open_chosen(given: StoragePath, tag: str | None, choice: Choice, *, tolerate_defects: bool = False) -> ExportSource:
+    if choice.reason == _NO_SHARDS:
+        return _open_model(given, choice)
+    try:
+        return ExportSource.of(open_choice(given, tag, choice, tolerate_defects=tolerate_defects))
+    except (NotFoundError, DamagedError) as error:
+        if error.code == "thinned":
+            return _open_thinned(given, *choice)
+        if choice.save.unstarted and is_finished(choice.save.root):
+            return _open_model(given, choice)
+        raise
+
+
+def open_weights_file(file: StoragePath) -> ExportSource:
+    """A safetensors or torch file. Unless it is all of a model folder's weights, its names may be of either kind."""
+    save = Save(file.parent, file.parent)
+    if weight_files(file.parent) == [file]:
+        return _open_model(file, Choice(save, _NO_SHARDS))
+    weights = Weights(read_weights(file), frozen_saved=True, buffers_known=False)
+    if not weights.tensors:
+        advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
+        raise MissingWeightsError("holds no tensors", file=file, advice=advice)
+    state = CheckpointState(file, Header(file), Partitioning(), weights, OptimizerState(state_problem=_NO_STATE))
+    return ExportSource(file, "named by its path", save, state, _around(save), files=[file])
 
 
 def thinned_contents(source: ExportSource) -> Contents:
@@ -96,7 +127,7 @@ def thinned_contents(source: ExportSource) -> Contents:
         ambiguous = False
     except UnsupportedError as error:
         ambiguous = error.code == AMBIGUOUS
-    weights, own = state.weights, own_names(state)
+    weights, own, inside = state.weights, own_names(state), f"{state.folder}/"
     if record:  # its names are in the rest
         record = replace(record, tied={}, untrained=None if record.untrained is None else (), masters_differ=False)
     return Contents(
@@ -108,6 +139,10 @@ def thinned_contents(source: ExportSource) -> Contents:
         trained_known=bool(state.partitioning.stage or state.optimizer.masters),
         ambiguous=ambiguous,
         model=FORMAT.fields(record) if record else None,
+        buffers_known=weights.buffers_known,
+        foreign=weights.foreign,
+        published=weights.published,
+        companions=[str(each).removeprefix(inside) for each in state.companions if str(each).startswith(inside)],
     )
 
 
@@ -122,27 +157,33 @@ def _open_thinned(given: StoragePath, save: Save, reason: str) -> ExportSource:
         raise (damage or report.findings)[0].as_error()
     note, header = report.thinned, report.header or Header(save.folder)
     tensors, known = note.tensors(save), note.contents or Contents()
+    tensors = {
+        owner: tensors[alias] for alias, owner in known.tied.items() if alias in tensors and owner not in tensors
+    } | tensors
     tensors |= {alias: tensors[owner] for alias, owner in known.tied.items() if owner in tensors}
     weights = Weights(
         tensors, dict(known.tied), set(known.frozen), set(known.buffers), {}, list(known.missing), known.frozen_saved
     )
-    weights.buffers_known, weights.ambiguous = note.contents is not None, known.ambiguous
+    weights.buffers_known, weights.ambiguous = note.contents is not None and known.buffers_known, known.ambiguous
+    weights.foreign, weights.published, weights.rounded_to = known.foreign, known.published, note.rounded_to
     still = {*known.frozen, *known.buffers, *known.tied}
     masters = {name: tensor for name, tensor in tensors.items() if name not in still and known.trained_known}
     optimizer = OptimizerState(masters, state_problem=_NO_STATE)
     state = CheckpointState(save.folder, header, Partitioning(header.world_size), weights, optimizer)
     record = None if known.model is None else FORMAT.convert(known.model, save.folder)
-    return ExportSource(given, reason, save, state, _around(save), record, [note.file(save)])
+    around = [*_around(save), *(save.folder / name for name in known.companions)]
+    return ExportSource(given, reason, save, state, around, record, [note.file(save)], known.published)
 
 
-def _open_model(given: StoragePath, folder: StoragePath) -> ExportSource:
+def _open_model(given: StoragePath, choice: Choice) -> ExportSource:
+    folder = choice.save.root
     files, save, wrapper = weight_files(folder), Save(folder, folder), folder / WRAPPER_FILE
     adapter = files[0].name.startswith("adapter_")
     weights = Weights(read_model(folder), frozen_saved=not adapter, buffers_known=False)
     state = CheckpointState(folder, Header(folder), Partitioning(), weights, OptimizerState(state_problem=_NO_STATE))
     return ExportSource(
         given,
-        "a model without shards",
+        choice.reason if choice.reason == _NO_SHARDS else f"{choice.reason}, {_NO_SHARDS}",
         save,
         state,
         _around(save),

@@ -5,48 +5,36 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from shardwright.checkpoint.conventions import TRAINER_STATE, read_trainer_state
 from shardwright.errors import DamagedError
+from shardwright.runs.best import lightning_rankings, recorded_best, trainer_best
 from shardwright.runs.contents import entries, files_and_links
-from shardwright.runs.saves import find_saves, read_latest
+from shardwright.runs.saves import Save, find_saves, read_latest
 from shardwright.runs.validation.report import ValidationReport
-from shardwright.serialization.inert import Call, as_dict, dig, is_dict
 from shardwright.storage.paths import LocalPath, StoragePath, local
 
 
-def named_by_the_run(run: StoragePath, newest: Iterable[ValidationReport]) -> dict[str, str]:
-    """Why each name must stay. `newest` are the saves whose word counts.
-
-    Only a path's last part is used, because the run may have been moved since.
-    """
-    reasons: dict[str, str] = {}
+def named_by_the_run(run: StoragePath, line: Sequence[Save], newest: Iterable[ValidationReport]) -> dict[str, str]:
+    """Why each name must stay: what `export --best` would take, and all that the `newest` saves of the `line` rank."""
+    reasons = {name: f"the best, by {by}" for name, by in recorded_best(line).items()}
     files = [run / TRAINER_STATE]
     for report in newest:
         files += [] if report.save.root.is_file() else [report.save.root / TRAINER_STATE]
         reasons |= dict.fromkeys(_lightning_best(report), "among the best, by Lightning's ModelCheckpoint")
     for file in files:
         with contextlib.suppress(DamagedError):  # one that is whole and cannot be read just now may name the best
-            state = read_trainer_state(file)
-            if best := state.get("best_model_checkpoint"):
-                reasons[PurePosixPath(str(best)).name] = f"the best, by {TRAINER_STATE}"
-            if step := state.get("best_global_step"):
-                reasons[f"checkpoint-{step}"] = f"the best, by {TRAINER_STATE}"
+            reasons |= dict.fromkeys(trainer_best(read_trainer_state(file)), f"the best, by {TRAINER_STATE}")
     if tag := read_latest(run):
         reasons |= dict.fromkeys(PurePosixPath(tag).parts, "named by latest")
     return reasons
 
 
 def _lightning_best(report: ValidationReport) -> Iterator[str]:
-    callbacks = report.header.client_state.get("callbacks") if report.header else None
-    for state in as_dict(callbacks).values() if is_dict(callbacks) else ():
-        top = dig(state, "best_k_models")
-        for path in (dig(state, "best_model_path"), *(as_dict(top) if is_dict(top) else ())):
-            last = path.args[-1] if isinstance(path, Call) and path.args else path  # a pathlib.Path
-            if isinstance(last, str) and last:
-                yield PurePosixPath(last).name
+    for ranking in lightning_rankings(report.header):
+        yield from filter(None, (ranking.best, *ranking.top))
 
 
 def name_pattern(name: str) -> str:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from shardwright.commands.prune import removal
 from shardwright.commands.prune.plan import Action, Assessment, decide
@@ -16,6 +17,7 @@ from shardwright.storage.addresses import locate
 from shardwright.storage.paths import LocalPath, local
 from shardwright.storage.scratch import empty_trash
 from shardwright.storage.sinks import writing
+from shardwright.tensors import DType, parse_precision
 from shardwright.text import abbreviate
 from shardwright.transfer.executor import Progress
 
@@ -55,7 +57,9 @@ def prune(
     run: str | os.PathLike[str],
     *,
     keep: int,
+    keep_every: int | None = None,
     thin: bool = False,
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None,
     abandoned: bool = False,
     dry_run: bool = False,
     confirm: Callable[[PruneResult], bool] | None = None,
@@ -64,11 +68,19 @@ def prune(
     """Delete the checkpoints under `run` that are older than the newest `keep` whole ones.
 
     They are counted along the line that was trained last. Saves that the run went back from go only with `abandoned`,
-    and another run's never. With `thin` they are reduced to their weights instead. `confirm` is shown the plan if that
-    changes anything, and stops it by returning False.
+    and another run's never. Those whose step is a multiple of `keep_every` stay whole. With `thin` the others are
+    reduced to their weights instead, which `dtype` rounds. `confirm` is shown the plan if that changes anything, and
+    stops it by returning False.
     """
     if keep < 1:
         raise UsageError(f"cannot keep {keep} checkpoints", advice="The newest whole one always stays: give 1 or more.")
+    if keep_every is not None and keep_every < 1:
+        raise UsageError(f"{keep_every} is not a number of steps", advice="Give --keep-every 1 or more.")
+    if dtype is not None and not thin:
+        raise UsageError(
+            "--dtype is for the weights that --thin keeps", advice="Add --thin. Without it they are deleted."
+        )
+    precision = parse_precision("fp32" if dtype is None else dtype, "keep weights")
     path = locate(run)
     if not isinstance(path, LocalPath):
         raise UsageError("is not on this machine", file=path, advice="Run prune where the disk is mounted.")
@@ -76,8 +88,8 @@ def prune(
     folder = local(history.line[0].run)
     if not Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(path.path)):
         raise UsageError("is one checkpoint, not a run", file=path, advice=f"Name the folder that holds it: {folder}")
-    items = decide(history, keep, thin, abandoned, progress)
-    decisions = {item: _describe(item) for item in items}
+    items = decide(history, keep, keep_every, precision if thin else None, abandoned, progress)
+    decisions = {item: _describe(item, precision) for item in items}
     plan = _result(folder, decisions, done=False)
     if dry_run or (plan.changes and confirm and not confirm(plan)):
         return plan
@@ -86,21 +98,26 @@ def prune(
     with writing(folder):
         empty_trash(folder)
     for item in items:
-        if item.action == "delete" and contents.last_written([item.path]) > item.written:
+        if item.action != "keep" and _is_rewritten(item, precision):
             decisions[item] = replace(decisions[item], action="keep", reason="written to since the plan", bytes=0)
         elif item.action != "keep":
             try:
-                removal.delete(item) if item.action == "delete" else removal.thin(item, progress)
+                removal.delete(item) if item.action == "delete" else removal.thin(item, precision, progress)
             except (DamagedError, OutputError) as error:
                 decisions[item] = replace(decisions[item], action="keep", reason=error.summary, bytes=0)
     return _result(folder, decisions, done=True)
 
 
-def _describe(item: Assessment) -> Decision:
+def _describe(item: Assessment, precision: DType) -> Decision:
     held = item.holdings() if item.action == "delete" else contents.Holdings([], [])
-    going = contents.optimizer_shards(item.saves) if item.action == "thin" else held.ours
+    going = item.shed(precision) if item.action == "thin" else held.ours
     left = tuple(map(str, held.foreign))
     return Decision(str(item.path), item.reports[0].step, item.action, item.reason, contents.size_of(going), left)
+
+
+def _is_rewritten(item: Assessment, precision: DType) -> bool:
+    """Another prune may be writing the weights of one that is to be thinned."""
+    return contents.last_written(item.shed(precision) if item.action == "thin" else [item.path]) > item.written
 
 
 def _result(folder: Path, decisions: dict[Assessment, Decision], done: bool) -> PruneResult:

@@ -16,9 +16,10 @@ from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.commands.prune import marks
+from shardwright.commands.prune.thinning import plan_thinning
 from shardwright.runs import contents
 from shardwright.runs.commit import unfinished
-from shardwright.runs.history import History, oldest_first
+from shardwright.runs.history import History, oldest_first, step_in
 from shardwright.runs.owners import QUIET_SECONDS
 from shardwright.runs.saves import Save
 from shardwright.runs.validation.data import check_data
@@ -26,7 +27,7 @@ from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.paths import local
 from shardwright.storage.scratch import require_removable
-from shardwright.tensors import Shape
+from shardwright.tensors import FP32, DType, Shape
 from shardwright.transfer.executor import Progress
 
 Action = Literal["keep", "delete", "thin"]
@@ -75,14 +76,21 @@ class Assessment:
     def shards_written(self) -> float:
         return contents.last_written(local(shard) for shard in self.saves[0].shards())
 
+    def shed(self, dtype: DType) -> list[Path]:
+        """What thinning it would remove."""
+        return [path for report in self.reports for path in plan_thinning(report, dtype).going]
+
     def has(self, *codes: str) -> bool:
         return any(finding.code in codes for report in self.reports for finding in report.findings)
 
 
 def decide(
-    history: History[Save], keep: int, thin: bool, abandoned: bool, progress: Progress | None
+    history: History[Save], keep: int, every: int | None, thin: DType | None, abandoned: bool, progress: Progress | None
 ) -> list[Assessment]:
-    """The fate of each checkpoint, by step. Only with `abandoned` may those go that the run went back from."""
+    """The fate of each checkpoint, by step. `thin` is the type of the weights, if they are to stay.
+
+    Only with `abandoned` may those go that the run went back from.
+    """
     assessed = {save: Assessment(save.models()) for save in (*history.line, *history.abandoned, *history.others)}
     items, line = [assessed[save] for save in oldest_first(assessed)], [assessed[save] for save in history.line]
     for item in items:
@@ -107,10 +115,11 @@ def decide(
         return items
 
     run = items[0].saves[0].run
-    marked = marks.named_by_the_run(run, (s for item in line[line.index(kept[0]) :] for s in item.reports))
+    newest = line[line.index(kept[0]) :]
+    marked = marks.named_by_the_run(run, history.line, (report for item in newest for report in item.reports))
     for item in going:
-        item.reason = marked.get(item.path.name) or _why_kept_older(item, kept[0], thin)
-    _keep_the_doubtful([item for item in older if not item.reason], kept[0], keep)
+        item.reason = marked.get(item.path.name) or _why_kept_older(item, kept[0], thin) or _milestone(item, every)
+    _keep_the_doubtful([item for item in older if not item.reason and not item.has("thinned")], kept[0], keep)
     while True:  # a checkpoint that a link keeps may hold links itself
         targets = marks.link_targets(local(run), [item.path for item in items if item.reason])
         linked = {item: link for item in going if not item.reason and (link := _link_into(item, targets))}
@@ -122,7 +131,19 @@ def decide(
         if not item.reason:
             item.action, age = "thin" if thin else "delete", "abandoned" if item in left else "older"
             item.reason = f"{age}, and not whole: {item.problem.code}" if item.problem and not thin else age
+            if thin and thin != FP32 and plan_thinning(item.reports[0], thin).how == "drop":
+                item.reason += "; the files of its weights stay as they are"
     return items
+
+
+def _milestone(item: Assessment, every: int | None) -> str:
+    """A framework may count other steps than its engine does. The one in the name is the one that a user sees."""
+    if every is None:
+        return ""
+    steps = {item.reports[0].step, step_in(item.path.name)} - {None}
+    if not steps:
+        return "its step is not known"
+    return f"its step is a multiple of {every}" if any(step % every == 0 for step in steps if step is not None) else ""
 
 
 def _keep_the_doubtful(older: list[Assessment], newest: Assessment, keep: int) -> None:
@@ -208,12 +229,12 @@ def _why_kept_incomplete(item: Assessment, any_whole: bool) -> str:
     return f"not whole ({code}), but {'too recent to remove' if any_whole else 'no other is whole either'}"
 
 
-def _why_kept_older(item: Assessment, newest: Assessment, thin: bool) -> str:
+def _why_kept_older(item: Assessment, newest: Assessment, thin: DType | None) -> str:
     save = item.saves[0]
     if item.has("thinned"):
         note = local(save.folder) / THINNED_NAME
-        left = contents.optimizer_shards(item.saves)
-        interrupted = thin and left and contents.last_written(left) <= contents.last_written([note])
+        left = item.shed(thin) if thin else []
+        interrupted = left and contents.last_written(left) <= contents.last_written([note])
         return "" if interrupted else "thinned already"
     if item.has("unsupported", "over-limit", "unreadable"):
         return "Shardwright cannot read it"
@@ -230,8 +251,8 @@ def _why_kept_older(item: Assessment, newest: Assessment, thin: bool) -> str:
             return f"not whole ({item.problem.code}), so its weights cannot be exported"
         if save.unstarted:
             return "holds no shards"
-    if thin and not contents.optimizer_shards(item.saves):
-        return "has no optimizer shards"
+    if thin and not item.shed(thin):
+        return "has no optimizer state that can be dropped alone"
     try:
         require_removable(item.path)
     except OSError as error:

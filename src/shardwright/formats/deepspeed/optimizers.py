@@ -16,6 +16,7 @@ from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.serialization.inert import as_dict, dig, is_dict
 from shardwright.serialization.pickled_tensors import as_number, as_tensor, as_view
 from shardwright.storage.paths import StoragePath
+from shardwright.tensors import FP16
 
 #: Scalars of torch's optimizers that depend on the step count alone.
 _COUNTERS = frozenset(("step", "mu_product", "eta", "mu"))
@@ -57,6 +58,9 @@ def describe_optimizer(contents: ZeroContents, folder: StoragePath) -> None:
         optimizer.averaged = not any(mode is True for mode in modes)
     if contents.layout == "plain":
         _add_numbered(optimizer)
+    scaler = getattr(optimizer.wrapper.get("loss_scaler"), "state", optimizer.wrapper)  # ZeRO pickles it whole
+    if contents.model.precision == FP16:
+        optimizer.loss_scale = as_number(dig(scaler, "cur_scale"))
 
 
 def _uses_zenflow(contents: ZeroContents) -> bool:

@@ -12,6 +12,9 @@ from shardwright.serialization.inert import as_dict
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.paths import StoragePath
 
+#: A key that `prune --thin` adds: the type to which it rounded the weights.
+ROUNDED = "weights_rounded_to"
+
 
 def load(folder: StoragePath, report: ShardReport, thorough: bool) -> CheckpointState:
     (file,) = folder.iterdir()
@@ -23,4 +26,6 @@ def load(folder: StoragePath, report: ShardReport, thorough: bool) -> Checkpoint
         optimizers = [tree_of(each, file) for each in rest.pop("optimizer_states", None) or ()]
         parts = Parts(tree_of(rest.pop("state_dict"), file), optimizers, rest, bool(optimizers))
         note_weights_only(parts, folder, report)
-        return interpret(parts, folder, file)
+        state = interpret(parts, folder, file)
+        state.weights.rounded_to = dtype if isinstance(dtype := rest.get(ROUNDED), str) else None
+        return state

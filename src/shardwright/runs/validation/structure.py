@@ -63,7 +63,7 @@ def _fill(report: ValidationReport, depth: Depth, match_by_value: bool, auxiliar
     if shards.faults and depth < Depth.FILES:
         report.shards = shards = save.format.validate(save.folder, Depth.FILES, match_by_value=match_by_value)
     report.framework = framework_of(save, shards.header)
-    if shards.faults and (thinned := read_thinned(save)):
+    if shards.faults and (thinned := read_thinned(save)) and thinned.describes(save):
         _describe_thinned(report, thinned)
         return
     if not shards.state and not save.format.list_files(save.folder):
@@ -117,7 +117,8 @@ def _frozen_doubts(state: CheckpointState | None) -> Iterator[Finding]:
 def _describe_thinned(report: ValidationReport, thinned: Thinned) -> None:
     save, file = report.save, thinned.file(report.save)
     report.thinned, report.check, report.shards.state = thinned, ManifestCheck(), None
-    cause = f"was reduced to its weights by prune --thin. They are in {file}"
+    rounded = f", rounded to {thinned.rounded_to}," if thinned.rounded_to else ""
+    cause = f"was reduced to its weights{rounded} by prune --thin. They are in {file}"
     report.findings.append(finding("thinned", save.folder, cause, "Resume from a later save.", leaves="weights"))
     report.shards.records = {}
     if save.manifest_check and not file.is_file():  # a job lists no model files

@@ -55,7 +55,7 @@ class ValueScan:
 
     def _states(self, state: CheckpointState) -> Iterator[Watched]:
         by_key: dict[str, dict[str, Tensor]] = {}  # one state after another, as they lie in the files
-        for name, tensors in _optimizer_tensors(state.optimizer).items():
+        for name, tensors in optimizer_tensors(state.optimizer).items():
             for key, tensor in tensors.items():
                 by_key.setdefault(key, {})[name] = tensor
         for key, tensors in by_key.items():
@@ -92,7 +92,7 @@ def _is_copy(state: CheckpointState, master: Tensor, copy: Tensor) -> bool:
     return comparable and not (state.optimizer.numbered is not None and master.dtype == copy.dtype)
 
 
-def _optimizer_tensors(optimizer: OptimizerState) -> dict[str, dict[str, Tensor]]:
+def optimizer_tensors(optimizer: OptimizerState) -> dict[str, dict[str, Tensor]]:
     """Where numbered state has got no names, its values can still be checked."""
     return optimizer.numbered if optimizer.numbered and optimizer.state_problem else optimizer.state
 
