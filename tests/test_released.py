@@ -41,6 +41,18 @@ def test_its_markers_and_heartbeats_are_read():
     assert shardwright.status(RELEASED / "engine/logs").state == "finished"
 
 
+def test_its_thinned_save_has_a_place_in_the_run(tmp_path):
+    run = shutil.copytree(RELEASED / "trainer", tmp_path / "run")
+    shardwright.export(run / "checkpoint-1", tmp_path / "first.safetensors")
+    assert shardwright.diff(run / "checkpoint-1/weights.safetensors", tmp_path / "first.safetensors").same
+    whole = shardwright.history(run).checkpoints
+    assert [(row.step, row.line, row.problem) for row in whole] == [(step, "current", None) for step in (1, 2, 3)]
+    assert [each.step for each in shardwright.prune(run, keep=1, thin=True, dtype="bf16").changes] == [2]
+    thin = shardwright.history(run)
+    assert [row.weight_norm for row in thin.checkpoints] == pytest.approx([row.weight_norm for row in whole], rel=1e-3)
+    assert [each.step for each in shardwright.average(run, tmp_path / "mean", last=3).sources] == [1, 2, 3]
+
+
 def test_its_run_is_pruned(tmp_path):
     run = shutil.copytree(RELEASED / "engine/ckpt", tmp_path / "run")
     shardwright.prune(run, keep=2)

@@ -9,10 +9,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardwright.commands.average import AverageResult, average
     from shardwright.commands.diff import DiffResult, diff
     from shardwright.commands.doctor import DoctorResult, doctor
     from shardwright.commands.export import ExportResult, export
+    from shardwright.commands.follow import follow
     from shardwright.commands.gather import GatherResult, gather
+    from shardwright.commands.history import HistoryResult, history
     from shardwright.commands.inspect import InspectResult, inspect
     from shardwright.commands.latest import LatestResult, latest
     from shardwright.commands.load_into import LoadResult, load_into
@@ -29,12 +32,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Attachment",
+    "AverageResult",
     "Checkpoint",
     "DamagedError",
     "DiffResult",
     "DoctorResult",
     "ExportResult",
     "GatherResult",
+    "HistoryResult",
     "InspectResult",
     "LatestResult",
     "LazyTensor",
@@ -46,10 +51,13 @@ __all__ = [
     "UnsupportedError",
     "VerifyResult",
     "attach",
+    "average",
     "diff",
     "doctor",
     "export",
+    "follow",
     "gather",
+    "history",
     "inspect",
     "latest",
     "load_into",
@@ -66,9 +74,12 @@ _HOMES = {
     "commands.open_checkpoint": ("Checkpoint", "LazyTensor", "open_checkpoint"),
     "errors": ("DamagedError", "ShardwrightError", "UnsupportedError"),
     "integrations.attach": ("Attachment", "attach", "save_model", "wait"),
+    "commands.average": ("AverageResult", "average"),
     "commands.diff": ("DiffResult", "diff"),
     "commands.export": ("ExportResult", "export"),
     "commands.gather": ("GatherResult", "gather"),
+    "commands.follow": ("follow",),
+    "commands.history": ("HistoryResult", "history"),
     "commands.inspect": ("InspectResult", "inspect"),
     "commands.latest": ("LatestResult", "latest"),
     "commands.load_into": ("LoadResult", "load_into"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwright import ShardwrightError, diff, latest, prune, verify
+from shardwright import ShardwrightError, diff, export, latest, prune, verify
 from shardwright.storage import disk
 from tests import damage
 from tests.cases import assert_identical, case, snapshot
@@ -146,6 +146,71 @@ def test_thinning_keeps_the_exact_weights(name, tmp_path):
     assert prune(tmp_path, keep=1, thin=True).changes == prune(tmp_path, keep=1).changes == ()
     damage.flip_bit(file, file.stat().st_size - 1)
     assert "checksum-mismatch" in codes(verify(made[1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", [STAGES[2], STAGES[3], TRAINER, "ds0.20-z2-bf16-w2-trainer"])
+def test_thinning_in_16_bits_writes_no_second_copy(name, dtype, tmp_path):
+    made = damage.make_run(tmp_path / "run", name, [1, 2])
+    before = snapshot(made[1])
+    assert [each.action for each in prune(tmp_path / "run", keep=1, thin=True, dtype=dtype).changes] == ["thin"]
+    added = [load_file(file) for file in snapshot(made[1]).keys() - before.keys() if file.suffix == ".safetensors"]
+    assert len(added) == (0 if "z2" in name and dtype == torch.bfloat16 else 1)
+    assert not list(made[1].rglob("*optim_states.pt"))
+    assert codes(verify(made[1])) == ["thinned"]
+    assert "was thinned" in export(made[1], tmp_path / "out.safetensors", dtype=dtype).notes[0]
+    for found in (*added, load_file(tmp_path / "out.safetensors")):
+        assert_identical(found, case(name).weights(dtype))
+    assert prune(tmp_path / "run", keep=1).changes == ()
+
+
+def test_rounded_weights_pass_neither_for_masters_nor_for_a_save_to_resume(cli, tmp_path):
+    run = tmp_path / "run"
+    made = damage.make_run(run, STAGES[2], [1, 2])
+    prune(run, keep=1, thin=True, dtype="bf16")
+    for words in (["export", made[1], tmp_path / "a.pt"], ["average", *made.values(), tmp_path / "b.pt"]):
+        assert cli(*words).stderr.count("only in bfloat16") == 1
+    assert "only in bfloat16" in diff(made[1], made[2]).notes[0]
+    assert "rounded to bfloat16" in cli("inspect", made[1]).stdout
+    assert verify(made[1]).good_for == "weights"
+    for words in (
+        ["reshard", made[1], tmp_path / "c", "--world-size", 2],
+        ["export", made[1], tmp_path / "d", "--optimizer"],
+    ):
+        cli(*words, status=1)
+    shutil.rmtree(made[2])
+    assert "no whole checkpoint" in cli("latest", run, status=1).stderr
+
+
+@pytest.mark.parametrize("thin", [False, True])
+def test_a_save_that_is_written_again_during_the_question_stays(thin, tmp_path):
+    damage.make_run(tmp_path / "run", TRAINER, [1, 2])
+    damage.age(tmp_path / "run")
+
+    def meanwhile(_plan):
+        damage.optimizer_file(tmp_path / "run/checkpoint-1", 0).touch()
+        return True
+
+    assert prune(tmp_path / "run", keep=1, thin=thin, confirm=meanwhile).changes == ()
+    assert latest(tmp_path / "run/checkpoint-1").step == 1
+
+
+def test_weights_that_fp16_cannot_hold_are_not_thinned_to_it(cli, tmp_path):
+    made = damage.make_run(tmp_path, STAGES[3], [1, 2])
+    damage.poke(made[1].iterdir(), case(STAGES[3]).truth["fp32/blocks.1.down.weight"], 1e6)
+    before = snapshot(tmp_path)
+    assert "too large for fp16" in prune(tmp_path, keep=1, thin=True, dtype="fp16").checkpoints[0].reason
+    for flags in (["--dtype", "bf16"], ["--thin", "--dtype", "int8"], ["--keep-every", 0]):
+        cli("prune", tmp_path, "--keep", 1, "--yes", *flags, status=2)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("thin", [False, True])
+def test_every_nth_step_stays_whole(thin, tmp_path):
+    made = damage.make_run(tmp_path, TRAINER, [5, 10, 15, 20, 25, 35])
+    before = snapshot(made[10]) | snapshot(made[20])
+    assert [each.step for each in prune(tmp_path, keep=1, keep_every=10, thin=thin).changes] == [5, 15, 25]
+    assert snapshot(made[10]) | snapshot(made[20]) == before
 
 
 def test_a_save_whose_weights_are_damaged_is_not_thinned(tmp_path):

@@ -26,6 +26,7 @@ class Output:
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
+        self.streams = False  # there will be many results, so each JSON object takes one line
         self.speaks = True  # in a team, only rank 0 prints results and notes
 
     def result(self, result: Any, lines: Iterable[str]) -> None:
@@ -53,7 +54,7 @@ class Output:
         sys.exit(status)
 
     def _json(self, fields: dict[str, Any]) -> None:
-        click.echo(json.dumps({"version": JSON_VERSION, **fields}, indent=2, default=str))
+        click.echo(json.dumps({"version": JSON_VERSION, **fields}, indent=None if self.streams else 2, default=str))
 
 
 def with_output(function: Callable[..., None]) -> Callable[..., None]:

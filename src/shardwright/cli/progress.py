@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from shardwright.text import format_size
@@ -24,6 +24,24 @@ def showing_progress(label: str) -> Iterator[Progress]:
         return
     with _bar(label) if sys.stderr.isatty() else contextlib.nullcontext(_Lines(label)) as progress:
         yield progress
+
+
+@contextlib.contextmanager
+def passing_progress(label: str) -> Iterator[tuple[Progress, Callable[[], None]]]:
+    """For work that comes in spells: a bar that starts with each and ends with it, and a function that clears it."""
+    with contextlib.ExitStack() as stack:
+        shown: list[Progress] = []
+
+        def progress(done: int, total: int) -> None:
+            if done >= total:
+                stack.close()
+                return
+            if not shown:
+                shown.append(stack.enter_context(showing_progress(label)))
+                stack.callback(shown.clear)
+            shown[0](done, total)
+
+        yield progress, stack.close
 
 
 @contextlib.contextmanager
