@@ -9,6 +9,7 @@ from typing import Any
 from shardwright.checkpoint.manifest import THINNED_NAME, read_tail
 from shardwright.checksums import crc32
 from shardwright.errors import DamagedError, UnsupportedError
+from shardwright.huggingface.moe_blocks import MoeBlock
 from shardwright.runs.saves import Save
 from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.weights import is_weights_file, read_weights
@@ -41,6 +42,7 @@ class Contents:
     foreign: str | None = None
     published: bool = False
     companions: list[str] = field(default_factory=list)
+    restored: dict[str, MoeBlock] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if any({"", ".."} & set(name.split("/")) for name in self.companions):

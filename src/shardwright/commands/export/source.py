@@ -14,6 +14,7 @@ from shardwright.commands.export.weights import AMBIGUOUS, model_state
 from shardwright.errors import DamagedError, MissingWeightsError, NotFoundError, ShardwrightError, UnsupportedError
 from shardwright.huggingface.files import read_config
 from shardwright.huggingface.folder import WRAPPER_FILE
+from shardwright.huggingface.moe_blocks import MoeBlocks
 from shardwright.huggingface.record import FORMAT, TOPIC, ModelRecord
 from shardwright.runs.model_folders import is_finished, model_folder, read_model
 from shardwright.runs.opening import Opened, naming_a_whole_save, open_choice
@@ -143,6 +144,7 @@ def thinned_contents(source: ExportSource) -> Contents:
         foreign=weights.foreign,
         published=weights.published,
         companions=[str(each).removeprefix(inside) for each in state.companions if str(each).startswith(inside)],
+        restored=dict(weights.restored),
     )
 
 
@@ -166,6 +168,7 @@ def _open_thinned(given: StoragePath, save: Save, reason: str) -> ExportSource:
     )
     weights.buffers_known, weights.ambiguous = note.contents is not None and known.buffers_known, known.ambiguous
     weights.foreign, weights.published, weights.rounded_to = known.foreign, known.published, note.rounded_to
+    weights.restored = MoeBlocks(known.restored)
     still = {*known.frozen, *known.buffers, *known.tied}
     masters = {name: tensor for name, tensor in tensors.items() if name not in still and known.trained_known}
     optimizer = OptimizerState(masters, state_problem=_NO_STATE)
