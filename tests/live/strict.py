@@ -118,9 +118,9 @@ class DeviceTensor(torch.Tensor):
 
 def late_copies():
     """Have saves take the engine's storages for a GPU's, so that a missing wait leaves wrong bytes in the files."""
-    from shardwright.training.saving import transaction
+    from shardwright.training.saving import taking
 
-    take_apart = transaction.take_apart
+    take_apart = taking.take_apart
 
     def on_device(value):
         pickled, storages = take_apart(value)
@@ -134,4 +134,5 @@ def late_copies():
         finally:
             Stream.current = before
 
-    transaction.take_apart, torch.cuda.Stream, torch.cuda.stream = on_device, Stream, using
+    taking.take_apart, torch.cuda.Stream, torch.cuda.stream = on_device, Stream, using
+    torch.cuda.device = contextlib.nullcontext

@@ -73,5 +73,6 @@ def test_the_group_catches_a_planted_fault(jobs, plant, sign):
 
 
 def test_a_missing_wait_gives_wrong_bytes(jobs):
+    """Both in what is copied during the call, and in what is copied after it."""
     ((differences, _, _),) = jobs.run(round_trip, 1, 2, True, no_wait_for_the_stream)
-    assert "masters/embed.weight" in differences
+    assert {"buffers/positions", "masters/embed.weight"} <= set(differences)

@@ -47,6 +47,7 @@ def install(engine: Any, attachment: Attachment) -> None:
         resuming.install(engine, attachment)
     saving.recover_before_loads(engine, attachment)
     monitor.install(engine, attachment)
+    saving.allocate_early(engine, attachment)
     for hook in attachment.on_engine:
         hook(engine)
 

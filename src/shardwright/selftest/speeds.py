@@ -16,6 +16,7 @@ from shardwright.storage.sinks import FileSink, Sink
 from shardwright.tensors import Source
 from shardwright.text import format_size
 from shardwright.training.saving.buffers import Buffers
+from shardwright.training.saving.memory import spare_memory
 from shardwright.training.saving.snapshot import TensorBytes
 from shardwright.transfer.executor import CopyItem, run
 from shardwright.transfer.sources import Stored
@@ -44,7 +45,8 @@ def report(folder: Path, device: Any, parameters: float, say: Callable[[str], No
     copies: list[Source] = []
 
     def copy() -> None:
-        buffers.reset(ranks_here)
+        buffers.reset()
+        buffers.allow(spare_memory() // ranks_here)
         copies[:] = buffers.copy([data]) or [TensorBytes(data)]
 
     def forget() -> None:
@@ -61,7 +63,7 @@ def report(folder: Path, device: Any, parameters: float, say: Callable[[str], No
     size = BYTES_PER_PARAMETER * parameters
     say(f"A model of {parameters:,.0f} parameters saves {format_size(size)}. On these ranks:")
     say(f"  a direct save stalls training for {size / writing:,.1f} s")
-    say(f"  a background save stalls it for {size / copying:,.1f} s, and is durable {size / writing:,.1f} s later")
+    say(f"  a background save copies for {size / copying:,.1f} s, and is durable {size / writing:,.1f} s later")
     say(f"  a resume reads for {size / reading:,.1f} s")
     rates = {"copy": copying, "write": writing, "read": reading}
     return ", ".join(f"{what} {format_size(rate)}/s" for what, rate in rates.items())

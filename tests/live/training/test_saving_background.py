@@ -160,12 +160,13 @@ def test_short_memory_means_a_direct_save_and_a_warning(jobs):
         run = build(Recipe("engine", 3))
         shardwright.attach(run.engine, background=True)
         if run.rank == 1:
-            memory = psutil.virtual_memory()._replace(available=1000)
+            memory = psutil.virtual_memory()._replace(available=100)
             psutil.virtual_memory = lambda: memory
         run.save()
+        shardwright.wait()
         check_manifest("run/global_step0")
 
-    first, second = jobs.attempt(save, 2)
+    first, second = jobs.attempt(save, 2, nodes=[".", "."])
     assert (first.status, second.status) == (0, 0), first.describe()
     assert "too short for a background save on rank 1: writing directly" in first.stderr
 

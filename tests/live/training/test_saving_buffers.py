@@ -9,6 +9,7 @@ from shardwright.serialization.torch_writer import torch_zip  # noqa: E402
 from shardwright.training.saving import (  # noqa: E402
     buffers,
     files,
+    memory,
 )
 from shardwright.training.saving.snapshot import (  # noqa: E402
     TensorBytes,
@@ -27,6 +28,11 @@ def state(device):
         "kinds": [flat[:9].to(kind) for kind in (torch.bfloat16, torch.int64, torch.bool, torch.float8_e4m3fn)],
         "odd": [torch.empty(0, 3, device=device), torch.tensor(3.0), torch.nn.Parameter(flat[:2].clone())],
     }
+
+
+def begin(pool, room=1 << 30):
+    pool.reset()
+    pool.allow(room)
 
 
 def written(source, folder):
@@ -52,7 +58,7 @@ def test_a_copy_spans_blocks_is_complete_on_return_and_reuses_them(tmp_path, mon
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for evaluating in (True, False):
         pickled, storages = take_apart(state(device))
-        pool.reset(1)
+        begin(pool)
         with torch.inference_mode(evaluating):
             copies = pool.copy(storages)
         for storage in storages:
@@ -66,9 +72,9 @@ def test_a_copy_spans_blocks_is_complete_on_return_and_reuses_them(tmp_path, mon
 @gpu
 def test_a_copy_waits_for_work_that_is_queued_on_other_streams(tmp_path):
     tensor, pool = torch.zeros(1 << 20, device="cuda"), buffers.Buffers()
-    pool.reset(1)
+    begin(pool)
     pool.copy(take_apart(tensor)[1])  # pinning memory would hide the race
-    pool.reset(1)
+    begin(pool)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**9)
         tensor.fill_(1)
@@ -89,4 +95,14 @@ def test_a_jobs_memory_limit_counts(tmp_path, line, folder, limit, usage, stat):
     for name, text in {limit: "1000", usage: "700", "stat": stat}.items():
         (tmp_path / folder / f"memory.{name}").write_text(text)
     (tmp_path / folder / "step" / f"memory.{limit}").write_text("max")
-    assert buffers.available_memory(tmp_path / "cgroup", tmp_path) == 350
+    assert memory.available_memory(tmp_path / "cgroup", tmp_path) == 350
+
+
+def test_a_nodes_memory_goes_to_the_ranks_that_need_it_and_first_to_what_training_waits_for():
+    def shared(*needs):
+        needs = [memory.Need(*need) for need in needs]
+        return [memory.share_out(needs).of(need) for need in needs]
+
+    assert shared(("a", 100, 70, 10), ("a", 110, 0, 10)) == [85, 15]
+    assert shared(("a", 100, 70, 30), ("a", 100, 0, 30), ("b", 100, 0, 30)) == [85, 15, 100]
+    assert shared(("a", 10, 20, 30), ("a", 10, 0, 30)) == [10, 0]

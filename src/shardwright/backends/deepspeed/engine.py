@@ -50,6 +50,12 @@ def probe_loading(engine: Any) -> None:
         require(engine.optimizer, "deepspeed", masters, *more)
 
 
+def masters_of(optimizer: Any) -> list[Any]:
+    """This rank's part of each flat buffer. Empty for any optimizer but DeepSpeed's three that partition."""
+    name = _MASTERS.get(type(optimizer).__name__)
+    return list(getattr(optimizer, name)) if name else []
+
+
 def split_by(engine: Any) -> set[Kind]:
     """The ways in which the job's ranks hold different parameters, or different parts of one."""
     pipeline = any(kind.__name__ == "PipelineModule" for kind in type(engine.module).__mro__)
@@ -138,7 +144,7 @@ class EngineAdapter:
         self.groups: list[dict[str, Any]] = []
         self._template: dict[str, Any] = {}
         if self.shapes:
-            self.masters = list(getattr(self._zero, _MASTERS[type(self._zero).__name__]))
+            self.masters = masters_of(self._zero)
             self._template = self._zero.state_dict()
             inner = self._template["optimizer_state_dict"] if self.partitioned else self._zero.optimizer.state_dict()
             self.groups = inner["param_groups"]

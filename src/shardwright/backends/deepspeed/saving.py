@@ -32,12 +32,16 @@ def sets_tag_validation(engine: Any) -> bool:
 def probe_saving(engine: Any) -> None:
     """Refuse a release, or a configured writer, that we cannot stand in for. `engine` may be the class."""
     require(engine, "deepspeed", "save_checkpoint", "load_checkpoint", "_save_checkpoint", "_save_zero_checkpoint")
+    require(engine, "deepspeed", "_take_model_step")
     require(engine_module, "deepspeed", "dist")
     require(torch.storage.TypedStorage, "torch", "_pickle_storage_type", "_size")
     require(torch.UntypedStorage, "torch", "_cdata")
+    require(torch._C, "torch", "_storage_Use_Count")
     if isinstance(engine, type):
         return
-    require(engine, "deepspeed", "checkpoint_engine", "global_steps")
+    require(
+        engine, "deepspeed", "checkpoint_engine", "global_steps", "save_non_zero_checkpoint", "save_zero_checkpoint"
+    )
     if can_save(engine) and type(engine.checkpoint_engine) is not TorchCheckpointEngine:
         raise UnsupportedError(
             f"this engine writes its checkpoints with {type(engine.checkpoint_engine).__name__}",

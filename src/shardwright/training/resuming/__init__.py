@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 from shardwright.backends.deepspeed.engine import probe_loading
-from shardwright.checkpoint import finiteness, position
+from shardwright.checkpoint import position
 from shardwright.cluster.replication import Replicator
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import wrap
-from shardwright.training.resuming import divergence
 from shardwright.training.resuming.counting import SampleCounter
 from shardwright.training.resuming.loading import load_checkpoint
 
@@ -25,5 +24,4 @@ def install(engine: Any, attachment: Attachment) -> None:
         return found.encode() if found else None
 
     attachment.recorders[position.TOPIC] = record
-    attachment.recorders[finiteness.TOPIC] = partial(divergence.record, attachment)
     wrap(engine, "load_checkpoint", partial(load_checkpoint, engine, attachment))

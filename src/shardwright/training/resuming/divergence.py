@@ -1,29 +1,16 @@
-"""Saves whose weights are not finite: a job marks its own, and an automatic resume passes over them."""
+"""Saves whose weights are not finite: an automatic resume passes over them."""
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from shardwright import formats
 from shardwright.backends.deepspeed.values import weights_are_finite
 from shardwright.checkpoint import finiteness
 from shardwright.cluster.union import DistributedSave
-from shardwright.distributed import job as jobs
 from shardwright.distributed import phases
-from shardwright.distributed.attachment import Attachment
 from shardwright.errors import DamagedError, UnsupportedError
 from shardwright.runs.validation.values import ValueScan
-
-
-def record(attachment: Attachment, engine: Any) -> dict[str, Any]:
-    """Collective, as a save begins."""
-    job = jobs.current()
-    channel = job.channel("values", attachment.options.timeout)
-    finite = channel.decide(lambda: weights_are_finite(engine), all, "checking the weights")
-    if not finite:
-        job.say(f"The weights of step {engine.global_steps:,} are not finite: the run has diverged.", logging.WARNING)
-    return finiteness.encode(finite)
 
 
 def refuse_marked(union: DistributedSave) -> None:

@@ -8,17 +8,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shardwright.backends.deepspeed.facts import has_loaded
+from shardwright.backends.deepspeed.facts import has_loaded, trains
+from shardwright.backends.deepspeed.resting import after_steps, before_steps, has_stepped
 from shardwright.backends.deepspeed.saving import sets_tag_validation
 from shardwright.checkpoint.conventions import LIGHTNING
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, wrap
 from shardwright.errors import ShardwrightError, UsageError
+from shardwright.training.saving import holds, taking
 from shardwright.training.saving.committing import recover
 from shardwright.training.saving.transaction import open_save, saving, saving_now
 
-__all__ = ["install", "recover_before_loads", "recover_pending", "saving", "saving_now"]
+__all__ = ["allocate_early", "install", "recover_before_loads", "recover_pending", "saving", "saving_now"]
 
 
 def install(engine: Any, attachment: Attachment) -> None:
@@ -47,6 +49,28 @@ def install(engine: Any, attachment: Attachment) -> None:
     if has_loaded(engine):
         attachment.loaded_step = engine.global_steps
     wrap(engine, "save_checkpoint", save_checkpoint)
+    before_steps(engine, holds.settle)
+    if holds.settle not in attachment.on_wait:
+        attachment.on_wait.append(holds.settle)
+
+
+def allocate_early(engine: Any, attachment: Attachment) -> None:
+    """Collective. Take the memory for background saves after the first step, which shows what they need."""
+    if not trains(engine):
+        return
+    this = job.current()
+    nodes = this.nodes(this.channel("main", attachment.options.timeout))
+    ranks_on_node = next(len(ranks) for ranks in nodes if this.rank in ranks)
+    done = False
+
+    def allocate() -> None:
+        nonlocal done
+        if not done and attachment.options.background and has_stepped(engine):
+            done = True
+            taking.prepare(engine, ranks_on_node)
+
+    allocate()
+    after_steps(engine, allocate)
 
 
 def _tags_differ(attachment: Attachment, tag: object) -> bool:

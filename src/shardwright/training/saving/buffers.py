@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
+import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-import psutil  # type: ignore[import-untyped, unused-ignore]
 import torch
 
 from shardwright.storage.sinks import MemorySink
@@ -23,40 +23,79 @@ PINNED_BLOCK = 64 << 20
 BLOCK = 1 << 30
 _PIECE = 256 << 20  # the least to cut off, because the C library bypasses the caches only for large copies
 _THREADS = 2  # so that a rank with less to copy leaves its core to one with more
+_AHEAD = 16 << 20  # allocated at a time ahead of the first save, which may have to wait for that much
 _ALIGNMENT = 64
-_SHARE = 0.8  # of the free memory; the rest is for the page cache and for training's own growth
 
 
 class Buffers:
-    """Blocks that are filled end to end, and grow only when a save is larger than any before."""
+    """Blocks that are filled end to end, and grow only when a save is larger than any before.
+
+    Attributes:
+        held: The bytes that take memory.
+        used: Those that the present save has filled.
+    """
 
     def __init__(self) -> None:
         self._blocks: list[Any] = []
-        self._used = 0
-        self._held = 0  # the most that was ever used
+        self.held = self.used = 0
         self._limit = 0
+        self._preparing = False
+        self._lock = threading.RLock()
 
-    def reset(self, ranks_on_node: int) -> None:
+    def prepare(self, size: int) -> None:
+        """Start taking this much memory in a thread, so that the first save does not have to. A save ends that."""
+
+        def allocate() -> None:
+            while threading.main_thread().is_alive():
+                with self._lock:
+                    if not self._preparing or self.held >= size or not self._grow(self.held + 1):
+                        return
+                    index, start = divmod(self.held, len(self._blocks[0]))
+                    fresh = self._blocks[index][start : start + min(_AHEAD, size - self.held)]
+                    ctypes.memset(fresh.data_ptr(), 0, len(fresh))
+                    self.held += len(fresh)
+
+        self._preparing = True
+        with contextlib.suppress(RuntimeError):  # no more threads
+            threading.Thread(target=allocate, name="shardwright-allocate").start()
+
+    def reset(self) -> None:
         """Start a save. The last one must be finished."""
-        self._used = 0
-        self._limit = self._held + int(_SHARE * available_memory() / ranks_on_node)
+        self._preparing = False
+        with self._lock:
+            self.used, self._limit = 0, self.held
+
+    def allow(self, more: int) -> None:
+        """Let this save take so much beyond what is held."""
+        self._limit = self.held + more
 
     def copy(self, tensors: Sequence[Any]) -> list[Source] | None:
         """Copies of flat uint8 tensors, complete on return. None if host memory is too short."""
-        needed = self._used + sum(tensor.numel() + -tensor.numel() % _ALIGNMENT for tensor in tensors)
         cuda = next((tensor.device for tensor in tensors if tensor.device.type == "cuda"), None)
-        # The first file may have no device tensor, as at stage 3, and the next must not find the blocks unpinned.
-        if needed > self._limit or not self._grow(needed, pinned=torch.cuda.is_initialized()):
-            return None
-        self._held = max(self._held, needed)
-        plan: list[CopyItem] = []
-        with self._side_stream(cuda):
-            copies = [self._copy(tensor, plan, queue=tensor.device == cuda) for tensor in tensors]
-            run(plan, threads=_THREADS, window=2 * _PIECE)
+        with self._lock:
+            needed = self.used + sum(tensor.numel() + -tensor.numel() % _ALIGNMENT for tensor in tensors)
+            if needed > self._limit or not self._grow(needed):
+                return None
+            self.held = max(self.held, needed)
+            plan: list[CopyItem] = []
+            with self._side_stream(cuda):
+                copies = [self._copy(tensor, plan, queue=tensor.device == cuda) for tensor in tensors]
+                run(plan, threads=_THREADS, window=2 * _PIECE)
         return copies
 
-    def _grow(self, size: int, *, pinned: bool) -> bool:
-        had = len(self._blocks)
+    def copy_end(self, tensors: Sequence[Any]) -> list[Source]:
+        """As `copy`, for as much as fits of the tensors, counted from the last byte of the last."""
+        with self._lock:
+            room, ends = self._limit - self.used, []
+            for tensor in reversed(tensors):
+                count = min(tensor.numel(), max(room - room % _ALIGNMENT, 0))
+                ends.append(tensor[tensor.numel() - count :])
+                room -= count + -count % _ALIGNMENT
+            return self.copy(ends[::-1]) or [Chain([]) for _ in tensors]
+
+    def _grow(self, size: int) -> bool:
+        # The first file may have no device tensor, as at stage 3, and the next must not find the blocks unpinned.
+        had, pinned = len(self._blocks), torch.cuda.is_initialized()
         try:
             while sum(map(len, self._blocks)) < size:
                 block = len(self._blocks[0]) if self._blocks else PINNED_BLOCK if pinned else BLOCK
@@ -69,13 +108,13 @@ class Buffers:
 
     @contextlib.contextmanager
     def _side_stream(self, device: Any) -> Iterator[None]:
-        """Device copies queue here and overlap the copies of whatever is offloaded to the host."""
+        """Device copies queue here, and overlap training and the copies of whatever is offloaded to the host."""
         if device is None:
             yield
             return
         stream = torch.cuda.Stream(device)  # from torch's pool
         try:
-            with torch.cuda.stream(stream):
+            with on_stream(device, stream):
                 yield
         finally:
             stream.synchronize()
@@ -89,7 +128,7 @@ class Buffers:
         done, size = 0, tensor.numel()
         planned = tensor.device.type == "cpu" and torch.get_num_threads() == 1
         while done < size:
-            index, start = divmod(self._used, len(self._blocks[0]))
+            index, start = divmod(self.used, len(self._blocks[0]))
             target = self._blocks[index][start : start + size - done]
             if planned and target.numel() >= 2 * _PIECE:
                 target = target[:_PIECE]
@@ -99,9 +138,16 @@ class Buffers:
             else:
                 target.copy_(tensor[done : done + count], non_blocking=queue)
             pieces.append(TensorBytes(target))
-            done, self._used = done + count, self._used + count
-        self._used += -self._used % _ALIGNMENT
+            done, self.used = done + count, self.used + count
+        self.used += -self.used % _ALIGNMENT
         return Chain(pieces)
+
+
+@contextlib.contextmanager
+def on_stream(device: Any, stream: Any) -> Iterator[None]:
+    """The device is chosen first: a new thread is on GPU 0, and going back to a stream there would start a context."""
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        yield
 
 
 def _block(size: int, *, pinned: bool) -> Any:
@@ -113,27 +159,3 @@ def _block(size: int, *, pinned: bool) -> Any:
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(getattr(mmap, advice))
     return torch.frombuffer(memory, dtype=torch.uint8)
-
-
-def available_memory(proc: Path = Path("/proc/self/cgroup"), groups: Path = Path("/sys/fs/cgroup")) -> int:
-    """What this machine has free, or less where SLURM or a container sets a limit."""
-    free = [int(psutil.virtual_memory().available)]
-    with contextlib.suppress(OSError):
-        for line in proc.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                inside = Path(path.lstrip("/"))
-                top = groups / "memory" if controllers else groups
-                free += _room_in([top / folder for folder in (inside, *inside.parents)], first=bool(controllers))
-    return max(min(free), 0)
-
-
-def _room_in(folders: list[Path], *, first: bool) -> Iterator[int]:
-    """What each control group has left, counting its page cache as free. `first` means cgroup version 1."""
-    limit, usage = ("limit_in_bytes", "usage_in_bytes") if first else ("max", "current")
-    for folder in folders:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
-            room = int((folder / f"memory.{limit}").read_text()) - int((folder / f"memory.{usage}").read_text())
-            figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            cache = (figures.get(f"{'total_' * first}{kind}_file", 0) for kind in ("active", "inactive"))
-            yield room + sum(map(int, cache))

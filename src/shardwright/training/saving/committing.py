@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwright import formats
 from shardwright.backends.deepspeed.saving import swap_folder
-from shardwright.checkpoint import conventions, manifest
+from shardwright.checkpoint import conventions, finiteness, manifest
 from shardwright.checkpoint.conventions import FRAMEWORKS, LATEST
 from shardwright.checkpoint.manifest import FileEntry, Lineage, Manifest
 from shardwright.distributed import phases
@@ -26,17 +26,21 @@ from shardwright.storage.renames import make_folders, sync_parents
 from shardwright.storage.scratch import relative_files
 from shardwright.storage.sinks import writing
 from shardwright.tensors import Source
+from shardwright.text import format_ranks
 from shardwright.training.saving import files
+from shardwright.training.saving.holds import Hold
 
 _SMALL = 4 << 20
 
 
 class _RankFiles(NamedTuple):
-    """What one rank made durable, by path from the root."""
+    """What one rank made durable, by path from the root. The rest is as in `StagedSave`."""
 
     written: dict[str, FileEntry]
     adopted: dict[str, FileEntry]
     small: dict[str, bytes]
+    finite: Mapping[str, bool] = {}
+    uncopied: bool = False
 
     @property
     def entries(self) -> dict[str, FileEntry]:
@@ -65,7 +69,11 @@ class StagedSave:
         in_place: The framework's own files are already in `root`, which held no save before.
         owner: What tells other jobs in the folder that this save is under way.
         steps: The engine's step for each tag, and `recorded` what the attachment's recorders gave on this rank.
-        waiting: Files that are copied to host memory and not yet written.
+        waiting: Files that are copied to host memory and not yet written, each as a function that lays it out.
+        holds: Those of the files that have still to be copied.
+        finite: For each tag, whether this rank's weights are.
+        stalled: Host memory was so short that a file was written while training waited.
+        uncopied: It was too short for all that was held, and the rest is written from the live tensors.
     """
 
     id: str
@@ -80,7 +88,11 @@ class StagedSave:
     latest: str | None = None
     steps: dict[str, int] = field(default_factory=dict)
     recorded: dict[str, dict[str, Any]] = field(default_factory=dict)
-    waiting: dict[str, Source] = field(default_factory=dict)
+    waiting: dict[str, Callable[[], Source]] = field(default_factory=dict)
+    holds: list[Hold] = field(default_factory=list)
+    finite: dict[str, bool] = field(default_factory=dict)
+    stalled: bool = False
+    uncopied: bool = False
     written: dict[str, FileEntry] = field(default_factory=dict)
     foreign: dict[str, Path] = field(default_factory=dict)
 
@@ -121,6 +133,7 @@ class StagedSave:
 
         def collect(reports: list[_RankFiles]) -> dict[str, int]:
             nonlocal orders
+            self._take_note(reports)
             orders = self._orders(reports)
             return _contested(reports)
 
@@ -148,6 +161,8 @@ class StagedSave:
 
     def discard(self) -> None:
         """Give back the space of a save that failed before any disk published it."""
+        for hold in self.holds:
+            hold.cancel()
         self.waiting.clear()
         if self.disks.is_leader:
             if self.in_place:
@@ -162,7 +177,14 @@ class StagedSave:
 
     def _write(self, phase: phases.Phase) -> _RankFiles:
         rank = self.disks.rank
-        self.written |= files.write(self.waiting, self.staging, self.root, rank, phase.progress)
+        try:
+            for hold in self.holds:
+                hold.finish()
+        finally:  # after a failure no file may still be under way, since the leader deletes the folder
+            for hold in self.holds:
+                hold.cancel()
+        sources = {name: lay_out() for name, lay_out in self.waiting.items()}
+        self.written |= files.write(sources, self.staging, self.root, rank, phase.progress)
         self.waiting.clear()
         found = {name: files.adopt(path, rank) for name, path in self.foreign.items()}
         adopted = {name: entry for name, entry in found.items() if entry}
@@ -171,7 +193,7 @@ class StagedSave:
             for name, entry in adopted.items():
                 if entry.size <= _SMALL and self._writer_of(name) is None and self._tag_of(name) is None:
                     small[name] = self.foreign[name].read_bytes()
-        return _RankFiles(self.written, adopted, small)
+        return _RankFiles(self.written, adopted, small, self.finite, self.uncopied)
 
     def _tag_of(self, name: str) -> str | None:
         return next((tag for tag in self.steps if name.startswith(f"{tag}/")), None)
@@ -182,6 +204,17 @@ class StagedSave:
             return conventions.rng_rank(name)
         role = formats.role_of(name[len(tag) + 1 :])
         return role.rank if role else None
+
+    def _take_note(self, reports: list[_RankFiles]) -> None:
+        """On rank 0, of what the ranks found as they wrote."""
+        for tag in self.finite:
+            finite = all(report.finite[tag] for report in reports)
+            self.recorded[tag][finiteness.TOPIC] = finiteness.encode(finite)
+            if not finite:
+                log.warning("The weights of step %s are not finite: the run has diverged.", f"{self.steps[tag]:,}")
+        if short := [rank for rank, report in enumerate(reports) if report.uncopied]:
+            text = "Host memory is too short to copy all the state on rank %s, so the next step waits for the disk."
+            log.warning(text, format_ranks(short))
 
     def _orders(self, reports: list[_RankFiles]) -> _Orders:
         """Where two ranks wrote one name, the lower rank's stands."""

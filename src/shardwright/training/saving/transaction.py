@@ -12,15 +12,13 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
-from shardwright.backends.deepspeed.saving import collect_files
 from shardwright.checkpoint.manifest import Lineage, key_of
-from shardwright.distributed import job, phases
+from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment, Committed
 from shardwright.distributed.job import Disks
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.runs import commit, history, owners
 from shardwright.runs.saves import checkpoints_in
-from shardwright.serialization.torch_writer import torch_zip
 from shardwright.storage import disk
 from shardwright.storage.paths import LocalPath
 from shardwright.storage.renames import make_folders
@@ -28,10 +26,9 @@ from shardwright.storage.scratch import SCRATCH_MARK
 from shardwright.storage.sinks import writing
 from shardwright.text import format_ranks, format_size
 from shardwright.training import guards
-from shardwright.training.saving import files
-from shardwright.training.saving.buffers import Buffers
+from shardwright.training.saving import holds, taking
 from shardwright.training.saving.committing import StagedSave, recover
-from shardwright.training.saving.snapshot import TensorBytes, take_apart
+from shardwright.training.saving.memory import Need, Shares, share_out
 
 T = TypeVar("T")
 
@@ -39,7 +36,6 @@ T = TypeVar("T")
 #: "hidden" one appears only when it is whole, and a new "visible" one at once, because callbacks write into it.
 Kind = Literal["run", "hidden", "visible"]
 
-_buffers = Buffers()
 _open: list[SaveTransaction] = []
 
 
@@ -52,11 +48,11 @@ class SaveTransaction:
         self._channel = self._job.channel("main", attachment.options.timeout)
         self._what = f"saving {root}"
         self._background = attachment.options.background and not _open  # there is one set of buffers
-        self._short = False
         #: Runs on one rank for each disk, once the save is durable on all.
         self.rotate: Callable[[], None] | None = None
         self.root = Path(os.path.abspath(root))
         self._channel.together(attachment.wait, self._what)
+        holds.settle()
         self._started = time.monotonic()
         self._staged = self._begin()
 
@@ -75,8 +71,7 @@ class SaveTransaction:
     def _begin(self) -> StagedSave:
         root, channel = self.root, self._channel
         if self._background:
-            nodes = self._job.nodes(channel)
-            _buffers.reset(next(len(ranks) for ranks in nodes if self._job.rank in ranks))
+            taking.buffers.reset()
 
         def look() -> tuple[bool, bool, bool]:
             job.look_again(root)
@@ -156,38 +151,35 @@ class SaveTransaction:
         name = f"global_step{engine.global_steps}" if tag is None else str(tag)
         path = PurePosixPath(name)
 
-        def check() -> str:
+        need: Need | None = None
+
+        def check() -> tuple[str, Need | None]:
+            nonlocal need
             if path.is_absolute() or ".." in path.parts or not path.parts:
                 raise UsageError(f"the tag {name!r} is not a folder's name", advice="Give a tag such as 'step100'.")
             if str(path) in staged.steps:
                 raise UsageError(f"the tag {name!r} is saved twice in one checkpoint", advice="Use two tags.")
             with writing(self._given):
                 commit.stage_tag(staged.staging, self.root, str(path), staged.id)
-            return name
+            need = taking.need_of(engine) if self._background else None
+            return name, need
 
-        self._channel.decide(check, _same_tag, self._what)
+        def choose(checked: list[tuple[str, Need | None]]) -> Shares:
+            _same_tag([tag for tag, _ in checked])
+            return share_out([each for _, each in checked if each])
+
+        def record() -> dict[str, Any]:
+            made = {topic: recorder(engine) for topic, recorder in self._attachment.recorders.items()}
+            return {topic: value for topic, value in made.items() if value is not None}
+
+        shares = self._channel.decide(check, choose, self._what)
+        if need:
+            taking.buffers.allow(shares.of(need))
         staged.steps[str(path)] = engine.global_steps
-        for topic, record in self._attachment.recorders.items():
-            made = self.together(partial(record, engine))
-            staged.recorded.setdefault(str(path), {}).update({} if made is None else {topic: made})
+        staged.recorded[str(path)] = self.together(record)
         staged.latest = name if save_latest else staged.latest
-        self.together(lambda: collect_files(engine, lambda: write(str(staged.staging), name), self._take))
-
-    def _take(self, state: Any, path: Path) -> None:
-        staged = self._staged
-        name = path.relative_to(staged.staging).as_posix()
-        pickled, storages = take_apart(state)
-        copies = None
-        if self._background and not self._short:
-            with phases.phase(f"copying the state for {self._given}"):
-                copies = _buffers.copy(storages)
-            self._short = copies is None
-        if copies is not None:
-            staged.waiting[name] = torch_zip(pickled, copies)
-            return
-        source = torch_zip(pickled, [TensorBytes(storage) for storage in storages])
-        with phases.phase(f"writing {self._given}") as phase:
-            staged.written |= files.write({name: source}, staged.staging, self.root, self._job.rank, phase.progress)
+        state = taking.Taking(engine, staged, str(path), self._given, background=self._background)
+        self.together(lambda: state.run(lambda: write(str(staged.staging), name)))
 
     def discard(self) -> None:
         self._staged.discard()
@@ -199,19 +191,19 @@ class SaveTransaction:
 
         def survey() -> bool:
             staged.list_foreign()
-            return self._short
+            return staged.stalled
 
         short = self._channel.decide(survey, lambda flags: [r for r, flag in enumerate(flags) if flag], self._what)
         if short:
             message = f"Host memory is too short for a background save on rank {format_ranks(short)}: writing directly."
             self._job.say(message, logging.WARNING)
-        background = self._background and not short
+        background = self._background
         path = self._given / next(iter(staged.steps)) if self._kind == "run" else self._given
         whole = Path(os.path.abspath(path))
         attachment.lineage = history.continued(staged.lineage, [key_of(staged.id)])
         attachment.saved_step = attachment.engine.global_steps
         attachment.last_used = self._given, attachment.engine.global_steps
-        stall = time.monotonic() - self._started
+        stall = time.monotonic() - self._started - sum(hold.waited for hold in staged.holds)
         channel = self._job.channel("save", attachment.options.timeout)
 
         guard = guards.FolderGuard(whole, self.root, staged.staging, staged.steps, self.rotate is not None)
@@ -227,7 +219,8 @@ class SaveTransaction:
             job.look_again(self.root)
             guard.published()
             size = sum(entry.size for content in manifests.values() for entry in content.files.values())
-            waited = f"; training waited {stall:.2f} s" if background else ""
+            lost = stall + sum(hold.waited for hold in staged.holds)
+            waited = f"; training waited {lost:.2f} s" if background else ""
             amount = f" ({format_size(size)})" if size else ""
             self._job.say(f"Saved {path}{amount} in {time.monotonic() - self._started:.2f} s{waited}.")
             for tag, content in manifests.items():
