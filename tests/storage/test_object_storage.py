@@ -1,6 +1,9 @@
 """`s3://`, against a real S3 server process."""
 
+import gc
 import json
+import random
+import threading
 
 import pytest
 import torch
@@ -9,7 +12,9 @@ from safetensors.torch import load, load_file
 import shardwright
 from shardwright.storage import objects, uploads
 from shardwright.storage.addresses import locate, target
-from shardwright.storage.commit import write_file
+from shardwright.storage.commit import staged, write_file
+from shardwright.transfer.executor import CopyItem, run
+from shardwright.transfer.sources import Raw
 from tests import servers
 from tests.cases import assert_identical, case
 from tests.commands.test_export_failures import flip_a_master
@@ -55,6 +60,17 @@ def test_outputs_are_the_same_as_on_a_disk(cli, bucket, large, tmp_path):
         cli("export", large[0], tmp_path / "x" / out)
     assert bucket.contents("x") == files(tmp_path / "x")
     assert "--force" in cli("export", large[0], f"{bucket.url}/x/folder", status=1).stderr
+
+
+def test_the_parts_of_one_object_are_sent_at_once(bucket, monkeypatch):
+    three_at_once, send = threading.Barrier(3, timeout=30), uploads._Multipart.send
+    monkeypatch.setattr(uploads._Multipart, "send", lambda *args: (three_at_once.wait(), send(*args)))
+    data = random.Random(0).randbytes(2 * uploads.part_size(0) + 1)
+    with staged(target(f"{bucket.url}/a/file"), folder=False) as staging:
+        run([CopyItem(Raw(data), staging.sink())])
+    gc.collect()  # a driver's file that was dropped would begin an upload of its own
+    assert bucket.contents() == {"a/file": data}
+    assert not bucket.unfinished_uploads()
 
 
 def test_force_replaces_all_or_nothing(cli, bucket, tmp_path):

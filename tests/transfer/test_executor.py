@@ -1,9 +1,11 @@
 """How many threads carry out a plan."""
 
 import threading
+import time
 
 import pytest
 
+from shardwright.errors import UsageError
 from shardwright.storage.sinks import Sink
 from shardwright.transfer import executor
 from shardwright.transfer.executor import WINDOW, CopyItem, run, wide_window
@@ -27,3 +29,37 @@ def test_more_threads_than_cores_start_when_the_first_ones_wait(monkeypatch):
 def test_wide_windows_take_no_more_memory_than_eight_plain_ones(monkeypatch, cores):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
     assert WINDOW <= wide_window() <= 8 * WINDOW // min(max(cores, 4), 8)
+
+
+def test_a_large_machine_uses_its_cores(monkeypatch):
+    monkeypatch.setattr(executor, "_cores", lambda: 64)
+    many_at_once = threading.Barrier(32, timeout=30)
+
+    class Disk(Sink):
+        def write(self, offset, data):
+            if offset:
+                many_at_once.wait()
+
+    run([CopyItem(Zeros(33 * WINDOW), Disk())])
+
+
+@pytest.mark.parametrize(("budget", "most"), [("1", 1), ("20MiB", 5), ("", 16)])
+def test_threads_that_need_more_memory_are_fewer(monkeypatch, budget, most):
+    monkeypatch.setattr(executor, "_cores", lambda: 64)
+    monkeypatch.setenv("SHARDWRIGHT_MEMORY", budget)
+    threads = set()
+
+    class Costly(Zeros):
+        def fill(self, start, out, reader):
+            reader.scratch(WINDOW)
+            threads.add(threading.current_thread())
+            time.sleep(0.01)
+
+    run([CopyItem(Costly(20 * most * WINDOW), Sink())])
+    assert most // 2 < len(threads) <= most
+
+
+def test_a_budget_that_is_no_size_is_refused(monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_MEMORY", "plenty")
+    with pytest.raises(UsageError, match="SHARDWRIGHT_MEMORY: 'plenty' is not a size"):
+        run([CopyItem(Zeros(1), Sink())])

@@ -25,8 +25,6 @@ from shardwright.transfer.executor import CopyItem, Progress, run
 from shardwright.transfer.sources import Stored
 from shardwright.transfer.verifier import ChecksumVerifier
 
-_MIRROR_WINDOW = 16 << 20
-
 
 @dataclass
 class DiskFiles:
@@ -142,10 +140,7 @@ class DistributedSave:
                 return run(plan, progress=progress)
             if self._link is not None:
                 return pull(plan, progress, finish_checks=finish_checks)
-            mirrored = any(self.pieces[indexes[0]].mirror for indexes in self.copies.values())
-            return run(
-                plan, progress=progress, finish_checks=finish_checks, window=_MIRROR_WINDOW if mirrored else None
-            )
+            return run(plan, progress=progress, finish_checks=finish_checks)
         finally:
             self._checksummed, self._opened = False, {}
 

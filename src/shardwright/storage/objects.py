@@ -62,14 +62,20 @@ class ObjectPath(RemotePath):
         named = ((info["name"].rstrip("/"), info) for info in found)
         return {posixpath.basename(name): _entry(info) for name, info in named if name != self.path}
 
-    def _fetch(self, offset: int, out: memoryview) -> None:
-        def fetch() -> None:
-            data = self.fs.cat_file(self.path, start=offset, end=offset + len(out))
-            if len(data) != len(out):
-                raise ConnectionError(f"got {len(data):,} of {len(out):,} bytes")
-            out[:] = data
+    def view(self, offset: int, size: int) -> memoryview:
+        return self._get(offset, size) if 0 < size <= self.size() - offset else super().view(offset, size)
 
-        self.call(fetch)
+    def _fetch(self, offset: int, out: memoryview) -> None:
+        out[:] = self._get(offset, len(out))
+
+    def _get(self, offset: int, size: int) -> memoryview:
+        def get() -> memoryview:
+            data = self.fs.cat_file(self.path, start=offset, end=offset + size)
+            if len(data) != size:
+                raise ConnectionError(f"got {len(data):,} of {size:,} bytes")
+            return memoryview(data)
+
+        return self.call(get)
 
     def call(self, request: Callable[[], T], *, absent: Callable[[], T] | None = None, retry: bool = True) -> T:
         """Make a request, again if its failure may pass. Each driver has its own exceptions, so all are caught."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
@@ -16,6 +17,15 @@ A = TypeVar("A")
 
 #: Requests that are kept in flight on distant storage.
 REQUESTS = 96
+
+# What a thread may take of each of the process's limits. Its stack counts as data, and its heap as addresses.
+_COSTS = {resource.RLIMIT_NOFILE: 6, resource.RLIMIT_DATA: 32 << 20, resource.RLIMIT_AS: 192 << 20}
+
+
+def most_threads(wanted: int) -> int:
+    """As many of them as the process's limits have room for, which on a login node may be few. Four always fit."""
+    limits = ((resource.getrlimit(kind)[0], cost) for kind, cost in _COSTS.items())
+    return min([wanted, *(max(limit // cost, 4) for limit, cost in limits if limit != resource.RLIM_INFINITY)])
 
 
 class _Share(threading.local):
@@ -33,7 +43,7 @@ def ahead(ask: Callable[[T], A], items: Iterable[T], most: int = REQUESTS) -> Ca
     Results and errors are those of `ask`, and come when their item is asked for.
     """
     order = list(dict.fromkeys(items))
-    width = min(most, _share.requests, len(order))
+    width = most_threads(min(most, _share.requests, len(order)))
     if width < 2:
         return ask
     from concurrent.futures import ThreadPoolExecutor

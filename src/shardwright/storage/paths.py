@@ -9,6 +9,7 @@ import stat
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -24,6 +25,8 @@ SMALL_FILE = 256 << 20
 
 # A path that leads to nothing we could use. Any other failure is the disk's, and must not pass for an absent file.
 _LEADS_NOWHERE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM}
+
+_DOTS = ("", ".", "..")
 
 T = TypeVar("T")
 
@@ -103,9 +106,13 @@ class StoragePath(ABC):
         return 0o777  # where the storage has none
 
     def read(self, offset: int, size: int) -> bytes:
-        buffer = bytearray(size)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
+        return bytes(StoragePath.view(self, offset, size))
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """As `read`, for bulk data, which is worth not copying again."""
+        buffer = memoryview(bytearray(size))
+        self.read_into(offset, buffer)
+        return buffer
 
     def read_bytes(self, limit: int = SMALL_FILE) -> bytes:
         """The whole of a small file."""
@@ -124,6 +131,10 @@ class StoragePath(ABC):
         return io.BufferedReader(_Stream(self))
 
 
+class _Normal(str):
+    """A path that is spelled as pathlib would spell it."""
+
+
 class LocalPath(StoragePath):
     """A path on a mounted filesystem.
 
@@ -132,12 +143,15 @@ class LocalPath(StoragePath):
     """
 
     def __init__(self, path: str | os.PathLike[str], headers: HeaderCache | None = None) -> None:
-        self.path = Path(path)
-        self._text = str(self.path)
+        self._text = str(path) if isinstance(path, _Normal) else str(Path(path))
         self._seen: tuple[int, int] | None = None
         self._identity: object = None
         self._mount: Mount | None = None
         self._headers = headers or HeaderCache()
+
+    @cached_property
+    def path(self) -> Path:
+        return Path(self._text)
 
     def __str__(self) -> str:
         return self._text
@@ -150,7 +164,8 @@ class LocalPath(StoragePath):
 
     @property
     def name(self) -> str:
-        return self._named().name
+        name = self._text.rpartition("/")[2]
+        return self._named().name if name in _DOTS else name
 
     @property
     def parent(self) -> LocalPath:
@@ -160,7 +175,10 @@ class LocalPath(StoragePath):
         return self._call(self.path.resolve) if self.path.name in ("", "..") else self.path
 
     def __truediv__(self, name: str) -> LocalPath:
-        return LocalPath(self.path / name, self._headers)
+        """pathlib is slow, and a save of a thousand ranks is listed several times."""
+        if "/" in name or name in _DOTS or self._text.endswith((".", "/")):
+            return LocalPath(self.path / name, self._headers)
+        return LocalPath(_Normal(f"{self._text}/{name}"), self._headers)
 
     @property
     def distant(self) -> bool:

@@ -20,11 +20,15 @@ import time
 import weakref
 
 from shardwright.errors import UsageError
+from shardwright.storage.parallel import most_threads
 from shardwright.storage.paths import UnreachableError
 
 HOST = r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|\[[0-9a-fA-F:.]+\])"
 SILENCE = 120.0  # seconds without a byte, after which a host counts as gone
-_MAX_SHELLS = 2  # on one host: each costs a login, and one keeps the link busy while the other waits
+# Shells on one host. Each costs a login. Nearby, one keeps the link busy while the other waits. Far away, a connection
+# moves only a window of bytes in each round trip.
+_NEAR_SHELLS, _FAR_SHELLS = 2, 16
+_FAR = 0.005  # seconds for a round trip
 _LOGINS = threading.Semaphore(8)  # at once: all may pass one jump host, whose sshd drops some beyond 10 by default
 #: Seconds before each further try, after a server has hung up on a login.
 PAUSES = (1.0, 4.0)
@@ -68,6 +72,15 @@ class Shell:
         self._failure = "cannot be reached"
         self.ask("export LC_ALL=C")  # its reply takes away whatever the login printed
         self._failure = "the connection was lost"
+
+    def is_far(self) -> bool:
+        """A busy machine delays some replies, but hardly all."""
+        for _ in range(4):
+            start = time.monotonic()
+            self.ask(":")
+            if time.monotonic() - start < _FAR:
+                return False
+        return True
 
     def ask(self, script: str, out: memoryview | None = None) -> bytes:
         """Run `script`. The first bytes that it prints fill `out`, and the rest are returned."""
@@ -124,7 +137,8 @@ class SshHost:
             raise UsageError(f"{name!r} is not a host name", advice="Write it as host or user@host.")
         self.name, self._ssh = name, ssh
         self._idle: list[Shell] = []
-        self._room = threading.Semaphore(_MAX_SHELLS)
+        self._room = threading.Semaphore(_NEAR_SHELLS)
+        self._unmeasured = threading.Lock()
         weakref.finalize(self, _close_all, self._idle)
 
     def ask(self, script: str, out: memoryview | None = None) -> bytes:
@@ -141,6 +155,8 @@ class SshHost:
 
     def _ask(self, shell: Shell, script: str, out: memoryview | None) -> bytes:
         try:
+            if self._unmeasured.acquire(blocking=False) and shell.is_far():
+                self._room.release(most_threads(_FAR_SHELLS) - _NEAR_SHELLS)
             reply = shell.ask(script, out)
         except BaseException:
             shell.close()  # half a reply may be on its way

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardwright.errors import OutputError
 from shardwright.storage import disk
-from shardwright.storage.mounts import EXT4, XFS, filesystem_type
+from shardwright.storage.mounts import EXT4, XFS, filesystem_type, mount_of
 
 
 class Sink:
@@ -23,6 +23,9 @@ class Sink:
 
     #: Set by a sink that can only append: its windows then come one at a time, in order.
     ordered = False
+    #: Once it is open: whether each call waits, so that many threads pay, and the bytes that it holds for each thread.
+    distant = False
+    overhead = 0
 
     def open(self, size: int) -> None:
         pass
@@ -62,6 +65,7 @@ class FileSink(Sink):
     def open(self, size: int) -> None:
         with writing(self._shown):
             self._descriptor = disk.create(self._path, self._mode)
+            self.distant = mount_of(str(self._path), os.fstat(self._descriptor)).distant
             disk.reserve(self._descriptor, size)
             self._direct = open_direct(self._path, size)
 

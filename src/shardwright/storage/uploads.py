@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from shardwright.errors import OutputError
@@ -11,6 +14,7 @@ from shardwright.storage.leases import LEASE_NAME, Lease
 from shardwright.storage.objects import ObjectPath
 from shardwright.storage.sinks import Sink
 from shardwright.storage.staging import Staging, already_exists, is_marker, wrong_kind
+from shardwright.storage.union import in_parallel
 
 _MIN_PART, _MAX_PARTS = 8 << 20, 9_000  # S3 takes parts from 5 MiB, and 10,000 of them
 
@@ -31,6 +35,7 @@ class _Upload(Sink):
 
     def open(self, size: int) -> None:
         fs, path = self.path.fs, self.path.path
+        self.distant, self.overhead = size <= _MIN_PART, min(size, _MIN_PART)  # a longer one has one thread at a time
         self._file = self.path.call(lambda: fs.open(path, "wb", block_size=part_size(size), autocommit=False))
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -69,6 +74,72 @@ class _Upload(Sink):
             file.closed = True  # or collecting it would upload the rest
 
 
+class _S3Upload(_Upload):
+    """The driver sends one part after another. Here, whichever thread completes a part sends it."""
+
+    ordered = False
+
+    def open(self, size: int) -> None:
+        self._size, self._part = size, part_size(size)
+        self._filling: dict[int, tuple[io.BytesIO, int]] = {}  # by number: the part, and how much of it is missing
+        self._lock = threading.Lock()
+        if size > self._part:
+            self._file = self.path.call(lambda: _Multipart(self.path))
+        else:
+            super().open(size)
+        self.distant, self.overhead = True, min(size, self._part)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        while data:
+            number, within = divmod(offset, self._part)
+            piece, data = data[: self._part - within], data[self._part - within :]
+            offset += len(piece)
+            if (part := self._add(number, within, piece)) is None:
+                continue
+            if isinstance(self._file, _Multipart):
+                self.path.call(partial(self._file.send, number + 1, part))
+            else:
+                super().write(0, memoryview(part))
+
+    def _add(self, number: int, within: int, piece: memoryview) -> bytes | None:
+        """Returns the part, once it is complete."""
+        size = min(self._part, self._size - number * self._part)
+        with self._lock:
+            part, missing = self._filling.pop(number) if number in self._filling else (io.BytesIO(bytes(size)), size)
+            part.seek(within)
+            if missing := missing - part.write(piece):
+                self._filling[number] = part, missing
+        return None if missing else part.getvalue()
+
+    def abort(self) -> None:
+        self._filling = {}
+        super().abort()
+
+
+class _Multipart:
+    """One of S3's multipart uploads. It ends as a driver's file does, by `commit` or `discard`."""
+
+    def __init__(self, path: ObjectPath) -> None:
+        bucket, key, _ = path.fs.split_path(path.path)
+        self._call = partial(path.fs.call_s3, Bucket=bucket, Key=key)
+        self._id = self._call("create_multipart_upload")["UploadId"]
+        self._parts: dict[int, dict[str, Any]] = {}
+
+    def send(self, number: int, data: bytes) -> None:
+        reply = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=data)
+        self._parts[number] = {key: reply[key] for key in ("ETag", "ChecksumSHA256") if key in reply}
+
+    def close(self) -> None:
+        """Each part has been sent already."""
+
+    def commit(self) -> None:
+        parts = [{"PartNumber": number, **part} for number, part in sorted(self._parts.items())]
+        self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+
+    def discard(self) -> None:
+        self._call("abort_multipart_upload", UploadId=self._id)
+
+
 class ObjectStaging(Staging):
     def __init__(self, output: ObjectPath, old: list[str], allowed: Callable[[], None] = lambda: None) -> None:
         """`allowed` raises if the output has become another writer's."""
@@ -84,16 +155,15 @@ class ObjectStaging(Staging):
     def sink(self, name: str | None = None, mode: int = 0o666) -> Sink:
         path = self._output if name is None else self._output / self._inside(name, self._output)
         # What is being replaced stays whole until all of the new data has been sent.
-        upload = _Upload(path, eager=name is not None and not self._old and not is_marker(name), allowed=self._allowed)
+        kind = _S3Upload if hasattr(path.fs, "call_s3") else _Upload
+        upload = kind(path, eager=name is not None and not self._old and not is_marker(name), allowed=self._allowed)
         self._uploads.append(upload)
         return upload
 
     def reopen(self) -> ObjectPath:
         """Commits the data. The markers are still held back, so they cannot be read."""
         self._remove([path for path in self._old if is_marker(path) and path != self._output.path])
-        for upload in self._uploads:
-            if not is_marker(upload.path.name):
-                upload.commit()
+        in_parallel(_Upload.commit, [each for each in self._uploads if not is_marker(each.path.name)])
         new = {upload.path.path for upload in self._uploads}
         self._remove([path for path in self._old if path not in new])
         self._old = []
@@ -115,8 +185,13 @@ class ObjectStaging(Staging):
     def _remove(self, paths: list[str]) -> None:
         if paths:
             self._allowed()
-        for path in paths:  # one by one, because `rm` would take brackets in a name for a pattern
-            self._output.call(lambda path=path: self._output.fs.rm_file(path), absent=lambda: None)  # type: ignore[misc]
+
+        def remove(path: str) -> None:  # one by one, because `rm` would take brackets in a name for a pattern
+            self._output.call(lambda: self._output.fs.rm_file(path), absent=lambda: None)
+
+        for path in filter(is_marker, paths):
+            remove(path)
+        in_parallel(remove, [path for path in paths if not is_marker(path)])
 
 
 def check_upload(output: ObjectPath, *, folder: bool, force: bool) -> list[str]:

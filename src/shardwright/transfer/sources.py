@@ -11,6 +11,7 @@ from shardwright.errors import DamagedError
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Source
 from shardwright.transfer.reader import Reader
+from shardwright.transfer.stripes import MANY, THIN, Stripes
 from shardwright.transfer.verifier import Record
 
 
@@ -175,11 +176,11 @@ class Striped(Source):
     def fill(self, start: int, out: memoryview, reader: Reader) -> None:
         if not out:
             return
-        index, start = divmod(start, self.stripe)
-        while out:
-            count = self.stripe - start
-            self.parts[index].fill(self.offset + start, out[:count], reader)
-            out, start, index = out[count:], 0, index + 1
+        wanted = Stripes(self.offset, self.stripe, start, out)
+        if self.stripe <= THIN and len(self.parts) >= MANY:
+            reader.read_stripes(self.parts, wanted)
+        else:
+            wanted.read_each(self.parts, reader)
 
 
 class Summed(Source):

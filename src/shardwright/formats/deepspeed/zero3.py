@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from array import array
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -21,8 +20,8 @@ from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Shape, Source, Tensor
-from shardwright.transfer.reader import Reader
 from shardwright.transfer.sources import Chain, Slice, Stored, Striped, Zeros
+from shardwright.transfer.stripes import Cut, Partition
 from shardwright.transfer.verifier import Record
 
 
@@ -62,7 +61,7 @@ class SubGroup:
 
     def join(self, sources: Mapping[str, Source], itemsize: int, rank: int) -> Source:
         """One rank's buffer, from each parameter's bytes: `split` backwards."""
-        return _Partition(sources, self._names, self._starts, itemsize, rank)
+        return Partition(Cut(sources, self._names, self._starts, itemsize, self.world_size), rank)
 
     @cached_property
     def _names(self) -> list[str]:
@@ -71,32 +70,6 @@ class SubGroup:
     @cached_property
     def _starts(self) -> list[int]:
         return list(accumulate((piece_numel(shape, self.world_size) for shape in self.shapes.values()), initial=0))
-
-
-class _Partition(Source):
-    """A rank's piece of each parameter in turn, padded with zeros. All ranks share the lists, so making one is free."""
-
-    __slots__ = ("_itemsize", "_names", "_rank", "_sources", "_starts")
-
-    def __init__(
-        self, sources: Mapping[str, Source], names: list[str], starts: list[int], itemsize: int, rank: int
-    ) -> None:
-        self._sources, self._names, self._starts, self._itemsize, self._rank = sources, names, starts, itemsize, rank
-        self.size = starts[-1] * itemsize
-
-    def fill(self, start: int, out: memoryview, reader: Reader) -> None:
-        starts, itemsize = self._starts, self._itemsize
-        index = bisect_right(starts, start // itemsize) - 1
-        start -= starts[index] * itemsize
-        while out:
-            source, size = self._sources[self._names[index]], (starts[index + 1] - starts[index]) * itemsize
-            begin, count = self._rank * size + start, min(size - start, len(out))
-            real = max(min(count, source.size - begin), 0)
-            if real:
-                source.fill(begin, out[:real], reader)
-            if real < count:
-                out[real:count] = bytes(count - real)
-            out, start, index = out[count:], 0, index + 1
 
 
 def sub_groups(shapes: Mapping[str, Shape], world_size: int, sub_group_size: float) -> list[SubGroup]:

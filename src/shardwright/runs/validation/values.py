@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shardwright.checkpoint.state import CheckpointState, OptimizerState
 from shardwright.tensors import BF16, FP16, FP32, DType, Tensor
 from shardwright.transfer.executor import CopyItem
-from shardwright.transfer.reader import huge_buffer
+from shardwright.transfer.reader import kept_buffer
 from shardwright.transfer.rounding import convert
 from shardwright.transfer.scanning import Watched, watching
 
@@ -34,7 +34,7 @@ class ValueScan:
 
     def __init__(self, state: CheckpointState, rank: int, ranks: int, *, weights_only: bool = False) -> None:
         self.counts: Counter[tuple[Fault, str]] = Counter()
-        self._lock, self._local = threading.Lock(), threading.local()
+        self._lock = threading.Lock()
         kinds = self._weights(state), iter(()) if weights_only else self._states(state)
         self.plan: list[CopyItem] = [move for kind in kinds for move in watching(kind, rank, ranks)]
 
@@ -68,17 +68,16 @@ class ValueScan:
         self._count(fault, name, _non_finite(data, dtype, nan_only=fault == "buffer"))
 
     def _look_at_pair(self, name: str, wide: DType, narrow: DType, master: memoryview, copy: memoryview) -> None:
-        if not hasattr(self._local, "work"):
-            self._local.work = huge_buffer(4 * _BLOCK)
+        work = kept_buffer("comparing", 4 * min(len(master) // wide.itemsize, _BLOCK))
         for start in range(0, len(master) // wide.itemsize, _BLOCK):
             masters = master[start * wide.itemsize : (start + _BLOCK) * wide.itemsize]
             copies = copy[start * narrow.itemsize : (start + _BLOCK) * narrow.itemsize]
-            if (wide, narrow) == (FP32, BF16) and _plainly_rounded(masters, copies, self._local.work):
+            if (wide, narrow) == (FP32, BF16) and _plainly_rounded(masters, copies, work):
                 continue
             bad = _non_finite(masters, wide)
             self._count("weights", name, bad or _non_finite(copies, narrow))
             if not bad:
-                self._count("rounding", name, _not_rounded(masters, wide, copies, narrow, self._local.work))
+                self._count("rounding", name, _not_rounded(masters, wide, copies, narrow, work))
 
     def _count(self, fault: Fault, name: str, count: int) -> None:
         if count:

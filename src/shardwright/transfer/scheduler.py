@@ -1,0 +1,145 @@
+"""The reads that a transfer's threads make of distant storage, queued by file and sent many at once."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from operator import itemgetter
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from shardwright.storage.parallel import REQUESTS, most_threads
+from shardwright.transfer.budget import memory_budget
+from shardwright.transfer.pieces import Piece, joined, scatter
+from shardwright.transfer.verifier import ChecksumVerifier
+
+_GAP = 64 << 10  # reading through a gap this short beats another request
+_LARGE_REQUESTS = 24  # that are in flight when all are as large as they may be
+_IDLE = 0.2  # seconds after which a thread without work ends
+
+
+class StoppedError(Exception):
+    """Another thread failed, so this one gives up."""
+
+
+class _Batch:
+    """The pieces that one caller waits for."""
+
+    def __init__(self) -> None:
+        self.left = 0
+        self.done = threading.Event()
+
+
+class _Request(NamedTuple):
+    pieces: list[Piece]
+    size: int
+
+
+class Scheduler:
+    """As a disk's elevator: while reads wait for a free connection, their neighbours from other windows join them.
+
+    From 128 ranks a window has a few kilobytes of each file, and all the windows in flight have a megabyte.
+
+    Attributes:
+        memory: The part of the budget that replies take on their way in. It is 0 until something has been read.
+    """
+
+    def __init__(self, verifier: ChecksumVerifier, stop: threading.Event | None = None) -> None:
+        self._verifier, self._stop = verifier, stop
+        self.memory = 0
+        self._lock = threading.Lock()
+        self._waiting: dict[int, list[Piece]] = {}  # by the id of the file, the longest wait first
+        self._batches: dict[int, _Batch] = {}  # by the id of the piece
+        self._ready: deque[_Request] = deque()
+        self._sent: SimpleQueue[_Request] = SimpleQueue()
+        self._flying = self._flying_bytes = self._threads = self._most = 0
+        self._error: BaseException | None = None
+
+    @property
+    def _largest(self) -> int:
+        return max(self.memory // _LARGE_REQUESTS, 256 << 10)
+
+    def read(self, by_file: Iterable[list[Piece]]) -> None:
+        """Returns, or raises, once nothing more will be written to these pieces' targets."""
+        batch = _Batch()
+        with self._lock:
+            if not self.memory:
+                self.memory, self._most = memory_budget(distant=True) // 3 + 1, most_threads(REQUESTS)
+            largest = self._largest
+            for pieces in by_file:
+                queue = self._waiting.setdefault(id(pieces[0][1].file), [])
+                for position, record, out in pieces:
+                    for start in range(0, len(out), largest):
+                        queue.append((position + start, record, out[start : start + largest]))
+                        self._batches[id(queue[-1])] = batch
+                        batch.left += 1
+        self._send()
+        batch.done.wait()
+        if self._error:
+            raise self._error
+
+    def _send(self) -> None:
+        with self._lock:
+            if self._stop and self._stop.is_set():
+                self._error = self._error or StoppedError()
+            while request := self._next():
+                if self._error:
+                    self._settle(request)
+                else:
+                    self._flying += 1
+                    self._flying_bytes += request.size
+                    self._sent.put(request)
+            missing = max(self._flying - self._threads, 0)
+            self._threads += missing
+        for _ in range(missing):
+            try:
+                threading.Thread(target=self._serve, name="shardwright-request", daemon=True).start()
+            except RuntimeError:  # a limit on threads, or Python 3.12 on its way out
+                self._most = 1
+                self._serve(idle=0)
+
+    def _next(self) -> _Request | None:
+        """A file's pieces are joined as late as possible."""
+        if not self._error and self._flying >= self._most:
+            return None
+        if not self._ready and self._waiting:
+            pieces = sorted(self._waiting.pop(next(iter(self._waiting))), key=itemgetter(0))
+            self._ready.extend(_Request(run, end - run[0][0]) for run, end in joined(pieces, _GAP, self._largest))
+        if not self._ready:
+            return None
+        full = self._flying and self._flying_bytes + self._ready[0].size > self.memory
+        return None if full and not self._error else self._ready.popleft()
+
+    def _settle(self, request: _Request) -> None:
+        for piece in request.pieces:
+            batch = self._batches.pop(id(piece))
+            batch.left -= 1
+            if not batch.left:
+                batch.done.set()
+
+    def _serve(self, idle: float = _IDLE) -> None:
+        while True:
+            try:
+                self._carry_out(self._sent.get(timeout=idle))
+            except Empty:
+                with self._lock:
+                    if self._sent.empty():
+                        self._threads -= 1
+                        return
+
+    def _carry_out(self, request: _Request) -> None:
+        position, record, out = request.pieces[0]
+        try:
+            if len(request.pieces) == 1:
+                record.file.read_into(position, out)
+                self._verifier.add(record, position - record.start, out)
+            else:
+                scatter(request.pieces, record.file.view(position, request.size), self._verifier)
+        except BaseException as error:
+            self._error = self._error or error
+        with self._lock:
+            self._flying -= 1
+            self._flying_bytes -= request.size
+            self._settle(request)
+        self._send()
