@@ -7,9 +7,18 @@ import pytest
 import torch
 
 from shardwright.tensors import BF16, FP16, FP32, Tensor
+from shardwright.transfer import rounding
 from shardwright.transfer.casts import cast
 from shardwright.transfer.executor import read
 from shardwright.transfer.sources import Raw
+
+
+@pytest.fixture(autouse=True, params=["numpy", "numkong"])
+def kernel(request, monkeypatch):
+    if request.param == "numpy":
+        monkeypatch.setattr(rounding, "_kernel_is_exact", lambda _: False)
+    else:
+        pytest.importorskip("numkong")
 
 
 def patterns(dtype):

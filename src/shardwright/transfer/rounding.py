@@ -2,32 +2,70 @@
 
 from __future__ import annotations
 
-import threading
+from functools import cache
+from importlib.util import find_spec
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwright.tensors import BF16, FP32, DType
-from shardwright.transfer.reader import huge_buffer
+from shardwright.tensors import BF16, FP16, FP32, DType
+from shardwright.transfer.reader import kept_buffer
 
 _BLOCK = 256 << 10  # elements at a time: more fall out of the processor's cache, fewer make threads queue for the GIL
-
-
-class _PerThread(threading.local):
-    """Kept between calls, since fresh memory costs a page fault for each page."""
-
-    def __init__(self) -> None:
-        self.work = np.frombuffer(huge_buffer(2 * 4 * _BLOCK), np.uint32).reshape(2, _BLOCK)
-
-
-_mine = _PerThread()
+_FEW = 32 << 10  # elements that are not worth a buffer of the thread's own
 
 
 def convert(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
     """Fill `out` with `data`, rounded to nearest, ties to even. True if a finite number overflowed fp16."""
+    if old == FP32 and new in (BF16, FP16) and data and _kernel_is_exact(new):
+        numbers = np.frombuffer(data, np.float32)
+        if _are_ordinary(numbers, new):
+            _round_by_kernel(numbers, out, new)
+            return False
+    return _convert_by_numpy(data, old, out, new)
+
+
+def _are_ordinary(numbers: NDArray[np.float32], new: DType) -> bool:
+    """Whether none is NaN, some of which the kernel turns into numbers, or too large for fp16."""
+    if not np.bitwise_or.reduce(numbers.view(np.uint32)) & 1 << 30:  # all lie between -2 and 2, as most weights do
+        return True
+    most = 65504 if new == FP16 else np.inf
+    return bool(-most <= numbers.min() and numbers.max() <= most)
+
+
+def _round_by_kernel(numbers: NDArray[np.float32], out: memoryview, new: DType) -> None:
+    """One pass of the processor's vector instructions, where numpy takes from six to twelve."""
+    import numkong
+
+    name: Literal["bf16", "f16"] = "bf16" if new == BF16 else "f16"
+    target = np.frombuffer(out, np.uint16)
+    numkong.astype(numbers, name, out=numkong.from_pointer(target.ctypes.data, target.shape, name, owner=target))
+
+
+@cache
+def _kernel_is_exact(new: DType) -> bool:
+    """numkong comes with the `fast` extra, and picks a kernel for the processor. Some processors flush
+    subnormal numbers to zero, so the kernel is tried on each sign and exponent, with ties at each place."""
+    if not find_spec("numkong"):
+        return False
+    places = [0, *(1 << place for place in range(12, 23)), *(3 << place for place in range(12, 22))]
+    mantissas = np.array([(place + step) % (1 << 23) for place in places for step in (-1, 0, 1)], np.uint32)
+    numbers = (np.arange(512, dtype=np.uint32)[:, None] << 23 | mantissas).ravel().view(np.float32)
+    with np.errstate(invalid="ignore"):
+        numbers = numbers[abs(numbers) <= (65504 if new == FP16 else np.inf)]
+    expected, found = (memoryview(bytearray(2 * len(numbers))) for _ in range(2))
+    _convert_by_numpy(numbers.data.cast("B"), FP32, expected, new)
+    _round_by_kernel(numbers, found, new)
+    return bytes(found) == bytes(expected)
+
+
+def _convert_by_numpy(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
     source = np.frombuffer(data, old.numpy or "<u2")
     target = np.frombuffer(out, new.numpy or "<u2")
-    work = _mine.work
+    count = min(len(source), _BLOCK)
+    work = np.frombuffer(kept_buffer("rounding", 8 * count) if count > _FEW else bytearray(8 * count), np.uint32)
+    work = work.reshape(2, count)
     overflows: list[object] = []
     with np.errstate(all="ignore", over="call", call=lambda *what: overflows.append(what)):
         for start in range(0, len(source), _BLOCK):
