@@ -7,7 +7,7 @@ import hashlib
 import struct
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -199,17 +199,17 @@ class ZipFile(TorchFile):
             self._look_ahead(0)
 
     @property
-    def keys(self) -> list[str]:
-        """Of the storages that the value refers to."""
-        return list(self._storages)
+    def needed(self) -> set[str]:
+        """The members for the storages that the value refers to."""
+        return {f"data/{key}" for key in self._storages}
 
-    def require(self, keys: Iterable[str]) -> None:
-        if any(f"data/{key}" not in self._members for key in keys):
+    def require(self, members: set[str]) -> None:
+        if not members <= self._members.keys():
             raise _broken(self.path)
 
     def records(self) -> Iterator[Record]:
         """Less the empty ones, of which ZeRO-3 saves one for each parameter on every rank."""
-        self.require(self._storages)
+        self.require(self.needed)
         return (self._member(name) for name, (_, crc, size, _) in self._members.items() if size or crc)
 
     def _record(self, key: str) -> Record:
@@ -375,7 +375,7 @@ class Outliner(Generic[Fact]):
     def __init__(self, pick: Callable[[Any], Fact], opened: TorchFile | None = None) -> None:
         self._pick = pick
         self._opened = opened if isinstance(opened, ZipFile) else None
-        self._known: dict[bytes, tuple[list[str], Fact]] = {}
+        self._known: dict[bytes, tuple[set[str], Fact]] = {}
         self._interpreting = threading.Lock()  # files that are read at once must not all do so
 
     def read(self, path: StoragePath) -> tuple[Outline, Fact]:
@@ -387,15 +387,15 @@ class Outliner(Generic[Fact]):
             pickle = file.pickle()
             digest = hashlib.sha256(pickle).digest()
             with self._interpreting:
-                keys, fact = known = self._known.get(digest) or self._interpret(file, pickle)
+                needed, fact = known = self._known.get(digest) or self._interpret(file, pickle)
                 if len(self._known) < _MAX_PICKLES:
                     self._known[digest] = known
-            file.require(keys)
+            file.require(needed)
             return Outline(file.saved_as, Records(path, file.records())), fact
 
-    def _interpret(self, file: ZipFile, pickle: bytes) -> tuple[list[str], Fact]:
+    def _interpret(self, file: ZipFile, pickle: bytes) -> tuple[set[str], Fact]:
         if self._opened and self._opened.path == file.path and self._opened.pickle() == pickle:
             file = self._opened
         else:
             file.interpret(pickle)
-        return file.keys, self._pick(file.value)
+        return file.needed, self._pick(file.value)

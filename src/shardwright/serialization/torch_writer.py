@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 from shardwright.serialization import pickler
@@ -28,27 +29,48 @@ def torch_file(value: Any, stem: str = "archive") -> Source:
 
 def torch_zip(pickle: bytes, storages: Sequence[Source], stem: str = "archive") -> Source:
     """As `torch_file`, for a pickle that is made already. It refers to each storage by its place in the list."""
-    members: dict[str, Source] = {"data.pkl": Raw(pickle), "byteorder": Raw(b"little")}
-    members |= {f"data/{key}": storage for key, storage in enumerate(storages)}
-    members["version"] = Raw(b"3\n")
-
+    names = ["data.pkl", "byteorder", *_data_names(len(storages)), "version"]
+    members = zip(names, [Raw(pickle), Raw(b"little"), *storages, Raw(b"3\n")], strict=True)
+    folder, offset = f"{stem}/".encode(), 0
     body: list[Source] = []
     directory: list[Source] = []
-    offset = 0
-    for member, source in members.items():
-        name = f"{stem}/{member}".encode()
-        header = _local_header(name, source.size, offset)
-        if source.size:
-            data = Summed(source)
-            parts = [Raw(header), data, Trailer(data.running, partial(_descriptor, data.size))]
+    for empty, run in groupby(members, lambda member: not member[1].size):
+        if empty:
+            headers, entries = _empty_members(tuple(name for name, _ in run), len(folder), offset)
+            body.append(Raw(folder.join(headers)))
+            directory.append(Raw(folder.join(entries)))
+            offset += body[-1].size
+            continue
+        for member, source in run:
+            name, data = folder + member.encode(), Summed(source)
+            header = _local_header(name, data.size, offset)
+            body += [Raw(header), data, Trailer(data.running, partial(_descriptor, data.size))]
             directory.append(Trailer(data.running, partial(_directory_entry, name, data.size, offset)))
-        else:  # ZeRO-3 saves one of these for each parameter, on every rank
-            parts = [Raw(header + _descriptor(0, 0))]
-            directory.append(Raw(_directory_entry(name, 0, offset, 0)))
-        body += parts
-        offset += sum(part.size for part in parts)
-    end = _end(len(directory), sum(entry.size for entry in directory), offset)
+            offset += sum(part.size for part in body[-3:])
+    end = _end(len(names), sum(entry.size for entry in directory), offset)
     return Chain([*body, *directory, Raw(end)])
+
+
+@lru_cache(2)
+def _data_names(count: int) -> list[str]:
+    return [f"data/{key}" for key in range(count)]
+
+
+@lru_cache(16)
+def _empty_members(members: tuple[str, ...], folder: int, offset: int) -> tuple[list[bytes], list[bytes]]:
+    """Their local headers and their directory entries, cut where a folder's name of `folder` bytes goes.
+
+    ZeRO-3 saves one for each parameter on every rank, and the ranks' files differ only in that name.
+    """
+    headers, entries = [b""], [b""]
+    for member in members:
+        name = bytes(folder) + member.encode()
+        header = _local_header(name, 0, offset) + _descriptor(0, 0)
+        for cuts, whole, at in ((headers, header, 30), (entries, _directory_entry(name, 0, offset, 0), 46)):
+            cuts[-1] += whole[:at]
+            cuts.append(whole[at + folder :])
+        offset += len(header)
+    return headers, entries
 
 
 def _local_header(name: bytes, size: int, offset: int) -> bytes:

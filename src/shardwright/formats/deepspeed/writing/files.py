@@ -69,7 +69,7 @@ class NativeFiles:
         # Readers go by the release, and before 0.6 it stands for another layout than this one.
         self._version = contents.model.version if contents.model.release >= (0, 6) else "0.6.0"
         self._rank_models = RankModels(contents, folder)
-        self.ranks_differ = self._rank_models.may_differ()
+        self.ranks_differ = any(map(self._rank_models.first_alike, range(contents.world_size)))
         self._rank_settings: list[list[dict[str, Any]]] = []
         if contents.optimizer.rank_setting:
             self._rank_settings = [[each for each, _ in file.groups] for file in rank_files(contents, folder)]
@@ -94,7 +94,7 @@ class NativeFiles:
     def files(self) -> dict[str, Callable[[], Source]]:
         """By name. A file is laid out when it is called for, so that a thousand ranks take little memory."""
         job, ranks, mp_rank = self._job, range(self._job.world_size), self._mp_rank
-        pickled = lru_cache(1)(lambda rank: pickler.dumps(self._model_file(rank)))
+        pickled = lru_cache(16)(lambda rank: pickler.dumps(self._model_file(rank)))  # one for each GPU of a node
         makers: dict[str, Callable[[], Pickled]] = {
             model_file_name(rank, mp_rank): partial(pickled, self._first_alike(rank or 0))
             for rank in (ranks if job.stage == 3 else [None])
@@ -107,8 +107,8 @@ class NativeFiles:
         return {name: partial(_file, name, make) for name, make in makers.items()}
 
     def _first_alike(self, rank: int) -> int:
-        """Without frozen pieces or state of their own, all ranks have the same model file."""
-        return rank if self.module.frozen or self.ranks_differ or self._placement.own_model_files else 0
+        """Without frozen pieces, ranks that have the same state have the same model file."""
+        return rank if self.module.frozen or self._placement.own_model_files else self._rank_models.first_alike(rank)
 
     def _pickled_optimizer_file(self, rank: int) -> Pickled:
         return pickler.dumps(self._placement.optimizer_file(self._mp_rank, rank, self._optimizer_file(rank)))
@@ -150,7 +150,7 @@ class NativeFiles:
 
     def _model_file(self, rank: int) -> dict[Any, Any]:
         first = self._contents.model
-        own = self._rank_models.of(rank) if self.ranks_differ else first
+        own = self._rank_models.of(self._rank_models.first_alike(rank))
         buffers = {name: own.module[name] for name in first.buffer_names & own.module.keys() if own is not first}
         shapes = [ordered_dict({n: pickled_shape(s) for n, s in buffer.shapes.items()}) for buffer in self.buffers]
         common = {key: value for key, value in first.state.items() if key in ENGINE_KEYS}
