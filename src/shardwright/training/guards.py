@@ -135,7 +135,7 @@ class FolderGuard:
         owner = not forked and threading.get_ident() == self._thread
         held = False
         with self._unobserved(), contextlib.suppress(OSError, ValueError):  # the call will say what is wrong with it
-            held = owner if use is Use.EXIT else self._concerns(use, given)
+            held = owner if use is Use.EXIT else use is Use.SPAWN or self._concerns(use, given)
         if not held:
             return
         if forked:
@@ -167,7 +167,7 @@ class FolderGuard:
             return True
         if use is Use.LIST:
             return path in (self._root, self._checkpoint.parent) or any(path == p.parent for p in [*self._later])
-        if use is Use.COMMAND:
+        if use in (Use.COMMAND, Use.MESSAGE):
             return name in _SCHEDULER_COMMANDS or self._root.is_relative_to(path)
         if use in (Use.MOVE, Use.REMOVE_TREE) and self._root.is_relative_to(path):
             return True

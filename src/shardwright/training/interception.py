@@ -6,10 +6,13 @@ of `stat`. So the functions themselves are replaced, in their own modules and in
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import errno
 import functools
+import multiprocessing.connection
 import os
+import pickletools
 import re
 import string
 import subprocess
@@ -21,9 +24,13 @@ from typing import Any, NamedTuple
 
 
 class Use(enum.Enum):
-    """What a call does with a path. A `COMMAND` has it as a word, and `EXIT` ends the process without its handlers."""
+    """What a call does with a path.
 
-    READ, LIST, WRITE, REMOVE, REMOVE_TREE, MOVE, COMMAND, EXIT = range(8)
+    A `COMMAND` has it as a word, and a `MESSAGE` to another process as a string. Two name no path: `SPAWN` starts a
+    Python that may use any, and `EXIT` ends the process without its handlers.
+    """
+
+    READ, LIST, WRITE, REMOVE, REMOVE_TREE, MOVE, COMMAND, MESSAGE, SPAWN, EXIT = range(10)
 
 
 Observer = Callable[[Use, str], None]
@@ -60,20 +67,29 @@ _CALLS: dict[tuple[str, str], _Uses] = {
     ("os", "system"): ((Use.COMMAND, "command", ""),),
     ("builtins", "open"): ((Use.WRITE, "file", ""),),
     ("shutil", "rmtree"): ((Use.REMOVE_TREE, *_PATH),),
+    ("multiprocessing.reduction", "dump"): ((Use.SPAWN, "obj", ""),),  # a forked child has the stand-ins itself
     # These open their files outside Python.
     ("torch", "save"): (_OTHER, (Use.WRITE, "f", "")),
     ("torch.jit", "save"): (_OTHER, (Use.WRITE, "f", "")),
     ("safetensors", "serialize_file"): (_OTHER, (Use.WRITE, "filename", "")),
     **{(f"safetensors.{kind}", "load_file"): ((Use.READ, "filename", ""),) for kind in ("torch", "numpy")},
 }
+#: The same for methods. `multiprocessing` sends all that its queues, pipes and pools carry through the second.
+_METHODS: dict[tuple[type, str], _Uses] = {
+    (subprocess.Popen, "__init__"): (_OTHER, (Use.COMMAND, "args", "")),
+    (multiprocessing.connection.Connection, "_send_bytes"): (_OTHER, (Use.MESSAGE, "buf", "")),
+}
 #: Classes of the standard library that hold the functions themselves, in Python 3.10 and 3.13.
 _CLASSES = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"))
 #: The interpreter's own imports and exit go through these, and must never wait.
 _LEFT_ALONE = ("posix", "_io")
+_LOADERS = ("torch.utils.data.", "torchdata.")
 _BETWEEN_WORDS = re.compile(r"""[\s=;<>|&()'"`]+""")
 _FROM_WILDCARD = re.compile(r"[^/]*[*?[{$].*")
+_MESSAGE_START = 64 << 10  # bytes that are searched for paths
 
 _observer: Observer | None = None
+_observing_process = 0
 _filter: Filter | None = None
 _lock = threading.RLock()
 #: By module: how many names it had when it was searched, and those that held one of the functions.
@@ -97,6 +113,9 @@ class _StandIn:
             given = args[index] if index < len(args) else kwargs.get(keyword)
             if use is Use.COMMAND:
                 for path in _words(given, kwargs.get("cwd"), kwargs.get("env") or os.environ):
+                    observer(use, path)
+            elif use is Use.MESSAGE:
+                for path in _strings(given) if os.getpid() == _observing_process else ():  # a loader's workers send data
                     observer(use, path)
             elif use and (named := _path(use, given, kwargs.get(folder))) is not None:
                 observer(use, named)
@@ -189,6 +208,9 @@ class _Module:
 def _path(use: Use, given: Any, folder: Any) -> str | None:
     if use is Use.EXIT:
         return ""
+    if use is Use.SPAWN:
+        loads_data = str(getattr(getattr(given, "_target", None), "__module__", "")).startswith(_LOADERS)
+        return "" if isinstance(given, multiprocessing.process.BaseProcess) and not loads_data else None
     if isinstance(given, str | bytes | os.PathLike):
         return os.path.join(_named(folder), os.fsdecode(given)) if isinstance(folder, int) else os.fsdecode(given)
     if use is Use.LIST:
@@ -208,15 +230,25 @@ def _words(command: Any, cwd: Any, variables: Mapping[str, str]) -> Iterator[str
                 yield from (os.path.join(start, each) for each in {path, _FROM_WILDCARD.sub("", path) or "."})
 
 
+def _strings(message: Any) -> set[str]:
+    """Those at the start of a pickle. A `Path` may come as its parts, of which the first is a folder above it."""
+    found = set()
+    with contextlib.suppress(ValueError):  # it is cut short, or no pickle
+        for _, argument, _ in pickletools.genops(bytes(message[:_MESSAGE_START])):
+            if isinstance(argument, str):
+                found.add(argument)
+    return found
+
+
 def _named(descriptor: int) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
 def observe(observer: Observer | None) -> None:
     """Call `observer` ahead of each use of a path, in the thread that makes it. None ends that."""
-    global _observer
+    global _observer, _observing_process
     with _lock:
-        _observer = observer
+        _observer, _observing_process = observer, os.getpid()
         _arrange()
 
 
@@ -244,9 +276,9 @@ def _arrange() -> None:
         needed = stand_in and (_observer or (_filter and type(stand_in) in _FILTERING.values()))
         if bool(needed) != _is_stand_in(value):
             setattr(owner, name, stand_in if needed else _real(value))
-    popen: Any = subprocess.Popen
-    if bool(_observer) != _is_stand_in(start := popen.__init__):
-        popen.__init__ = _Method(start, (_OTHER, (Use.COMMAND, "args", ""))) if _observer else start.real
+    for (kind, name), uses in _METHODS.items():
+        if bool(_observer) != _is_stand_in(method := getattr(kind, name)):
+            setattr(kind, name, _Method(method, uses) if _observer else method.real)
 
 
 def _is_stand_in(value: object) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 from shardwright.checkpoint.conventions import LATEST, TRAINER
 from shardwright.distributed.attachment import Committed
 from shardwright.errors import ShardwrightError
-from shardwright.runs import commit
+from shardwright.runs import commit, owners
 from shardwright.storage.scratch import SCRATCH_MARK, remove
 from shardwright.training import interception
 
@@ -80,8 +80,8 @@ def _is_our_listing() -> bool:
 
 
 def _clear(folder: str) -> None:
-    """The script has emptied a folder in order to remove it. So what it could not see goes too."""
+    """The script has emptied a folder to remove it. So what it could not see goes too, unless a job writes it."""
     entries = set(Path(os.path.realpath(folder)).iterdir())
-    if entries <= _hidden and not _is_our_listing():
+    if entries <= _hidden and not _is_our_listing() and not any(map(owners.is_owned, entries)):
         for entry in entries:
             remove(entry)

@@ -14,7 +14,7 @@ import sys
 import tarfile
 import threading
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from os import listdir
 from pathlib import Path
 
@@ -37,6 +37,14 @@ def in_a_fork(look, *args):
     child.start()
     child.join()
     return child.exitcode == 0
+
+
+def in_a_new_python(code):
+    child = multiprocessing.get_context("spawn").Process(target=exec, args=(code,))
+    child.start()
+    published = peek(lambda: Path("run/latest").read_text())  # the child itself is slower than the save
+    child.join()
+    return child.exitcode == 0 and published
 
 
 def archived(tag):
@@ -80,7 +88,12 @@ def test_each_way_to_look_finds_the_save_whole(jobs):
             "safetensors": lambda tag: save_file({"a": torch.ones(1).numpy()}, f"run/{tag}/a.safetensors") is None,
             "thread": lambda tag: in_a_thread(os.path.isdir, f"run/{tag}"),
             "fork": lambda tag: in_a_fork(os.path.isdir, f"run/{tag}"),
+            "older pool": lambda tag: pool.submit(os.path.isdir, f"run/{tag}").result(),
+            "a Path for a pool": lambda tag: pool.submit(os.path.isdir, Path("run", tag).absolute()).result(),
+            "new Python": lambda tag: in_a_new_python(f"open('run/{tag}/{MODEL}')") == tag,
         }
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        pool.submit(int).result()
         in_module = vars(sys.modules[archived.__module__])
         run, release = build(Recipe("engine", 1)), hold_writes()
         shardwright.attach(run.engine, background=True, after_save=lambda path: in_a_thread(listdir, path))
@@ -101,6 +114,8 @@ def listed(tag):
 
 def test_other_files_do_not_wait_and_nothing_is_left_behind(jobs):
     def run():
+        from torch.utils.data import DataLoader
+
         import shardwright
 
         def functions():
@@ -116,6 +131,7 @@ def test_other_files_do_not_wait_and_nothing_is_left_behind(jobs):
         shutil.copytree("run/logs", "elsewhere")
         shutil.rmtree("elsewhere")
         subprocess.run(["true"], check=True)
+        assert list(DataLoader(["run", "."], batch_size=2, num_workers=1)) == [["run", "."]]
         assert os.stat in os.supports_dir_fd
         assert copy.deepcopy(pickle.loads(pickle.dumps(os.stat)))("run").st_nlink
         assert type("Holder", (), {"stat": os.stat})().stat("run")

@@ -88,3 +88,26 @@ def test_every_listing_agrees_until_a_save_has_swept_up(jobs):
     jobs.run(again, 1)
     check_manifest(jobs.folder / "run/next")
     assert scratch(jobs.folder) == []
+
+
+def test_a_folder_that_only_looks_empty_keeps_the_save_of_a_live_job(jobs):
+    def run():
+        import torch.distributed as dist
+
+        import shardwright
+        from shardwright.runs import commit, owners
+
+        staging = Path("other", commit.staging_name("0" * 32))
+        shardwright.attach(build(Recipe()).engine)
+        if dist.get_rank() == 0:
+            staging.mkdir(parents=True)
+            owners.claim(staging)
+        dist.barrier()
+        if dist.get_rank() == 1:
+            assert os.listdir("other") == []
+            with pytest.raises(OSError, match="not empty"):
+                os.rmdir("other")
+        dist.barrier()
+        return staging.is_dir()
+
+    assert jobs.run(run, 2) == [True, True]
