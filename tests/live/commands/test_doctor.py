@@ -9,6 +9,7 @@ from shardwright.commands.doctor.checks import known_keys
 from shardwright.commands.doctor.reading.flags import LAUNCHERS
 
 ON = {"enabled": True}
+OLD_GATHER = "stage3_gather_fp16_weights_on_model_save"
 CONFIGS = [
     {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4},
     {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2},
@@ -30,6 +31,10 @@ CONFIGS = [
             {"zero_optimization": {"stage": 4}},
             {"zero_optimization": {"stage": 2, "_comment": ""}},
             {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "disk"}}},
+            {"zero_optimization": {"stage": 2, "cpu_offload": False, "offload_optimizer": {"device": "none"}}},
+            {"zero_optimization": {"stage": 3, "cpu_offload_param": False, "offload_param": {"device": "none"}}},
+            {"zero_optimization": {"stage": 3, OLD_GATHER: True}},
+            {"zero_optimization": {"stage": 3, OLD_GATHER: True, OLD_GATHER.replace("fp16", "16bit"): True}},
         )
     ),
 ]

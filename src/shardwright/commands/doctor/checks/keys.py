@@ -64,8 +64,8 @@ def check_keys(file: ConfigFile, deepspeed: str | None) -> Iterator[LaunchFindin
             if key in REMOVED.get(section, ()):
                 cause = f"DeepSpeed 0.20 refuses {dotted}, which earlier releases took"
                 yield at_key(file, dotted, "error" if recent else "warning", "removed-key", cause, None, "Remove it.")
-            elif section == "zero_optimization" and SPELLINGS.get(key) in (values or {}):
-                cause = f"{key} and {SPELLINGS[key]} are one setting, and DeepSpeed refuses both together"
+            elif section == "zero_optimization" and (same := set(SPELLINGS.get(key, ())) & set(values or ())):
+                cause = f"{key} and {max(same)} are one setting, and DeepSpeed refuses both together"
                 yield at_key(file, dotted, "error", "config-clash", cause, None, f"Remove {key}.")
             elif key not in known and (section in STRICT or not re.match(r"_|//|#|\$|comment|description", key)):
                 yield _unknown(file, section, key, value)

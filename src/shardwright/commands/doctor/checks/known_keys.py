@@ -12,8 +12,13 @@ _STAGE3 = words(
     max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold use_all_reduce_for_fetch_params
     allgather_sequential"""
 )
-#: Each of these is one setting with two spellings.
-SPELLINGS = {name: f"stage3_{name}" for name in _STAGE3}
+_GATHER = "gather_16bit_weights_on_model_save"
+#: Keys of `zero_optimization`, each with the usual spellings of the same setting.
+SPELLINGS = {name: [f"stage3_{name}"] for name in _STAGE3} | {
+    "stage3_gather_fp16_weights_on_model_save": [f"stage3_{_GATHER}", _GATHER],
+    "cpu_offload": ["offload_optimizer"],
+    "cpu_offload_param": ["offload_param"],
+}
 _BF16 = words("enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states")
 _FP16 = words(
     """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
