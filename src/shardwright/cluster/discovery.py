@@ -78,7 +78,7 @@ def _on_node(request: ResumeRequest, ranks: tuple[int, ...]) -> _NodeListing:
     report = _NodeListing([*_locations(disk, request, "disk", ranks), *_locations(kept, request, "kept", ranks)])
     if request.root is None and request.tag is None:
         report.latest = latest = read_latest(disk)
-        if latest and "/" in latest and is_plain_tag(latest):  # too deep for the listing
+        if latest and ("/" in latest or latest[0] == ".") and is_plain_tag(latest):  # the listing leaves it out
             report.locations += _locations(disk, replace(request, tag=latest), "disk", ranks)
     return report
 

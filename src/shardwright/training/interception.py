@@ -115,7 +115,9 @@ class _StandIn:
                 for path in _words(given, kwargs.get("cwd"), kwargs.get("env") or os.environ):
                     observer(use, path)
             elif use is Use.MESSAGE:
-                for path in _strings(given) if os.getpid() == _observing_process else ():  # a loader's workers send data
+                for path in (
+                    _strings(given) if os.getpid() == _observing_process else ()
+                ):  # a loader's workers send data
                     observer(use, path)
             elif use and (named := _path(use, given, kwargs.get(folder))) is not None:
                 observer(use, named)

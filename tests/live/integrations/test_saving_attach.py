@@ -117,7 +117,6 @@ def test_refusals_say_why_on_every_rank(jobs):
         shardwright.attach(engine)
         save = engine.save_checkpoint
         assert "rank 1 with 'tag1'" in refusal(save, "run", f"tag{run.rank}")
-        assert "not a folder's name" in refusal(save, "run", "../out")
         assert "on rank 0" in refusal(save, "run", client_state={"call": lambda: 0})
         (jobs_folder / "file").touch()
         assert "cannot be written" in refusal(save, "file/run")

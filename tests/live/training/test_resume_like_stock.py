@@ -1,5 +1,12 @@
 """What a script's own loading code sees and does is the same with Shardwright and without."""
 
+import errno
+import os
+import pickle
+import shutil
+import threading
+from pathlib import Path
+
 import pytest
 
 
@@ -75,7 +82,7 @@ def observe(stage, attach):
     def load(engine, **options):
         state = engine.load_checkpoint("run", **options)[1]
         seen.append((sorted(state), stage and state.get("optimizer"), [b.item() for b in engine.module.buffers()]))
-        seen.append([step(engine), step(engine)])
+        seen.append([engine.loaded_checkpoint_dp_world_size, step(engine), step(engine)])
 
     def refuse(*_):
         raise KeyError("not this one")
@@ -90,6 +97,7 @@ def observe(stage, attach):
         type(overridden).load_module_state_dict(overridden, checkpoint, **options)
 
     load(engine_with("old"), load_optimizer_states=False)
+    load(engine_with("old"), load_module_only=True, load_optimizer_states=False)
     load(engine_with("new", hook=renaming("old", "new", seen)))
     load(engine_with("old", "c", renaming("a.", "c.", seen)))
     overridden = engine_with("old")
@@ -147,3 +155,44 @@ def test_a_script_can_fall_back_when_the_layout_must_not_change(jobs):
 
     jobs.run(save, 1, 2)
     jobs.run(load, 2)
+
+
+def test_unusual_tags_mean_what_they_mean_in_deepspeed(jobs):
+    def run(attach):
+        seen = []
+        for number, tag in enumerate(["", ".hidden", "a/", "../beside", "{top}/run/whole", "{top}/outside", "plain"]):
+            top = jobs_folder / f"{attach}{number}"
+            top.mkdir(exist_ok=True)
+            os.chdir(top)
+            for seed in (2, 0):  # the second save replaces the first
+                engine = start(net(seed), 2, attach)
+                step(engine)
+                assert engine.save_checkpoint("./run", tag.format(top=top)) is True
+            files = sorted(str(path) for path in Path().rglob("*") if path.name != "shardwright.json")
+            resumed = start(net(1), 2, attach)
+            path = resumed.load_checkpoint("./run")[0]
+            assert step(resumed) == step(engine)
+            seen.append((files, os.path.relpath(path) if "top" in tag else path))
+        return seen
+
+    jobs_folder = jobs.folder
+    assert jobs.run(run, 2, True) == jobs.run(run, 2, False)
+
+
+@pytest.mark.parametrize("attach", [False, True])
+def test_a_script_catches_a_failure_by_its_usual_class(jobs, attach):
+    def run():
+        engine = start(net(0), 2, attach)
+        with pytest.raises(TypeError, match="pickle"):
+            engine.save_checkpoint("run", client_state={"lock": threading.Lock()})
+        Path("file").touch()
+        with pytest.raises(OSError, match="file") as raised:
+            engine.save_checkpoint("file/run")
+        assert raised.value.errno in (errno.ENOTDIR, errno.EEXIST)
+        engine.save_checkpoint("run")
+        shutil.rmtree("run/global_step0")
+        with pytest.raises(AssertionError) as raised:
+            engine.load_checkpoint("run")
+        assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+    jobs.run(run, 1)

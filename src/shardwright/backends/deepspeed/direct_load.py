@@ -111,13 +111,12 @@ def _prepare(
         keep_masters = not module.has_weights or adapter.loads_masters(wanted.optimizer)
         adapter.adopt(inner(), planner.wrapper, keep_masters=keep_masters)
         scheduler = adapter.engine.lr_scheduler
-        if not wanted.load_module_only:
-            adapter.set_counters(state)
-            if wanted.load_lr_scheduler_states and scheduler is not None:
-                if state.get("lr_scheduler") is None:
-                    planner.notes.append("The save has no scheduler state, so the schedule starts from its beginning.")
-                else:
-                    scheduler.load_state_dict(regrouped(state["lr_scheduler"], scheduler.state_dict(), planner.origins))
+        adapter.set_counters(state, module_only=wanted.load_module_only)
+        if wanted.load_lr_scheduler_states and scheduler is not None and not wanted.load_module_only:
+            if state.get("lr_scheduler") is None:
+                planner.notes.append("The save has no scheduler state, so the schedule starts from its beginning.")
+            else:
+                scheduler.load_state_dict(regrouped(state["lr_scheduler"], scheduler.state_dict(), planner.origins))
         consumed = [
             *(() if wanted.load_module_only else _CONSUMED),
             *["lr_scheduler"] * wanted.load_lr_scheduler_states,

@@ -269,9 +269,11 @@ class EngineAdapter:
         for name in ("invalidate_secondary_tensor", "checkpoint_event_epilogue") if self.partitioned else ():
             getattr(self._zero, name, lambda: None)()
 
-    def set_counters(self, saved: Mapping[str, Any]) -> None:
+    def set_counters(self, saved: Mapping[str, Any], *, module_only: bool) -> None:
         engine = self.engine
+        engine.loaded_checkpoint_dp_world_size = saved.get("dp_world_size")
+        if module_only:
+            return
         engine.global_steps, engine.skipped_steps = saved["global_steps"], saved["skipped_steps"]
         engine.global_samples = saved.get("global_samples", engine.global_steps * engine.train_batch_size())
-        engine.loaded_checkpoint_dp_world_size = saved["dp_world_size"]
         engine.loaded_checkpoint_mp_world_size = saved["mp_world_size"]

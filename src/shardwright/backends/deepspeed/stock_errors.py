@@ -1,4 +1,4 @@
-"""Lets a script catch a failed load by the class that DeepSpeed would have raised, and fall back as it does there."""
+"""Lets a script catch a failed save or load by the class that DeepSpeed would have raised."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from shardwright.errors import ShardwrightError
 #: By our error's code.
 _STOCK_CLASSES: dict[str, type[Exception]] = {
     "not-found": AssertionError,
+    "no-whole-save": AssertionError,
     "layout-changed": ZeRORuntimeException,
     "shards-missing": ZeRORuntimeException,
 }
@@ -30,11 +31,20 @@ def stock_classes() -> Iterator[None]:
 def _with_stock_class(error: ShardwrightError) -> ShardwrightError:
     cause, own = error.__cause__, type(error)
     other, fields = _STOCK_CLASSES.get(error.code), vars(error)
-    if error.code == ShardwrightError.code and isinstance(cause, Exception) and not isinstance(cause, ShardwrightError):
+    while isinstance(cause, ShardwrightError):
+        cause = cause.__cause__
+    if isinstance(cause, OSError) and not other:
+        other, fields = type(cause), {"errno": cause.errno} | fields
+    elif isinstance(cause, Exception) and error.code == ShardwrightError.code:
         other, fields = type(cause), vars(cause) | fields
     if other and not isinstance(error, other):
-        with contextlib.suppress(TypeError):  # a class that cannot be mixed in, or wants other arguments
-            mixed: ShardwrightError = type(own.__name__, (own, other), {"__module__": errors.__name__})(error.cause)
-            vars(mixed).update(fields)
+        with contextlib.suppress(
+            TypeError, AttributeError
+        ):  # a class that cannot be mixed in, or wants other arguments
+            # A class that is made here has no name to be pickled by, so another process gets the plain error.
+            body = {"__module__": errors.__name__, "__reduce__": lambda _: error.__reduce__()}
+            mixed: ShardwrightError = type(own.__name__, (own, other), body)(error.cause)
+            for name, value in fields.items():
+                setattr(mixed, name, value)
             return mixed
     return error

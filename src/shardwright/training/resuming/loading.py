@@ -16,14 +16,17 @@ from shardwright.backends.deepspeed.loading import load_save
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.backends.deepspeed.stock_errors import stock_classes
 from shardwright.checkpoint.batches import batch_advice, saved_batch
+from shardwright.checkpoint.conventions import LATEST
 from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.position import UNCOUNTED
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job as jobs
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind
-from shardwright.errors import DamagedError, UnsupportedError
+from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.runs.candidates import ResumeRequest, is_plain_tag
+from shardwright.runs.saves import holds_shards
+from shardwright.storage.paths import LocalPath
 from shardwright.training.resuming.choosing import agree, with_good_copies, with_whole_save
 from shardwright.training.resuming.counting import SampleCounter
 from shardwright.training.resuming.divergence import refuse_loaded
@@ -57,9 +60,11 @@ def pinned(
 def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     arguments = dict(bind(inner, args, kwargs).arguments)
     folder, tag = os.fspath(arguments.pop("load_dir")), arguments.pop("tag")
-    tag = None if tag is None else str(tag)
+    tag = _untidy_latest(attachment, folder) if tag is None else str(tag)
+    joined = None
     if tag is not None and not is_plain_tag(tag):  # DeepSpeed only joins the two, so "" and whole paths work
-        folder, tag = os.path.split(os.path.abspath(os.path.join(folder, tag)))
+        joined = os.path.join(folder, tag)
+        folder, tag = os.path.split(os.path.abspath(joined))
     pin = next((pin for pin in reversed(_pins) if pin.path == os.path.abspath(folder)), None)
     if engine.load_universal_checkpoint():
         jobs.current().say("The config has load_universal, so DeepSpeed loads this itself, with no checks.")
@@ -87,9 +92,28 @@ def load_checkpoint(engine: Any, attachment: Attachment, inner: Callable[..., An
     else:
         request = ResumeRequest(Path(folder), None, tag, weights_only=not wanted.optimizer)
     if found := with_whole_save(attachment, agree(attachment, request) or request, load):
-        return found.result
+        path, client_state = found.result
+        if Path(path).is_relative_to(folder):  # spelt as the script spelt it
+            inside = Path(path).relative_to(folder)
+            path = os.path.join(joined, inside.name) if joined else os.path.join(folder, inside)
+        return path, client_state
     jobs.current().say(f"No node has a save in {folder}, so nothing was loaded.", logging.WARNING)
     return None, None
+
+
+def _untidy_latest(attachment: Attachment, folder: str) -> str | None:
+    """Collective. What `latest` says, if that leads to a save which is not in a tag folder below it."""
+
+    def look() -> str | None:
+        with contextlib.suppress(OSError, ValueError, ShardwrightError):  # the search for saves reports it
+            tag = Path(folder, LATEST).read_text().strip()
+            if not is_plain_tag(tag.rstrip("/") or tag) and holds_shards(LocalPath(Path(folder, tag))):
+                return tag
+        return None
+
+    job = jobs.current()
+    channel = job.channel("main", attachment.options.timeout)
+    return channel.decide(lambda: look() if job.rank == 0 else None, lambda tags: tags[0], "reading latest")
 
 
 def _load(

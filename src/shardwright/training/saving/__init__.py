@@ -5,17 +5,19 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from shardwright.backends.deepspeed.facts import has_loaded, trains
 from shardwright.backends.deepspeed.resting import after_steps, before_steps, has_stepped
 from shardwright.backends.deepspeed.saving import sets_tag_validation
+from shardwright.backends.deepspeed.stock_errors import stock_classes
 from shardwright.checkpoint.conventions import LIGHTNING
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, wrap
 from shardwright.errors import ShardwrightError, UsageError
+from shardwright.runs.candidates import is_plain_tag
 from shardwright.training.saving import holds, taking
 from shardwright.training.saving.committing import recover
 from shardwright.training.saving.transaction import open_save, saving, saving_now
@@ -26,11 +28,14 @@ __all__ = ["allocate_early", "install", "recover_before_loads", "recover_pending
 def install(engine: Any, attachment: Attachment) -> None:
     """Make the engine's `save_checkpoint` durable."""
 
+    @stock_classes()
     def save_checkpoint(inner: Any, *args: Any, **kwargs: Any) -> bool:
         call = bind(inner, args, kwargs)
         root, tag, save_latest = (call.arguments[name] for name in ("save_dir", "tag", "save_latest"))
         if not root:
             raise UsageError(f"save_dir is {root!r}", advice="Give a folder.")
+        if tag is not None and os.path.isabs(str(tag)):  # DeepSpeed only joins the two
+            tag = os.path.relpath(str(tag), root)
 
         def write(folder: str, tag: str) -> None:
             call.arguments.update(save_dir=folder, tag=tag, save_latest=False)
@@ -38,7 +43,7 @@ def install(engine: Any, attachment: Attachment) -> None:
 
         if save := open_save(root):
             save.add(engine, tag, save_latest, write)
-        elif sets_tag_validation(engine) and _tags_differ(attachment, tag):
+        elif _leads_outside(attachment, tag) or (sets_tag_validation(engine) and _tags_differ(attachment, tag)):
             return bool(inner(*args, **kwargs))
         else:
             one_save_each = attachment.framework is LIGHTNING and tag == LIGHTNING.tag
@@ -71,6 +76,17 @@ def allocate_early(engine: Any, attachment: Attachment) -> None:
 
     allocate()
     after_steps(engine, allocate)
+
+
+def _leads_outside(attachment: Attachment, tag: object) -> bool:
+    """Such a tag, as "" or "../best", has no folder of its own below `latest` that a commit could replace."""
+    if tag is None or is_plain_tag(PurePosixPath(str(tag)).as_posix()):
+        return False
+    job.current().channel("main", attachment.options.timeout).together(attachment.wait, "waiting for the last save")
+    job.current().say(
+        f"The tag {tag!r} is no folder inside save_dir, so DeepSpeed saves by itself, with no commit.", logging.WARNING
+    )
+    return True
 
 
 def _tags_differ(attachment: Attachment, tag: object) -> bool:
