@@ -83,6 +83,20 @@ def test_a_bad_folder_gets_one_error(jobs, folder, cause):
     assert os.listdir(jobs.folder) == ["file"]
 
 
+def test_an_error_on_one_rank_ends_it_at_once(jobs):
+    def failing():
+        from shardwright.backends.deepspeed.trial import Trial
+
+        if os.environ["RANK"] == "1":
+            Trial.train = lambda *_: 1 / 0
+        selftest()
+
+    first, second = jobs.attempt(failing, 2, timeout=40)
+    assert (first.status, second.status, second.error) == (1, 1, "")
+    assert "FAILED  training, on rank 1: ZeroDivisionError" in second.stderr
+    assert os.listdir(jobs.folder) == []
+
+
 def test_a_cancelled_one_leaves_nothing(jobs):
     def cancelled():
         from shardwright.selftest import speeds

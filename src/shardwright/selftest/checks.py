@@ -244,12 +244,12 @@ def _renames(work: Path) -> bool:
 def _each(steps: Mapping[str, Callable[[], str]], say: Callable[[str], None]) -> str | None:
     """The name of the first check that fails. Each builds on those before it, so the rest are not run."""
     for name, step in steps.items():
-        try:
-            with _foreign_errors(name):
+        with _foreign_errors(name):
+            try:
                 say(f"ok      {name}: {step()}")
-        except NotRunError as reason:
-            say(f"not run {name}: {reason.cause}")
-        except ShardwrightError as error:  # raised on every rank
-            say(f"FAILED  {name}: {error.summary}. {error.advice}".rstrip())
-            return name
+            except NotRunError as reason:
+                say(f"not run {name}: {reason.cause}")
+            except ShardwrightError as error:  # raised on every rank
+                say(f"FAILED  {name}: {error.summary}. {error.advice}".rstrip())
+                return name
     return None
