@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardwright.backends.deepspeed import mics
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, split_by
 from shardwright.backends.deepspeed.experts import LiveExperts
 from shardwright.backends.deepspeed.nvme_load import restore_optimizer
@@ -35,7 +36,7 @@ def load_with_deepspeed(
         union, lambda name: not (wanted.load_module_only and model.path.name.startswith("mp_") and "optim" in name)
     )
     shards = [name for name in union.copies if name.startswith(f"{union.tag}/")]
-    with contextlib.ExitStack() as stack, phases.phase(what, loading=True):
+    with contextlib.ExitStack() as stack, phases.phase(what, loading=True), mics.loadable(engine.optimizer):
 
         def arrange() -> Path:
             if all(union.local_path(name) == union.root / name for name in shards):
