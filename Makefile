@@ -2,9 +2,11 @@
 #   PYTHON           the interpreter for new environments: 3.10 or newer
 #   TORCH_PIP_FLAGS  extra pip flags for torch alone, such as the --index-url of PyTorch's CPU builds
 #   ARGS             passed on to pytest or to the benchmarks
+#   DEVICE           for gpu-test and gpu-bench: cuda, or cpu to rehearse them
 PYTHON ?= python3
 TORCH_PIP_FLAGS ?=
 ARGS ?=
+DEVICE ?= cuda
 
 DEV := .venv
 DEMO := .venv-demo
@@ -30,7 +32,26 @@ llamafactory := llamafactory==0.9.5 kernels~=0.12.0
 STACKS ?= trl llamafactory
 site = $$($(1)/bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 
-.PHONY: demo test test-fast test-wide test-compiled lint sweep architectures bench matrix stacks setup
+# The gpu- targets use PYTHON's own torch, transformers, Accelerate, Lightning, PEFT and pytest. The kit has the rest.
+GPU_KIT ?= build/gpu-kit
+GPU_HOME := $(abspath build/gpu)
+GPU_PYTHON_VERSION ?= 3.12
+pinned = $(shell grep '^$(1)==' requirements-dev.txt)
+KIT_PACKAGES = click hjson msgspec rich zlib-ng zstandard einops msgpack ninja pydantic execnet \
+	$(foreach name,cloudpickle hypothesis py-cpuinfo,$(call pinned,$(name)))
+KIT_DOWNLOAD = $(PYTHON) -m pip download --quiet --dest $(GPU_KIT) --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+	$(foreach glibc,2014 _2_17 _2_28,--platform manylinux$(glibc)_x86_64)
+WITH_KIT = SHARDWRIGHT_TEST_DEVICE=$(DEVICE) DS_ACCELERATOR=$(DEVICE) TORCH_EXTENSIONS_DIR=$(GPU_HOME)/operators \
+	PYTHONPATH=$(abspath src):$(GPU_HOME)/site PATH="$(GPU_HOME)/site/bin:$$PATH" $(PYTHON)
+GPU_TESTS ?= tests/live/test_accelerated.py tests/live/training/test_saving_buffers.py \
+	tests/live/training/test_resume_devices.py tests/live/training/test_resume.py \
+	tests/live/training/test_final_model.py::test_elements_are_cast_on_their_way_from_the_device \
+	tests/live/training/test_saving.py::test_trainers_gathered_weights_are_part_of_the_commit \
+	tests/live/test_selftest.py::test_with_the_users_config_on_private_disks
+GPU_WORKERS ?= $(if $(filter cpu,$(DEVICE)),2,4)
+
+.PHONY: demo test test-fast test-wide test-compiled test-mics test-cluster lint sweep architectures bench matrix stacks
+.PHONY: setup gpu-kit gpu-test gpu-bench
 .PRECIOUS: $(RELEASES)/%/.installed $(STACK_HOME)/%/.installed
 
 demo: $(DEMO)/.installed
@@ -48,7 +69,38 @@ test-wide: setup
 
 # It needs g++, ninja and libaio's headers.
 test-compiled: setup
-	PATH="$(abspath $(DEV))/bin:$$PATH" SHARDWRIGHT_TEST_COMPILED=1 $(DEV)/bin/python -m pytest tests/live/test_compiled.py $(ARGS)
+	PATH="$(abspath $(DEV))/bin:$$PATH" SHARDWRIGHT_TEST_COMPILED=1 $(DEV)/bin/python -m pytest \
+		tests/live/test_compiled.py tests/live/test_accelerated.py $(ARGS)
+
+# Later releases of DeepSpeed have no MiCS.
+test-mics:
+	$(MAKE) matrix MATRIX="deepspeed-0.16 deepspeed-0.18" MATRIX_TESTS=tests/live/training/test_mics.py
+
+# 16 ranks on four network namespaces. It needs root, iproute2 and 8 GB of memory.
+test-cluster: setup
+	SHARDWRIGHT_TEST_CLUSTER=1 $(DEV)/bin/python -m pytest tests/live/cluster/test_sixteen_ranks.py $(ARGS)
+
+# DeepSpeed has no wheel. One that is built for the CPU holds no compiled code, and compiles for a GPU on first use.
+gpu-kit:
+	mkdir -p $(GPU_KIT) && rm -f $(GPU_KIT)/*.whl
+	DS_ACCELERATOR=cpu $(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(GPU_KIT) $(call pinned,deepspeed)
+	$(KIT_DOWNLOAD) $(KIT_PACKAGES)
+	$(KIT_DOWNLOAD) --no-deps $(call pinned,pytest-xdist)
+	@du -sh $(GPU_KIT)
+
+gpu-test: $(GPU_HOME)/site/.installed
+	SHARDWRIGHT_TEST_COMPILED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(WITH_KIT) \
+		-m pytest -p xdist -n $(GPU_WORKERS) -m "" -v $(GPU_TESTS) $(ARGS)
+
+gpu-bench: $(GPU_HOME)/site/.installed
+	$(WITH_KIT) -m benchmarks saving resuming final_model watching --stage 3 --no-chart \
+		$(if $(filter cpu,$(DEVICE)),--layers 1 --repeats 1,--repeats 3) $(ARGS)
+
+$(GPU_HOME)/site/.installed: $(wildcard $(GPU_KIT)/*.whl)
+	$(if $^,,$(error $(GPU_KIT) has no wheels. Run `make gpu-kit` on a machine with a network, and copy that folder here))
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --no-warn-conflicts --target $(@D) $^
+	touch $@
 
 lint: setup
 	$(DEV)/bin/ruff check .
