@@ -115,7 +115,7 @@ class Jobs:
         """
         layout = self._layout(world_size, nodes, ranks_per_node)
         port = reserve_port()
-        processes, folders, hosts = [], [], hosts or [HOST] * len(layout)
+        commands, hosts = [], hosts or [HOST] * len(layout)
         for node, (cwd, size) in enumerate(layout):
             command = [
                 *(sys.executable, "-m", "torch.distributed.run"),
@@ -123,10 +123,17 @@ class Jobs:
                 *(f"--nnodes={len(layout)}", f"--node-rank={node}", f"--nproc-per-node={size}"),
                 *map(str, argv),
             ]
+            commands.append((wrap(node, command) if wrap else command, cwd))
+        return self.launch(commands, port, timeout=timeout, env=env)
+
+    def launch(self, commands, port, *, timeout=240, env=None):
+        """Start each (command, working directory) as one job, which keeps the ``reserve_port()`` that it is given."""
+        processes, folders = [], []
+        for command, cwd in commands:
             folders.append(self._new_folder())
             with (folders[-1] / "stdout").open("wb") as stdout, (folders[-1] / "stderr").open("wb") as stderr:
                 process = subprocess.Popen(
-                    wrap(node, command) if wrap else command,
+                    command,
                     cwd=cwd,
                     env=environment(self._device) | _text(env or {}),
                     stdin=subprocess.DEVNULL,

@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import pytest
 
 from shardwright.launch.ds_config import DeepSpeedConfig
+from tests.live.harness import HOST, reserve_port
 from tests.live.rank import as_main
 
 
@@ -28,6 +30,36 @@ def test_under_torchrun_with_no_shim(jobs):
     ):
         assert part in outcome.stdout
     assert os.listdir(jobs.folder) == []
+
+
+def under_deepspeed(port):
+    return [[sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={port}", "--module"]]
+
+
+def under_accelerate(port):
+    flags = "--use_deepspeed", "--num_processes=2", f"--main_process_port={port}"
+    return [[sys.executable, "-m", "accelerate.commands.launch", *flags, "-m"]]
+
+
+def under_srun(port):
+    """Tasks with Slurm's variables and none of torchrun's, and with nothing set for DeepSpeed."""
+    bare = "env", "--unset=DS_ACCELERATOR", "--unset=TORCHDYNAMO_DISABLE", f"MASTER_PORT={port}"
+    step = "SLURM_JOB_ID=7", "SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS=2", f"SLURM_STEP_NODELIST={HOST}"
+    return [[*bare, *step, f"SLURM_PROCID={task}", f"SLURM_LOCALID={task}", sys.executable, "-m"] for task in (0, 1)]
+
+
+@pytest.mark.wide
+@pytest.mark.on_cpu
+@pytest.mark.parametrize("launcher", [under_deepspeed, under_accelerate, under_srun])
+def test_under_the_other_launchers_with_a_config(jobs, launcher):
+    (jobs.folder / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 1}, "bf16": {"enabled": True}}))
+    port, words = reserve_port(), ["shardwright.selftest", "scratch/trial", "--config", "ds.json"]
+    outcomes = jobs.launch([([*each, *words], jobs.folder) for each in launcher(port.getsockname()[1])], port).wait()
+    assert not any(each.status for each in outcomes), "\n".join(each.describe() for each in outcomes)
+    assert outcomes[0].stdout.count("\nok  ") == 9
+    for part in ("2 ranks on 1 node: cpu, gloo", "ZeRO stage 1, bfloat16", "stage 1 to 3", "All checks passed"):
+        assert part in outcomes[0].stdout
+    assert os.listdir(jobs.folder) == ["ds.json"]
 
 
 def test_with_the_users_config_on_private_disks(jobs):
