@@ -1,5 +1,8 @@
 """A sample of jobs under the guards of `tests.live.strict`, and a fault in our code that each guard catches."""
 
+import inspect
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,11 +43,13 @@ def test_a_job_on_two_nodes_does_nothing_that_a_gpu_would_refuse(jobs, stage, ba
         assert "all_reduce" in calls or stage == 3
 
 
-def gathering_on_the_host():
+def gathering_with(right, wrong):
+    """Edits the source of the function that puts a parameter together from its shards."""
     from shardwright.backends.deepspeed import tensors
 
-    spread = tensors._spread
-    tensors._spread = lambda held, count, group, device: spread(held, count, group, "cpu")
+    source = inspect.getsource(tensors._spread)
+    assert right in source
+    exec(source.replace(right, wrong), vars(tensors))
 
 
 def a_barrier_in_the_background():
@@ -63,9 +68,13 @@ def no_wait_for_the_stream():
 @pytest.mark.parametrize(
     ("plant", "sign"),
     [
-        (gathering_on_the_host, "all_reduce was given a tensor in host memory"),
+        (partial(gathering_with, "device=device", "device='cpu'"), "all_reduce was given a tensor in host memory"),
+        (partial(gathering_with, "torch.uint8", "torch.int16"), "all_reduce was given a torch.int16 tensor"),
+        (partial(gathering_with, "uint8)", "uint8)[::2]"), "tensor with strides (2,)"),
+        (partial(gathering_with, "if count:", "if not dist.monitored_barrier():"), "NCCL has no monitored_barrier"),
         (a_barrier_in_the_background, "barrier was called from the thread shardwright"),
     ],
+    ids=["host memory", "type", "strides", "monitored_barrier", "second thread"],
 )
 def test_the_group_catches_a_planted_fault(jobs, plant, sign):
     outcomes = jobs.attempt(round_trip, 2, 2, True, plant, nodes=["a", "b"])
