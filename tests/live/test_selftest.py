@@ -64,13 +64,14 @@ def test_under_the_other_launchers_with_a_config(jobs, launcher):
 
 def test_with_the_users_config_on_private_disks(jobs):
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto", "overlap_comm": True}
+    zero |= {"mics_shard_size": 8}
     config = {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False, "bf16": {"enabled": "auto"}}
-    (file := jobs.folder / "ds.json").write_text(
-        json.dumps(config | {"train_batch_size": 512, "wandb": {"enabled": True}})
-    )
+    config |= {"train_batch_size": 512, "wandb": {"enabled": True}, "expert_parallel": {"enabled": True}}
+    (file := jobs.folder / "ds.json").write_text(json.dumps(config))
     first, second = jobs.attempt(selftest, 2, "--config", file, nodes=["a", "b"])
     assert (first.status, second.status) == (0, 0), first.stdout + first.stderr
     for part in (
+        "Left out of the config: train_batch_size, wandb, expert_parallel, zero_optimization.mics_shard_size\n",
         "the ranks see 2 disks",
         "ZeRO stage 2, bfloat16",
         "not run verification",

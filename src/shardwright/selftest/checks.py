@@ -193,6 +193,8 @@ def run_checks(folder: Path, given: DeepSpeedConfig | None, parameters: float) -
         f"{pluralize(job.world_size, 'rank')} on {pluralize(len(job.nodes(channel)), 'node')}: {name}, "
         f"{dist.get_backend()}"
     )
+    if given and (unused := trial.left_out(given)):
+        say(f"Left out of the config: {', '.join(unused)}")
     work = folder / channel.decide(
         lambda: f"shardwright-selftest-{os.urandom(4).hex()}", lambda names: names[0], "starting"
     )

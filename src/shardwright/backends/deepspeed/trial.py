@@ -21,7 +21,8 @@ _VOCABULARY, _WIDTH, _HIDDEN = 251, 66, 134
 _LEFT_OUT = (
     *("train_batch_size", "scheduler", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "autotuning"),
     *("elasticity", "tensor_parallel", "sequence_parallel_size", "pipeline", "hybrid_engine", "steps_per_print"),
-    *("monitor_config", "expert_parallel"),
+    *("monitor_config", "expert_parallel", "data_efficiency", "curriculum_learning", "progressive_layer_drop"),
+    *("zero_optimization.mics_shard_size", "zero_optimization.mics_hierarchical_params_gather"),
 )
 
 
@@ -39,6 +40,11 @@ def join() -> Any:
     return torch.device(accelerator.current_device_name())
 
 
+def left_out(given: DeepSpeedConfig) -> list[str]:
+    """The user's settings that the trial does without."""
+    return [key for key in _LEFT_OUT if given.get(key) not in (AUTO, None)]
+
+
 def trial_config(given: DeepSpeedConfig | None) -> dict[str, Any]:
     """The user's settings, or else ZeRO-3. "auto" means stage 3, a 16-bit type, and otherwise DeepSpeed's default."""
 
@@ -48,6 +54,7 @@ def trial_config(given: DeepSpeedConfig | None) -> dict[str, Any]:
     given = given or DeepSpeedConfig({"zero_optimization": {"stage": AUTO}, "bf16": {"enabled": AUTO}})
     config = {key: value for key, value in settled(given.values).items() if key not in _LEFT_OUT}
     zero = config["zero_optimization"] if isinstance(config.get("zero_optimization"), dict) else {}
+    zero = {key: value for key, value in zero.items() if f"zero_optimization.{key}" not in _LEFT_OUT}
     config["zero_optimization"] = zero | {"stage": 3 if given.stage == AUTO else given.stage or 0}
     if (precision := given.precision) == AUTO:
         precision = "bf16" if given.bf16 == AUTO and get_accelerator().is_bf16_supported() else "fp16"
