@@ -19,7 +19,8 @@ from tests.live.truth import differences
 pytestmark = pytest.mark.skipif(not hasattr(deepspeed.zero, "MiCS_Init"), reason="this DeepSpeed has no MiCS")
 
 PLAIN = Recipe(stage=3, dtype="bf16", features=("tied", "frozen"), steps=4)
-MICS = PLAIN.but(zero={"mics_shard_size": 2})
+#: The linear layer of 0.16 fails on a frozen weight with a trained bias.
+MICS = PLAIN.but(zero={"mics_shard_size": 2, "memory_efficient_linear": False})
 KEYS = ("exp_avg", "exp_avg_sq")
 
 
