@@ -76,9 +76,13 @@ class WatchdogClient:
         gone = [rank for rank, found in seen.items() if found == ["gone"] and rank not in self._buried]
         self._buried.update(gone)
         if gone:
-            self._store.compare_set("first-gone", "", str(gone[0]))
-            self._store.add("news", 1)
+            self.declare_gone(gone[0])
         return any([self._sign_off(rank) for rank in gone])  # noqa: C419 (each must be signed off)
+
+    def declare_gone(self, rank: int) -> None:
+        """No save waits for this rank any longer, on any other."""
+        self._store.compare_set("first-gone", "", str(rank))
+        self._store.add("news", 1)
 
     def refresh(self) -> None:
         self.closing, self.someone_left = (bool(self._store.check([key])) for key in ("closing", "someone-left"))

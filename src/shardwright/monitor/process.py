@@ -111,4 +111,6 @@ class Process:
 
     def _note_error(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         self._error = error
+        if self._watchdog and _BROKEN_LINK.search(str(error)):
+            self._watchdog.note_broken_link()
         self._excepthook(kind, error, trace)

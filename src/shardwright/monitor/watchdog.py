@@ -36,6 +36,8 @@ class Watchdog:
         self._patience = job.patience
         self._stop = threading.Event()
         self._broken_link = False
+        self._keeps_vigil = False
+        self._vigil: tuple[float, dict[int, RankState]] | None = None  # its start, and the reading then
         self._loss = False  # whether the last report was of a lost rank
         self._news = self._reports = 0
         self._verdict = ""
@@ -46,6 +48,10 @@ class Watchdog:
         self._answered, self._complained = time.monotonic(), False
         self._client.post(activity.sample())
         threading.Thread(target=self._run, name="shardwright-watchdog", daemon=True).start()
+
+    def note_broken_link(self) -> None:
+        """The script has ended on an error that says a peer has gone. Its exit may still wait for a background save."""
+        self._broken_link = True
 
     def close(self, broken_link: bool = False) -> None:
         """With `broken_link`, this rank is failing because another has vanished, and should find out which."""
@@ -111,6 +117,8 @@ class Watchdog:
             self._reported = None
         if newly_dead and not self._activity.waiting:
             self._publish(report.loss_report(self._client.survey()), loss=True)
+        if self._broken_link:
+            self._give_up_on_the_silent()
         if not self._verdict:
             self._investigate(sample)
         return not self._verdict and not (self._client.closing and not self._activity.waiting)
@@ -175,6 +183,18 @@ class Watchdog:
         if self._inquiry:
             self._store.delete_key(self._inquiry[0])
             self._inquiry = None
+
+    def _give_up_on_the_silent(self) -> None:
+        """A node that is lost whole leaves no neighbour to see its ranks dead, so here silence counts as death."""
+        now = time.monotonic()
+        if self._vigil is None:
+            self._keeps_vigil = self._store.add("vigil", 1) <= _JUDGES
+            self._vigil = now, self._client.signs() if self._keeps_vigil else {}
+        elif self._keeps_vigil and now - self._vigil[0] >= self._activity.options.hang_report:
+            survey = self._client.survey(self._vigil[1])
+            self._vigil = now, dict(survey.signs)
+            if survey.silent:
+                self._client.declare_gone(min(survey.silent))
 
     def _name_the_lost(self) -> None:
         self._read_news()
