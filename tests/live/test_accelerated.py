@@ -23,7 +23,10 @@ compiled = pytest.mark.skipif(not COMPILES, reason="takes minutes to compile")
 PINNED = {"device": "cpu", "pin_memory": True}
 OVERLAP = {"overlap_comm": True, "reduce_bucket_size": 500}  # several buckets, so that reductions do overlap
 BASE = Recipe(dtype="bf16", features=("tied", "frozen"), steps=5, save_at=(2,))
-FUSED, OFFLOADED = BASE.but(optimizer="FusedAdam"), BASE.but(optimizer="DeepSpeedCPUAdam")
+#: DeepSpeed's CPU kernel multiplies up the betas' powers step by step, but calls `pow` after any resume. For these
+#: betas both are exact, so the two runs can be compared bit for bit.
+EXACT = BASE.but(optimizer_options={"betas": (0.5, 0.75)})
+FUSED, OFFLOADED = EXACT.but(optimizer="FusedAdam"), EXACT.but(optimizer="DeepSpeedCPUAdam")
 #: The first steps overflow, and after those the scale doubles every other step.
 SCALING = {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1, "loss_scale_window": 2}}
 SCALED = BASE.but(dtype="fp16", config=SCALING, steps=12, save_at=(8,))
