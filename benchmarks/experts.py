@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.support import shape
 from benchmarks.support.checkpoints import checkpoint
 from benchmarks.support.measure import Contender, Settings, compare, cp, files
 from benchmarks.support.report import Target, print_figures
@@ -25,7 +26,8 @@ def run(settings: Settings) -> list[Target]:
             commands = {COPY: cp(source, out)} | {f"`reshard` {move}": reshard + MOVES[move] for move in MOVES}
             figures = compare({name: Contender(each, source, out) for name, each in commands.items()}, settings.repeats)
         size = sum(file.stat().st_size for file in files(source))
-        print_figures(f"AutoEP, 301M parameters, ZeRO-{stage}, 2 ranks, degree 2, {size / 2**30:.1f} GiB", figures)
+        job = f"AutoEP, {shape.mixtral_size()} parameters, ZeRO-{stage}, 2 ranks, degree 2"
+        print_figures(f"{job}, {size / 2**30:.1f} GiB", figures)
         ours = {move: figures[f"`reshard` {move}"] for move in MOVES}
         for move, figure in ours.items():
             ratio = figure.seconds / figures[COPY].seconds

@@ -15,7 +15,8 @@ def checkpoint(work: Path, stage: int, *, experts: bool = False) -> Path:
     """The run folder of ``benchmarks.support.job``, or of ``experts_job`` beside it, after one step."""
     folder, job = (work / f"experts{stage}", "experts_job") if experts else (work / f"zero{stage}", "job")
     if (shape.layers(), devices.KIND) != (shape.LAYERS, "cpu"):
-        folder = folder.with_name(f"{folder.name}-{shape.size()}-{devices.KIND}")
+        size = shape.mixtral_size() if experts else shape.size()
+        folder = folder.with_name(f"{folder.name}-{size}-{devices.KIND}")
     if not folder.exists():
         print(f"Making a ZeRO-{stage} checkpoint in {folder}", file=sys.stderr)
         work.mkdir(parents=True, exist_ok=True)

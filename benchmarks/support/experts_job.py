@@ -1,4 +1,4 @@
-"""A 301M-parameter Mixtral in bf16 under AutoEP. Under torchrun: ``-m benchmarks.support.experts_job STAGE``."""
+"""A Mixtral in bf16 under AutoEP. Under torchrun: ``-m benchmarks.support.experts_job STAGE``."""
 
 import sys
 
@@ -7,16 +7,14 @@ import torch
 import torch.distributed as dist
 from transformers import MixtralConfig, MixtralForCausalLM
 
+from benchmarks.support import shape
 from tests.live import devices
 
 CONFIG = MixtralConfig(
-    vocab_size=16_000,
-    hidden_size=768,
-    intermediate_size=1536,
-    num_hidden_layers=9,
+    **shape.MIXTRAL,
+    num_hidden_layers=shape.mixtral_layers(),
     num_attention_heads=12,
     num_key_value_heads=12,
-    num_local_experts=8,
     use_cache=False,
     architectures=["MixtralForCausalLM"],
 )
