@@ -43,7 +43,8 @@ FAMILIES = {
 class Setup:
     """One job. `model` is "moe" for DeepSpeed's own layers, or a model type, which has no AutoEP without a `degree`.
 
-    `optimizer` is "config", "listed" for that with a list of parameters, or "script".
+    `optimizer` is "config", "listed" for that with a list of parameters, or "script". `layers` has the arguments of
+    each of DeepSpeed's own layers, where they are not the usual ones.
     """
 
     model: str
@@ -54,6 +55,8 @@ class Setup:
     zero: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
     frozen: str | None = None
+    zero_init: bool = False
+    layers: tuple = ({}, {})
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -62,6 +65,7 @@ class Setup:
         config = {"train_micro_batch_size_per_gpu": GLOBAL_BATCH // world_size, "gradient_clipping": 0.0}
         config |= {"zero_optimization": {"stage": self.stage, "reduce_bucket_size": 10_000} | self.zero}
         config |= {"zero_allow_untested_optimizer": True, "bf16": {"enabled": self.dtype == "bf16"}}
+        config["fp16"] = {"enabled": self.dtype == "fp16", "initial_scale_power": 6, "loss_scale_window": 1}
         if self.optimizer != "script":
             config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4, "torch_adam": True}}
         if self.degree and self.model != "moe":
@@ -71,18 +75,17 @@ class Setup:
 
 
 class MoeModel(nn.Module):
-    """Two MoE layers, between an embedding and a head that is tied to it."""
+    """MoE layers, between an embedding and a head that is tied to it."""
 
-    def __init__(self, degree):
+    def __init__(self, degree, layers):
         from deepspeed.moe.layer import MoE
 
         super().__init__()
         self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB, bias=False)
         self.head.weight = self.embed.weight
         expert = nn.Sequential(nn.Linear(WIDTH, 5), nn.Tanh(), nn.Linear(5, WIDTH))
-        self.layers = nn.ModuleList(
-            MoE(WIDTH, expert, EXPERTS, ep_size=degree, use_rts=False, drop_tokens=False) for _ in range(2)
-        )
+        usual = {"num_experts": EXPERTS, "ep_size": degree, "use_rts": False, "drop_tokens": False}
+        self.layers = nn.ModuleList(MoE(WIDTH, expert, **usual | each) for each in layers)
 
     def forward(self, tokens):
         x = self.embed(tokens)
@@ -103,18 +106,30 @@ def built(model_type):
     return model
 
 
+def forget_groups():
+    """DeepSpeed would keep the process groups of this process's last engine."""
+    from deepspeed.utils import groups
+
+    for name, value in vars(groups).items():
+        if name.startswith("_EXPERT_") and isinstance(value, dict):
+            value.clear()
+
+
 def start(setup, seed=0):
     """An engine. Its weights depend on the seed, and each rank's experts differ."""
     import deepspeed
-    from deepspeed.utils import groups
 
-    for name, value in vars(groups).items():  # DeepSpeed would keep the groups of this process's last engine
-        if name.startswith("_EXPERT_") and isinstance(value, dict):
-            value.clear()
+    forget_groups()
     torch.manual_seed(seed)
-    model = MoeModel(setup.degree) if setup.model == "moe" else built(setup.model)
+    config = setup.config(dist.get_world_size())
+    if setup.zero_init:
+        built(setup.model)  # a class that is first imported under zero.Init loses its decorators
+    with deepspeed.zero.Init(config_dict_or_path=config, enabled=setup.zero_init):
+        model = MoeModel(setup.degree, setup.layers) if setup.model == "moe" else built(setup.model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not (setup.frozen and re.search(setup.frozen, name)))
+        if setup.zero_init:  # under which transformers leaves the memory as it finds it
+            parameter.ds_tensor.normal_(std=0.3)
         if "deepspeed_experts" in name:
             parameter.data.normal_(std=0.3).add_(dist.get_rank() / 100)
     given = {}
@@ -125,15 +140,18 @@ def start(setup, seed=0):
     return deepspeed.initialize(
         model=model,
         lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 10),
-        config=setup.config(dist.get_world_size()),
+        config=config,
         **given,
     )[0]
 
 
 def _by_decay(model):
+    def axes(parameter):
+        return len(getattr(parameter, "ds_shape", parameter.shape))
+
     return [
         {"name": f"decay {decay}", "weight_decay": decay, "params": [p for p in model.parameters() if wanted(p)]}
-        for decay, wanted in ((0.1, lambda p: p.ndim > 1), (0.0, lambda p: p.ndim < 2))
+        for decay, wanted in ((0.1, lambda p: axes(p) > 1), (0.0, lambda p: axes(p) < 2))
     ]
 
 
@@ -203,12 +221,13 @@ def _optimized(engine, parameter, key):
 def _whole(engine, tensors):
     if not engine.has_moe_layers:
         return tensors
-    (across,) = engine.expert_parallel_group.values()
-    shares, whole = _gather(tensors, across), {}
+    by_group, whole = {name: _gather(tensors, group) for name, group in engine.expert_parallel_group.items()}, {}
+    shares = next(iter(by_group.values()))
     for name, value in tensors.items():
         if found := re.search(r"(?<=deepspeed_experts\.)\d+", name):
-            for share, held in enumerate(shares):
-                number = share * EXPERTS // len(shares) + int(found[0])
+            layer = engine.module.get_submodule(name.partition(".deepspeed_moe")[0])
+            for share, held in enumerate(by_group[layer.expert_group_name]):
+                number = share * layer.num_local_experts + int(found[0])
                 whole[f"{name[: found.start()]}{number}{name[found.end() :]}"] = held[name]
         elif name.endswith(".experts.w1"):
             halves = [torch.cat([held[name[:-2] + half] for held in shares]) for half in ("w1", "w3")]

@@ -116,3 +116,33 @@ def test_each_preset_goes_to_plain_zero_and_back(jobs):
         for name, setup in setups.items()
     ]
     jobs.run(resumed, 2, moves, runs, timeout=280)
+
+
+@pytest.mark.wide
+def test_under_zero_init_the_routers_have_flat_buffers_of_their_own(jobs):
+    early = MIXTRAL.but(stage=3, zero_init=True)
+    setups = {"early": early, "cut": early.but(zero={"sub_group_size": 1000}), "script": early.but(optimizer="script")}
+    runs = jobs.run(unbroken, 2, setups)[0]
+    plain = ("early", MIXTRAL.but(degree=None), None)
+    jobs.run(resumed, 4, [*((name, setup, {}) for name, setup in setups.items()), plain], runs)
+    with pytest.raises(shardwright.UnsupportedError, match="the routers were saved apart"):
+        shardwright.reshard(jobs.folder / "early", jobs.folder / "out", world_size=2, stage=2)
+
+
+@pytest.mark.wide
+def test_top_2_residual_and_unequal_layers_fp16_and_frozen_experts(jobs):
+    top_2 = {"k": 2, "top2_2nd_expert_sampling": False}
+    setups = {
+        "pyramid": MOE.but(layers=(top_2 | {"use_residual": True}, top_2 | {"num_experts": 24})),
+        "degrees": MOE.but(layers=({"ep_size": 1}, {})),
+        "moe": MOE.but(dtype="fp16"),
+        "autoep": MIXTRAL.but(stage=3, dtype="fp16"),
+        "frozen": MIXTRAL.but(stage=2, dtype="bf16", frozen=r"0\.mlp\.experts"),
+    }
+    runs = jobs.run(unbroken, 2, setups)[0]
+    moves = [(name, setups[name], {}) for name in ("degrees", "autoep")]
+    moves += [
+        (name, setups[name].but(degree=4, stage=2), {"expert_parallel": 4, "stage": 2})
+        for name in ("pyramid", "moe", "autoep", "frozen")
+    ]
+    jobs.run(resumed, 4, moves, runs, timeout=280)

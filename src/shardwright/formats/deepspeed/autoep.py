@@ -58,6 +58,12 @@ def block_prefix(layer: ExpertLayer) -> str:
     return layer.prefix.removesuffix("experts.")
 
 
+def routers(names: Iterable[str], layers: Iterable[ExpertLayer]) -> set[str]:
+    """Those of the names that belong to the routers which AutoEP made."""
+    prefixes = tuple(f"{block_prefix(layer)}router." for layer in layers if layer.stacked)
+    return {name for name in names if name.startswith(prefixes)}
+
+
 def router_aliases(names: Collection[str], layers: Iterable[ExpertLayer]) -> dict[str, str]:
     """A layer may list its router a second time, under the block's name for it. The files do not show the tie."""
     blocks, aliases = MoeBlocks({block_prefix(layer): MoeBlock() for layer in layers if layer.stacked}), {}

@@ -7,8 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
+from shardwright.formats.deepspeed import autoep
+from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.expert_layers import ExpertLayers
+from shardwright.formats.deepspeed.model_file import shapes_of
 from shardwright.formats.deepspeed.writing.expert_groups import (
     Numbered,
     UnknownGroupingError,
@@ -18,6 +22,7 @@ from shardwright.formats.deepspeed.writing.expert_groups import (
     united,
 )
 from shardwright.formats.deepspeed.writing.groups import MASTER, ParameterGroup
+from shardwright.formats.deepspeed.zero3 import sub_groups
 from shardwright.huggingface.moe_blocks import DOWN, GATE, ROUTER, UP, MoeBlocks
 from shardwright.tensors import Tensor
 
@@ -66,6 +71,26 @@ def with_autoep(groups: Sequence[Numbered], blocks: MoeBlocks, model: Iterable[s
             _require_order(kept, order)
             found.append((number, _sorted(group, order)))
     return found
+
+
+def under_zero_init(saved: ZeroContents, sub_group_size: int) -> bool | None:
+    """Whether a stage 3 job with AutoEP built its model under `zero.Init`, if its flat buffers show that.
+
+    Its routers then have buffers of their own, wherever they stand in their optimizer group.
+    """
+    if saved.stage < 3 or not saved.experts.stacked:
+        return None
+    routers = autoep.routers(saved.optimizer.masters, saved.experts)
+    buffers = [*map(shapes_of, saved.model.state["param_shapes"])]
+    if any(each.keys() & routers and each.keys() - routers for each in buffers):
+        return False
+    group_of = {name: number for number, group in enumerate(saved.optimizer.groups) for name in group.shapes}
+    for before, own in pairwise(each for each in buffers if not any(map(saved.experts.of, each))):
+        last, first = [*before][-1], next(iter(own))
+        had_room = len(sub_groups({**before, first: own[first]}, saved.world_size, sub_group_size)) == 1
+        if had_room and (last in routers) != (first in routers) and group_of[last] == group_of[first]:
+            return True
+    return None
 
 
 def _is_new(blocks: MoeBlocks, name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardwright.checkpoint.conventions import TRAINER
+from shardwright.checkpoint.conventions import ACCELERATE, TRAINER
 from shardwright.checkpoint.degrees import Parallel
 from shardwright.checkpoint.format import WriteRequest
 from shardwright.errors import UnsupportedError, UsageError
@@ -19,7 +19,7 @@ from shardwright.formats.deepspeed.writing.expert_groups import Numbered, Unknow
 from shardwright.formats.deepspeed.writing.experts import ExpertPlacement
 from shardwright.formats.deepspeed.writing.groups import ParameterGroup
 from shardwright.formats.deepspeed.writing.placement import Placement
-from shardwright.formats.deepspeed.writing.target import TargetJob
+from shardwright.formats.deepspeed.writing.target import DEFAULT_SUB_GROUP_SIZE, TargetJob, saved_config
 from shardwright.huggingface.moe_blocks import EXPERTS_FIRST, MoeBlocks
 from shardwright.serialization.inert import as_dict
 from shardwright.text import pluralize
@@ -68,12 +68,17 @@ def _split(
     numbered: list[Numbered] = [*enumerate(groups)]
     # DeepSpeed parts the experts from the rest if it makes the optimizer. Below stage 3 every job must.
     parts, contents, keep = job.stage < 3 or "optimizer" in job.config, old, []
+    listed, zero_init = _lists_its_parameters(old, groups, request), _under_zero_init(old)
     if gains:
         contents, blocks = _gaining(old, settings)
-        by_script = len(groups) > 1 or groups[0].settings.get("name", _DENSE) != _DENSE or not parts
-        listed = request.framework is TRAINER or by_script
-        numbered = autoep_groups.with_autoep(numbered, blocks, contents.weights.tensors, listed)
-        keep.append(_LISTED if listed else _UNLISTED)
+        numbered = autoep_groups.with_autoep(numbered, blocks, contents.weights.tensors, listed or not parts)
+        keep.append(_LISTED if listed or not parts else _UNLISTED)
+    elif zero_init and job.stage < 3 and not listed and "optimizer" in job.config:
+        raise UnknownGroupingError("under zero.Init, the routers were saved apart from the rest of their group")
+    if zero_init is None:  # at stage 3, these two have from_pretrained build the model so
+        zero_init = request.framework in (TRAINER, ACCELERATE)
+    if job.stage == 3 and contents.experts.stacked:
+        keep.append(_ZERO_INIT if zero_init else _NO_ZERO_INIT)
     layers = _at_degree(contents, request.degrees.expert)
     if layers != old.experts and not gains:
         joined = expert_groups.rejoined(groups, old.experts, limit)
@@ -91,7 +96,8 @@ def _split(
     if layers.stacked:
         config[_SECTION] = settings | {"enabled": True, "autoep_size": layers.degree}
     contents = replace(contents, experts=layers, data_first=data_first)
-    placement = ExpertPlacement(contents, [group for _, group in numbered], replace(job, config=config))
+    job = replace(job, config=config)
+    placement = ExpertPlacement(contents, [group for _, group in numbered], job, zero_init and job.stage == 3)
     degrees = ", ".join(map(str, dict.fromkeys(layer.degree for layer in layers)))
     keep.append(f"{_SECTION}.autoep_size: {degrees}" if layers.stacked else f"MoE layers with ep_size={degrees}")
     keep.append(f"{DATA_FIRST}: {str(data_first).lower()}")
@@ -103,6 +109,20 @@ def _split(
 
 _LISTED = "its parameters or its optimizer made before deepspeed.initialize, so that AutoEP's come last in each group"
 _UNLISTED = "model_parameters left out, or given as model.parameters() and not as a list, which AutoEP would reorder"
+_ZERO_INIT = "its model built under zero.Init, as from_pretrained does once the framework has the DeepSpeed config"
+_NO_ZERO_INIT = "its model built without zero.Init"
+
+
+def _lists_its_parameters(old: ZeroContents, groups: Sequence[ParameterGroup], request: WriteRequest) -> bool:
+    """Whether the script is known to: Trainer does, and so does one that makes its own groups."""
+    dense = [group for group in groups if not expert_groups.is_of_experts(group, old.experts)]
+    by_script = len(dense) > 1 or any(group.settings.get("name", _DENSE) != _DENSE for group in dense)
+    return request.framework is TRAINER or by_script
+
+
+def _under_zero_init(old: ZeroContents) -> bool | None:
+    size = saved.sub_group_size if (saved := saved_config(old.model)) else None
+    return autoep_groups.under_zero_init(old, size if isinstance(size, int) else DEFAULT_SUB_GROUP_SIZE)
 
 
 def _at_degree(contents: ZeroContents, degree: int | None) -> ExpertLayers:

@@ -23,10 +23,16 @@ from shardwright.transfer.sources import Slice
 
 
 class ExpertPlacement(Placement):
-    """`contents` has the new job's layers and its order of ranks, and `groups` are that job's."""
+    """`contents` has the new job's layers and its order of ranks, and `groups` are that job's.
 
-    def __init__(self, contents: ZeroContents, groups: Sequence[ParameterGroup], job: TargetJob) -> None:
+    With `zero_init`, the model is partitioned before AutoEP makes its routers, and so over another process group.
+    """
+
+    def __init__(
+        self, contents: ZeroContents, groups: Sequence[ParameterGroup], job: TargetJob, zero_init: bool
+    ) -> None:
         layers = self._layers = contents.experts
+        self._apart = autoep.routers(contents.optimizer.masters, layers) if zero_init else set()
         super().__init__(_with_every_frozen(contents), groups, job, Parallel(expert=layers.degree))
         self.kinds = ("experts", "autoep") if layers.stacked else ("experts",)
         self.own_model_files = job.stage == 3
@@ -37,13 +43,14 @@ class ExpertPlacement(Placement):
             raise UnsupportedError(cause, file=contents.model.path.parent, advice=advice)
 
     def held(self, mp_rank: int) -> tuple[ZeroContents, list[PlacedGroup]]:
-        """At stage 3 a group may have experts and other parameters, and each kind gets flat buffers of its own."""
+        """At stage 3, those of a group's parameters that are cut over one process group get their own flat buffers."""
         placed = []
         for number, group in enumerate(self.groups):
-            kinds: dict[int | None, list[str]] = {}
+            kinds: dict[tuple[int, bool], list[str]] = {}
             for name in group.shapes:
-                kinds.setdefault(layer.degree if (layer := self._layers.of(name)) else None, []).append(name)
-            for degree, names in kinds.items() or [(None, [])]:
+                degree = layer.degree if (layer := self._layers.of(name)) else 0
+                kinds.setdefault((degree, name in self._apart), []).append(name)
+            for (degree, _), names in kinds.items() or [((0, False), [])]:
                 part, count = only(group, names), degree or 1
                 shares = [part.held(share_of(part, self._layers, share)) for share in range(count)]
                 placed.append(PlacedGroup(number, shares, self.job.world_size // count, self.contents.data_first))
