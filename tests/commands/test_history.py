@@ -79,3 +79,10 @@ def test_what_counts_as_a_spike(figure, values, spikes):
         for index, value in enumerate(values)
     ]
     assert [(int(each.path), each.last_healthy, each.recovered) for each in find_spikes(with_signs(rows))] == spikes
+
+
+@pytest.mark.parametrize(("change", "spikes"), [(3, 0), (30, 1)])
+def test_rounding_explains_only_a_small_change(change, spikes):
+    rows = [HistoryRow("0", "current", 1), HistoryRow("1", "current", 2, "0", change_norm=0.1)]
+    rows.append(HistoryRow("2", "current", 3, "1", change_norm=change, weight_norm=1000, rounded=True))
+    assert len([*find_spikes(with_signs(rows))]) == spikes

@@ -90,7 +90,8 @@ def _curve(
             start = previous.get(start)
         if start:
             axes.plot([at[start], at[row.path]], [values[start], values[row.path]], style, color=colour, linewidth=1.3)
-        axes.plot(at[row.path], values[row.path], "o", color=_RED if row.signs else colour, markersize=3.5, zorder=3)
+        dot = _RED if row.signs else colour
+        axes.plot(at[row.path], values[row.path], "o", color=dot, markersize=3.5, zorder=3, clip_on=False)
     shown = [*values.values(), *(value for _, value in logged)]
     if min(shown) > 0 and max(shown) > 30 * min(shown):
         axes.set_yscale("log")

@@ -12,6 +12,7 @@ from shardwright.text import abbreviate, pluralize
 
 _RECENT = 3  # healthy saves that show what is usual
 _LOSS, _CHANGE, _MOMENT, _SCALE = 1.5, 4, 10, 64  # times the usual, from where a figure is a sign
+_ROUNDING = 2**-8  # of their norm: the most that rounding to 16 bits moves weights
 
 
 def with_signs(rows: Sequence[HistoryRow]) -> list[HistoryRow]:
@@ -62,9 +63,9 @@ def _change(row: HistoryRow, healthy: Sequence[HistoryRow], rows: dict[str, Hist
         return max(each.step - before, 1) if each.step is not None and before is not None else 1
 
     recent = [each for each in healthy if each.change_norm][-_RECENT:]
-    if row.change_norm and recent and not row.rounded:
+    if row.change_norm and recent:
         usual = max((each.change_norm or 0) * max(steps(row) / steps(each), 1) * _warming(row, each) for each in recent)
-        if row.change_norm > _CHANGE * usual:
+        if row.change_norm > _CHANGE * usual + row.rounded * _ROUNDING * (row.weight_norm or 0):
             yield f"the weights moved by {row.change_norm:.3g}, where {usual:.3g} was usual"
 
 
