@@ -195,6 +195,18 @@ def test_a_save_that_is_written_again_during_the_question_stays(thin, tmp_path):
     assert latest(tmp_path / "run/checkpoint-1").step == 1
 
 
+def test_an_early_save_keeps_its_masters_although_the_rest_looks_like_stage_0(tmp_path):
+    early = case("ds0.3.16-z2-fp16-w3")
+    made = {step: tmp_path / f"run/global_step{step}" for step in (1, 2)}
+    for step, folder in made.items():
+        shutil.copytree(early.checkpoint / "global_step3", folder, copy_function=shutil.copyfile).chmod(0o755)
+        damage.set_step(folder / "mp_rank_00_model_states.pt", step)
+    assert [each.step for each in prune(tmp_path / "run", keep=1, thin=True).changes] == [1]
+    export(made[1], tmp_path / "out.safetensors")
+    assert_identical(load_file(tmp_path / "out.safetensors"), early.weights())
+    assert codes(verify(made[1])) == ["thinned"]
+
+
 def test_weights_that_fp16_cannot_hold_are_not_thinned_to_it(cli, tmp_path):
     made = damage.make_run(tmp_path, STAGES[3], [1, 2])
     damage.poke(made[1].iterdir(), case(STAGES[3]).truth["fp32/blocks.1.down.weight"], 1e6)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,7 +58,7 @@ class Thinned:
         keys: Those by which later saves knew this one.
         inside: The file is in the tag folder. Otherwise it is in the save's `path`.
         replaces_shards: The shards with the weights go too, and not only the optimizer's.
-        shards: The `fingerprints` of those that go.
+        shards: The `fingerprints` of all that it had.
         rounded_to: The type of the file's weights, if the save had them in a wider one.
     """
 
@@ -79,9 +80,19 @@ class Thinned:
     def encode(self) -> bytes:
         return _FORMAT.encode(self)
 
-    def describes(self, save: Save) -> bool:
-        """False if a job has since written another save into the folder."""
-        return self.shards is None or {*fingerprints(save, self.replaces_shards)} <= {*self.shards}
+    def describes(self, save: Save, faulty: bool) -> bool:
+        """Whether shards have gone, and no job has since written another save into the folder.
+
+        Those that are left need not be `faulty`: an early ZeRO save without its optimizer looks like one of stage 0.
+        """
+        if self.shards is None:
+            return faulty
+        left = [shard for shard in save.shards() if not faulty or self._removes(save, shard)]
+        return (faulty or len(left) < len(self.shards)) and {*fingerprints(left)} <= {*self.shards}
+
+    def _removes(self, save: Save, shard: StoragePath) -> bool:
+        role = save.role_of(shard)
+        return bool(role and role.optimizer) or (self.replaces_shards and not is_weights_file(shard.name))
 
     def file(self, save: Save) -> StoragePath:
         return (save.folder if self.inside else save.path) / self.weights
@@ -104,14 +115,12 @@ class Thinned:
 _FORMAT = JsonFormat(Thinned, "the note of a thinned save", "Copy it again.")
 
 
-def fingerprints(save: Save, with_weights: bool) -> tuple[int, ...]:
-    """Of the shards that thinning removes, as far as they are there: a CRC-32 of each one's end."""
+def fingerprints(shards: Iterable[StoragePath]) -> tuple[int, ...]:
+    """A CRC-32 of each one's end."""
     found = []
-    for shard in save.shards():
-        role = save.role_of(shard)
-        if role and (role.optimizer or (with_weights and not is_weights_file(shard.name))):
-            with contextlib.suppress(DamagedError):  # another process is removing them
-                found.append(crc32(read_tail(shard)))
+    for shard in shards:
+        with contextlib.suppress(DamagedError):  # another process is removing them
+            found.append(crc32(read_tail(shard)))
     return tuple(found)
 
 

@@ -31,7 +31,7 @@ from shardwright.transfer.sources import Stored, Summed
 
 def keep_weights(save: Save, alone: bool, replaces_shards: bool, dtype: DType, progress: Progress | None) -> Thinned:
     """The note for a file that has them. One that is there already is used if it has them, and is never replaced."""
-    shards, source = fingerprints(save, replaces_shards), _open(save)
+    shards, source = fingerprints(save.shards()), _open(save)
     for file in _candidates(source, alone, replaces_shards, dtype):
         if not os.path.lexists(file):
             try:

@@ -63,7 +63,8 @@ def _fill(report: ValidationReport, depth: Depth, match_by_value: bool, auxiliar
     if shards.faults and depth < Depth.FILES:
         report.shards = shards = save.format.validate(save.folder, Depth.FILES, match_by_value=match_by_value)
     report.framework = framework_of(save, shards.header)
-    if shards.faults and (thinned := read_thinned(save)) and thinned.describes(save):
+    thinned = read_thinned(save) if shards.faults or not shards.partitioning.stage else None
+    if thinned and thinned.describes(save, bool(shards.faults)):
         _describe_thinned(report, thinned)
         return
     if not shards.state and not save.format.list_files(save.folder):
