@@ -1,4 +1,4 @@
-"""Direct and background saves, beside DeepSpeed's own ``save_checkpoint`` and a plain copy of the state."""
+"""Direct and background saves, beside DeepSpeed's own ``save_checkpoint``, in a job that really trains."""
 
 import json
 import statistics
@@ -14,23 +14,24 @@ ROWS = {
     "stock": "stock `save_checkpoint`, not synced",
     "stock synced": "the same, then `fsync`",
     "direct": "direct save, synced",
-    "copy": "plain memory copy of the state",
     "stall": "background save: stall",
-    "first stall": "background save: first stall, which allocates",
     "durable": "background save: until durable, while training",
     "step": "a step",
     "step meanwhile": "a step during a background save",
 }
 
 
+def times_of_job(settings: Settings, module: str, stage: int) -> dict[str, list[float]]:
+    settings.work.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=settings.work) as name, Jobs(None, Path(name, "run"), Path(name)) as jobs:
+        jobs.torchrun(["-m", module, stage, settings.repeats], WORLD_SIZE, timeout=3600).results()
+        return json.loads((jobs.folder / "times.json").read_text())
+
+
 def run(settings: Settings) -> list[Target]:
     targets = []
-    settings.work.mkdir(parents=True, exist_ok=True)
     for stage in settings.stages:
-        with tempfile.TemporaryDirectory(dir=settings.work) as name, Jobs(None, Path(name, "run"), Path(name)) as jobs:
-            command = ["-m", "benchmarks.support.saving_job", stage, settings.repeats]
-            jobs.torchrun(command, WORLD_SIZE, timeout=3600).results()
-            times = json.loads((jobs.folder / "times.json").read_text())
+        times = times_of_job(settings, "benchmarks.support.saving_job", stage)
         time = {key: statistics.median(samples) for key, samples in times.items()}
         print(f"| ZeRO-{stage}, {time['bytes'] / 2**30:.1f} GiB | Median | Range |\n| --- | --- | --- |")
         for key, label in ROWS.items():
@@ -43,7 +44,6 @@ def run(settings: Settings) -> list[Target]:
             Target(
                 f"{title} stock save against the stall", time["stock"] / time["stall"], "x", at_least=10, pair=stall
             ),
-            Target(f"{title} stall against a plain copy", time["stall"] / time["copy"], "x", at_most=2),
             Target(
                 f"{title} direct save against stock, synced",
                 time["direct"] / time["stock synced"],

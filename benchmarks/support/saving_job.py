@@ -18,7 +18,6 @@ import torch.distributed as dist
 import shardwright
 from benchmarks.support.job import make_engine, step
 from shardwright.backends.deepspeed.saving import collect_files
-from shardwright.distributed import pending
 from shardwright.training.saving.snapshot import take_apart
 from tests.live import devices
 
@@ -58,25 +57,34 @@ def plain_copies(engine: Any, repeats: int) -> list[float]:
     return [timed(lambda: [target.copy_(source) for target, source in pairs]) for _ in range(max(repeats, 3))]
 
 
-def still_writing() -> bool:
-    flag = torch.tensor(int(pending.path() is not None), device=devices.own())
+def on_any_rank(true: bool) -> bool:
+    flag = torch.tensor(int(true), device=devices.own())
     dist.all_reduce(flag, dist.ReduceOp.MAX)
     return bool(flag)
+
+
+def saved_bytes() -> int:
+    return sum(file.stat().st_size for file in OUT.rglob("*_states.pt"))
+
+
+def check_last() -> None:
+    if dist.get_rank() == 0 and not shardwright.verify(OUT).ok:
+        raise RuntimeError("the last background save is damaged")
 
 
 def measure(stage: int, repeats: int) -> dict[str, list[float]]:
     engine, times = make_engine(stage), defaultdict(list)
     step(engine)
-    times["copy"] = plain_copies(engine, repeats)
     stock, durable = partial(engine.save_checkpoint, OUT), []
     attachment = shardwright.attach(engine, after_save=lambda _: durable.append(time.perf_counter()))
 
     def save(*, background: bool) -> float:
         clear()
+        durable.clear()
         attachment.options = replace(attachment.options, background=background)
         return timed(partial(engine.save_checkpoint, OUT))
 
-    times["first stall"].append(save(background=True))
+    save(background=True)  # takes the memory
     for _ in range(repeats):
         attachment.wait()
         clear()
@@ -86,12 +94,12 @@ def measure(stage: int, repeats: int) -> dict[str, list[float]]:
         times["step"].append(timed(partial(step, engine)))
         times["stall"].append(save(background=True))
         started = time.perf_counter() - times["stall"][-1]
-        while still_writing():
+        while on_any_rank(not durable):
             times["step meanwhile"].append(timed(partial(step, engine)))
         times["durable"].append(durable[-1] - started)
-    times["bytes"].append(sum(file.stat().st_size for file in OUT.rglob("*_states.pt")))
-    if dist.get_rank() == 0 and not shardwright.verify(OUT).ok:
-        raise RuntimeError("the last background save is damaged")
+    attachment.wait()
+    times["bytes"].append(saved_bytes())
+    check_last()
     return times
 
 

@@ -1,0 +1,75 @@
+"""Times saves between steps that only sleep. Under torchrun: ``-m benchmarks.support.stall_job STAGE REPEATS``."""
+
+import itertools
+import json
+import statistics
+import sys
+import threading
+import time
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+
+import shardwright
+from benchmarks import stall
+from benchmarks.support.job import make_engine, step
+from benchmarks.support.saving_job import OUT, check_last, clear, on_any_rank, plain_copies, saved_bytes, timed
+from shardwright.backends.deepspeed.resting import Resting
+from shardwright.training.saving import taking
+from shardwright.training.saving.buffers import Buffers
+from tests.live import devices
+
+
+def iteration(engine: Any) -> float:
+    return timed(lambda: time.sleep(stall.PASSES) or engine.optimizer.step())
+
+
+def measure(stage: int, repeats: int) -> dict[str, list[float]]:
+    engine, times, durable = make_engine(stage), defaultdict(list), threading.Event()
+    step(engine)
+    times["copy"] = plain_copies(engine, repeats)
+    engine.optimizer.step = partial(time.sleep, stall.STEP)
+    usual = statistics.median(iteration(engine) for _ in range(3))
+    attachment = shardwright.attach(engine, background=True, after_save=lambda _: durable.set())
+    times["allocating"].append(sum(iteration(engine) - usual for _ in range(3)))
+
+    def save(row: str) -> None:
+        clear()
+        durable.clear()
+        lost = call = timed(partial(engine.save_checkpoint, OUT))
+        while on_any_rank(not durable.is_set()):
+            lost += iteration(engine) - usual
+        attachment.wait()
+        times[f"call: {row}"].append(call)
+        times[f"lost: {row}"].append(lost)
+
+    save(stall.FIRST)
+    times["bytes"].append(size := saved_bytes())
+    for _ in range(repeats):
+        save(stall.LATER)
+        with mock.patch.object(taking, "resting", return_value=Resting([], [])):
+            save(stall.AT_ONCE)
+    for row, part in ((stall.ENOUGH, 1.02), (stall.HALF, 0.5)):
+        taking.buffers = Buffers()
+        spare = itertools.chain([int(part * size)], itertools.repeat(0))  # the first save takes it all
+        with mock.patch.object(taking, "spare_memory", partial(next, spare)):
+            for _ in range(repeats):
+                save(row)
+    check_last()
+    attachment.options = replace(attachment.options, background=False)
+    for _ in range(repeats):
+        save(stall.DIRECT)
+    return times
+
+
+if __name__ == "__main__":
+    devices.start(frameworks=False, timeout=1200)
+    figures = measure(*map(int, sys.argv[1:]))
+    if dist.get_rank() == 0:
+        Path("times.json").write_text(json.dumps(figures))
+    dist.destroy_process_group()
