@@ -37,7 +37,8 @@ def timed(work: Callable[[], object]) -> float:
 
 def clear() -> None:
     if dist.get_rank() == 0:
-        shutil.rmtree(OUT, ignore_errors=True)
+        for folder in OUT.glob("global_step*"):
+            shutil.rmtree(folder)
         os.sync()
     dist.barrier()
 

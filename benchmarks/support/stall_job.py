@@ -7,12 +7,14 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 import shardwright
@@ -20,6 +22,7 @@ from benchmarks import stall
 from benchmarks.support.job import make_engine, step
 from benchmarks.support.saving_job import OUT, check_last, clear, on_any_rank, plain_copies, saved_bytes, timed
 from shardwright.backends.deepspeed.resting import Resting
+from shardwright.backends.deepspeed.saving import collect_files
 from shardwright.training.saving import taking
 from shardwright.training.saving.buffers import Buffers
 from tests.live import devices
@@ -29,19 +32,36 @@ def iteration(engine: Any) -> float:
     return timed(lambda: time.sleep(stall.PASSES) or engine.optimizer.step())
 
 
+def call_time(call: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that the slowest rank spends in the call, and those until all have met again."""
+    own = []
+
+    def work() -> None:
+        start = time.perf_counter()
+        call()
+        own.append(time.perf_counter() - start)
+
+    met, slowest = timed(work), torch.tensor(own, device=devices.own())
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.item(), met
+
+
 def measure(stage: int, repeats: int) -> dict[str, list[float]]:
     engine, times, durable = make_engine(stage), defaultdict(list), threading.Event()
     step(engine)
     times["copy"] = plain_copies(engine, repeats)
+    unwritten = partial(collect_files, engine, partial(engine.save_checkpoint, OUT), lambda *_: None)
+    times["floor"] = [call_time(unwritten)[0] for _ in range(3)]
     engine.optimizer.step = partial(time.sleep, stall.STEP)
     usual = statistics.median(iteration(engine) for _ in range(3))
+    start = time.perf_counter()
     attachment = shardwright.attach(engine, background=True, after_save=lambda _: durable.set())
-    times["allocating"].append(sum(iteration(engine) - usual for _ in range(3)))
+    times["preparing"].append(time.perf_counter() - start + sum(iteration(engine) - usual for _ in range(3)))
 
     def save(row: str) -> None:
         clear()
         durable.clear()
-        lost = call = timed(partial(engine.save_checkpoint, OUT))
+        call, lost = call_time(partial(engine.save_checkpoint, OUT))
         while on_any_rank(not durable.is_set()):
             lost += iteration(engine) - usual
         attachment.wait()

@@ -22,7 +22,7 @@ def test_the_selftest_with_offload(jobs, device):
     assert "All checks passed" in outcomes[0].stdout, outcomes[0].stdout + outcomes[0].stderr
 
 
-def with_nvme(resume):
+def with_nvme(resume, background):
     """The matrices are swapped out, and the group of the biases is too small for that."""
     from deepspeed.runtime.swap_tensor import optimizer_utils
 
@@ -32,7 +32,7 @@ def with_nvme(resume):
     zero = {"offload_optimizer": {"device": "nvme", "nvme_path": os.path.abspath(f"swap-{resume}")}}
     config = {"aio": {"block_size": 2048}, "zero_force_ds_cpu_optimizer": False}
     run = build(Recipe(stage=3, dtype="bf16", zero=zero, config=config, resume=resume))
-    shardwright.attach(run.engine)
+    shardwright.attach(run.engine, background=background)
     if resume:
         run.load("run")
     while run.step < 6:
@@ -42,7 +42,8 @@ def with_nvme(resume):
     return run.losses
 
 
-def test_an_nvme_job_continues_bit_for_bit(jobs):
-    unbroken = jobs.run(with_nvme, 2, None, timeout=LONG)[0]
+@pytest.mark.parametrize("background", [False, True])
+def test_an_nvme_job_continues_bit_for_bit(jobs, background):
+    unbroken = jobs.run(with_nvme, 2, None, background, timeout=LONG)[0]
     assert len(list((jobs.folder / "run").rglob("*.swp"))) == 6
-    assert jobs.run(with_nvme, 2, True)[0] == {step: loss for step, loss in unbroken.items() if step > 2}
+    assert jobs.run(with_nvme, 2, True, background)[0] == {step: loss for step, loss in unbroken.items() if step > 2}

@@ -47,7 +47,7 @@ def install(engine: Any, attachment: Attachment) -> None:
         resuming.install(engine, attachment)
     saving.recover_before_loads(engine, attachment)
     monitor.install(engine, attachment)
-    saving.allocate_early(engine, attachment)
+    saving.prepare_early(engine, attachment, recording.warm_up)
     for hook in attachment.on_engine:
         hook(engine)
 

@@ -429,6 +429,19 @@ def test_with_little_memory_the_rest_is_written_from_the_live_state(jobs, device
     assert "writing directly" not in outcomes[0].stderr
 
 
+def test_no_memory_is_taken_ahead_for_frozen_weights_which_a_save_may_leave_out(jobs):
+    def run():
+        from shardwright.training.saving.taking import buffers
+
+        asked = []
+        buffers.prepare = asked.append
+        run = started(Recipe(stage=3, dtype="bf16", features=("frozen_embedding",)))
+        return asked, sum(each.nbytes for each in (*masters(run), *moments(run), *run.model.buffers()))
+
+    ((asked, needed),) = jobs.run(run, 1)
+    assert asked == [needed]
+
+
 def test_memory_is_taken_before_the_first_save_and_a_diverged_save_is_marked(jobs):
     def run():
         from deepspeed.utils import safe_set_local_fp32_param

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import weakref
@@ -38,6 +39,13 @@ def install(engine: Any, attachment: Attachment) -> None:
 
     attachment.recorders[TOPIC] = partial(_on_first_rank, _record)
     wrap(engine, "save_checkpoint", save_checkpoint)
+
+
+def warm_up(engine: Any) -> None:
+    """The first record takes ten times as long as the rest, since transformers builds its table of names for it."""
+    if dist.get_rank() == 0:
+        with contextlib.suppress(Exception):  # the save will report it
+            _record(engine)
 
 
 def _on_first_rank(ask: Callable[[Any], T], engine: Any) -> T | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,7 +22,7 @@ from shardwright.training.saving import holds, taking
 from shardwright.training.saving.committing import recover
 from shardwright.training.saving.transaction import open_save, saving, saving_now
 
-__all__ = ["allocate_early", "install", "recover_before_loads", "recover_pending", "saving", "saving_now"]
+__all__ = ["install", "prepare_early", "recover_before_loads", "recover_pending", "saving", "saving_now"]
 
 
 def install(engine: Any, attachment: Attachment) -> None:
@@ -59,8 +59,11 @@ def install(engine: Any, attachment: Attachment) -> None:
         attachment.on_wait.append(holds.settle)
 
 
-def allocate_early(engine: Any, attachment: Attachment) -> None:
-    """Collective. Take the memory for background saves after the first step, which shows what they need."""
+def prepare_early(engine: Any, attachment: Attachment, warm_up: Callable[[Any], None]) -> None:
+    """Collective. Take the memory for background saves after the first step, which shows what they need.
+
+    `warm_up` is called with the engine then, for other work that the first save would have to do.
+    """
     if not trains(engine):
         return
     this = job.current()
@@ -72,6 +75,7 @@ def allocate_early(engine: Any, attachment: Attachment) -> None:
         nonlocal done
         if not done and attachment.options.background and has_stepped(engine):
             done = True
+            warm_up(engine)
             taking.prepare(engine, ranks_on_node)
 
     allocate()
