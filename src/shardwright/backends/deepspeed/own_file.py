@@ -12,6 +12,7 @@ from shardwright.backends.deepspeed.engine import EngineAdapter, split_by
 from shardwright.backends.deepspeed.muon import momentum_scale
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
 from shardwright.backends.load_plan import LoadPlan
+from shardwright.checkpoint.names import without_compile
 from shardwright.formats.deepspeed.files import TagFolder
 from shardwright.formats.deepspeed.group import optimizer_files
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
@@ -40,6 +41,8 @@ def own_file(adapter: EngineAdapter, tag: TagFolder) -> OwnFilePlanner | None:
             return None
         if [[*shapes_of(each).items()] for each in shapes] != [[*each.items()] for each in adapter.shapes]:
             return None
+        if adapter.partitioned and not _same_buffers(adapter, model):
+            return None
     file = OptimizerFile(paths[adapter.rank])
     with interpreting(file.path):
         wrapper = file.wrapper
@@ -59,6 +62,14 @@ def own_file(adapter: EngineAdapter, tag: TagFolder) -> OwnFilePlanner | None:
             )
         )
         return OwnFilePlanner(adapter, model, file) if same and _same_momentum(adapter, file) else None
+
+
+def _same_buffers(adapter: EngineAdapter, model: ModelFile) -> bool:
+    """ZeRO-3 cuts a frozen parameter and keeps a buffer whole, so the save must agree on which is which."""
+    fragments = as_dict(model.state.get("frozen_param_fragments"))
+    buffers = (name for name, _ in adapter.engine.module.named_buffers())
+    pairs = (model.buffer_names, adapter.parameters), (fragments, buffers)
+    return all({*map(without_compile, saved)}.isdisjoint(map(without_compile, own)) for saved, own in pairs)
 
 
 def _same_momentum(adapter: EngineAdapter, file: OptimizerFile) -> bool:
