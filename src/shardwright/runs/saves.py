@@ -73,6 +73,11 @@ class Save:
         """Whether it is a framework's folder that has no tag folder."""
         return self.format.tagged and self.root == self.folder
 
+    @property
+    def foreign(self) -> bool:
+        """Whether it must be converted before a DeepSpeed engine can load it."""
+        return not self.format.writing.zero
+
     @cached_property
     def path(self) -> StoragePath:
         """What to resume from: the framework's folder for this save alone, or else the tag folder."""

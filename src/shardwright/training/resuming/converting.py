@@ -72,10 +72,10 @@ def _foreign_save(request: ResumeRequest) -> Save | None:
         return Save.of_file(path) if request.named and path.name.endswith(".ckpt") else None
     save = save_at(path) if path.is_dir() and (request.named or request.root is None) else None
     saves = [] if save or request.named else _checkpoints(request)
-    if any(not each.format.tagged for each in saves):
+    if any(each.foreign for each in saves):
         newest = [each for each in trace(saves).line if not each.unstarted][-1:]
-        save = save_at(LocalPath(latest(request.run).path)) if newest and not newest[0].format.tagged else None
-    return save if save and not save.format.tagged else None
+        save = save_at(LocalPath(latest(request.run).path)) if newest and newest[0].foreign else None
+    return save if save and save.foreign else None
 
 
 def _checkpoints(request: ResumeRequest) -> list[Save]:
