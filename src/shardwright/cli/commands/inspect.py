@@ -72,7 +72,8 @@ def _facts(result: InspectResult) -> Iterator[tuple[str, str]]:
     yield "Optimizer", _joined(result.optimizer, rates and f"learning rate {rates}")
     if count := result.parameters:
         yield "Parameters", f"{count.total:,} ({count.trained:,} trained, {count.frozen:,} frozen)"
-    yield "Disk", _disk(result.disk, result.precision, known=result.parameters is not None)
+    uncounted = result.good_for == "resuming" and not (result.disk.masters or result.disk.moments or result.optimizer)
+    yield "Disk", _disk(result.disk, result.precision, known=result.parameters is not None and not uncounted)
     for number, each in enumerate(result.shards):
         yield "" if number else "Shards", f"{_ranks(each.ranks)}  {each.files}"
     yield "Best of run", result.best or ""
