@@ -1,5 +1,6 @@
 """Real FSDP saves under every command that reads, with the truth from their live jobs."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -272,3 +273,29 @@ def test_megatrons_tracker_names_its_own_folders(tmp_path):
     named, _ = (BARE.copy_to(tmp_path / f"iter_{step:07}") for step in (7, 9))
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("7")
     assert (shardwright.inspect(tmp_path).path, shardwright.inspect(tmp_path).step) == (str(named), 7)
+
+
+@pytest.mark.parametrize("prefix", ["", "base_model.model."])
+def test_lora_beside_its_base_keeps_its_names(prefix, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    weights = {prefix + name: torch.randn(3, 3) for name in ("q.weight", "q.lora_A.weight", "q.lora_B")}
+    dcp.save({"model": weights}, checkpoint_id=tmp_path / "save", no_dist=True)
+    shardwright.export(tmp_path / "save", tmp_path / "out.safetensors")
+    assert_identical(load_file(tmp_path / "out.safetensors"), weights)
+
+
+@pytest.mark.parametrize("gradient", [0.0, 1.0])
+def test_a_parameter_that_fell_behind_goes_to_zero_only_with_blank_state(gradient, tmp_path):
+    model = stack()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(3):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        model.first.weight.grad = None if step else torch.full_like(model.first.weight, gradient)
+        optimizer.step()
+    torch.save({"state_dict": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}, tmp_path / "a.ckpt")
+    assert shardwright.inspect(tmp_path / "a.ckpt").step == 3
+    refused = pytest.raises(shardwright.UnsupportedError, match=r"step count for first\.weight than")
+    with refused if gradient else contextlib.nullcontext():
+        shardwright.reshard(tmp_path / "a.ckpt", tmp_path / "out", to="native", world_size=2)

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from tests.live.models import TinyLM, make_optimizer
+from tests.live.models import Block, TinyLM, make_optimizer
 from tests.live.recipe import Recipe
 from tests.live.runs import accelerate, lightning, trainer
 
@@ -78,18 +78,19 @@ class PlainTrainer(_Fsdp, trainer.FrameworkRun):
 
 
 class _Accelerate(_Fsdp, accelerate.FrameworkRun):
-    step = property(lambda self: max((int(s["step"]) for s in self.optimizer.state.values()), default=0))
+    step = property(lambda self: max((int(s["step"]) for s in self.optimizer.state.values() if s), default=0))
 
 
 class _Lightning(_Fsdp, lightning.FrameworkRun):
     step = property(lambda self: self.target.global_step)
 
 
-def train(recipe, form="SHARDED_STATE_DICT"):
+def train(recipe, form="SHARDED_STATE_DICT", version=2):
     """The loss of each step."""
     let_accelerate_shard()
     if recipe.framework == "trainer":
-        config = {"version": 2, "state_dict_type": form, "transformer_layer_cls_to_wrap": ["Block"]}
+        block = "GPT2Block" if recipe.model == "gpt2" else "Block"
+        config = {"version": 2, "state_dict_type": form, "transformer_layer_cls_to_wrap": [block]}
         run = PlainTrainer(
             recipe.but(options=recipe.options | {"deepspeed": None, "fsdp": True, "fsdp_config": config})
         )
@@ -100,6 +101,8 @@ def train(recipe, form="SHARDED_STATE_DICT"):
         run = _Accelerate(recipe.but(options={"deepspeed_plugin": None, "fsdp_plugin": plugin}))
         run.prepare()
         run.optimizer.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+    elif version == 1:
+        run = _Lightning(recipe.but(options={"strategy": lightnings_fsdp1(form == "SHARDED_STATE_DICT")}))
     else:
         from lightning.pytorch.strategies import ModelParallelStrategy
 
@@ -109,3 +112,30 @@ def train(recipe, form="SHARDED_STATE_DICT"):
         run = _Lightning(recipe.but(options={"strategy": strategy}))
     run.train()
     return run.losses
+
+
+def lightnings_fsdp1(sharded):
+    """`FSDPStrategy`, which by itself runs only on GPUs."""
+    from lightning.pytorch.strategies import FSDPStrategy
+    from torch.distributed import fsdp
+    from torch.distributed.fsdp import _optim_utils
+
+    class OnCpu(FSDPStrategy):
+        def barrier(self, name=None):
+            dist.barrier()
+
+    stock_init, stock_unflatten = fsdp.FullyShardedDataParallel.__init__, _optim_utils._unflatten_orig_param_states
+    stock_config = fsdp.FullStateDictConfig
+
+    def init(self, *args, **kwargs):
+        stock_init(self, *args, **kwargs | {"device_id": torch.device("cpu")})
+
+    def unflatten(info, states, key, *args, **kwargs):
+        """All moments are gathered into one buffer, and only a move from a GPU would copy them out."""
+        for state in states.values():
+            state[key] = state[key].clone()
+        stock_unflatten(info, states, key, *args, **kwargs)
+
+    fsdp.FullStateDictConfig = lambda **options: stock_config(**options | {"offload_to_cpu": False})  # it would crash
+    fsdp.FullyShardedDataParallel.__init__, _optim_utils._unflatten_orig_param_states = init, unflatten
+    return OnCpu(auto_wrap_policy={Block}, state_dict_type="sharded" if sharded else "full")

@@ -16,7 +16,7 @@ from shardwright.checkpoint.position import Measure
 from shardwright.checkpoint.resume_files import changes_for
 from shardwright.commands.reshard.continuing import Continuation, plan_continuation
 from shardwright.commands.reshard.continuing.script import ScriptRun
-from shardwright.commands.reshard.plan import ReshardPlan
+from shardwright.commands.reshard.plan import ReshardPlan, regrouped_scheduler
 from shardwright.errors import UnsupportedError
 from shardwright.runs.auxiliary import files_to_move
 from shardwright.runs.history import continued
@@ -46,6 +46,7 @@ def plan_move(
         name: make for name, make in files_to_move(opened.report).items() if name not in dropped
     }
     files |= changes.files | goes_on.files | ({LATEST: partial(Raw, os.fsencode(tag))} if tag else {})
+    files |= regrouped_scheduler(files, framework.scheduler, plan)
     notes = [*goes_on.notes, *plan.notes]
     if changes.best_checkpoint:
         notes.append(f"The Trainer's best checkpoint is still {changes.best_checkpoint}, in the old format.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from shardwright.runs.history import continued
 from shardwright.runs.opening import Opened, open_save
 from shardwright.serialization.torch_reader import open_torch_file
 from shardwright.serialization.torch_writer import torch_file
+from shardwright.tensors import Source
 from shardwright.text import pluralize
 from shardwright.transfer.outputs import LazyFiles
 from shardwright.transfer.sources import Raw
@@ -86,12 +87,20 @@ def plan_reshard(
             inside = name.removeprefix(f"{new_tag(save)}/")
             files[name if inside == name else f"{tag}/{inside}"] = make
     files |= changes.files | goes_on.files
-    if plan.origins and (name := request.framework.scheduler) in files:
-        state = open_torch_file(in_memory(name, files[name]())).value
-        files[name] = partial(torch_file, for_groups(state, plan.origins))
+    files |= regrouped_scheduler(files, request.framework.scheduler, plan)
     files[LATEST] = partial(Raw, os.fsencode(tag))
     recorded = {new_tag(each): each.manifest.recorded for each in others if each.manifest}
     recorded[tag] = dict(save.manifest.recorded) if save.manifest else {}
     if goes_on.position:
         recorded[tag][position.TOPIC] = goes_on.position.encode()
     return ReshardPlan(LazyFiles(files), saves, [*notes, *around.notes], recorded, continued(save.lineage, save.keys))
+
+
+def regrouped_scheduler(
+    files: Mapping[str, Callable[[], Source]], name: str, plan: WritePlan
+) -> dict[str, Callable[[], Source]]:
+    """The framework's file `name` among `files`, for the plan's optimizer groups. Empty if it suits them as it is."""
+    if not plan.origins or name not in files:
+        return {}
+    state = open_torch_file(in_memory(name, files[name]())).value
+    return {name: partial(torch_file, for_groups(state, plan.origins))}

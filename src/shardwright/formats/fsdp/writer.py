@@ -23,6 +23,7 @@ from shardwright.errors import UnsupportedError
 from shardwright.formats.dcp.writer import DcpFiles, expected_of, state_dicts
 from shardwright.formats.deepspeed.writing.groups import ParameterGroup
 from shardwright.formats.deepspeed.writing.moments import rescaled
+from shardwright.formats.fsdp.groups import trainers_groups
 from shardwright.formats.state_dicts.contents import LEFT_OUT, NEW_JOB, without_adapter_name
 from shardwright.serialization.inert import dig
 from shardwright.serialization.pickled_tensors import pickled_tensor
@@ -32,6 +33,7 @@ from shardwright.tensors import Source, Tensor
 from shardwright.transfer.outputs import LazyFiles
 
 Makers = dict[str, Callable[[], Source]]
+_OWN_GROUPS = "the optimizer that Trainer makes itself, with its two groups"
 
 
 def plan_fsdp(source: CheckpointState, request: WriteRequest) -> WritePlan:
@@ -48,18 +50,32 @@ def plan_fsdp(source: CheckpointState, request: WriteRequest) -> WritePlan:
         keep.append(f"any gradient clipping at {scale} times what it was")
     step = source.step if revision.step is None else revision.step
     with interpreting(source.header.file):
+        if groups := trainers_groups(source) if framework is TRAINER else None:
+            source, keep[0] = replace(source, optimizer=replace(source.optimizer, groups=groups)), _OWN_GROUPS
         state = state_dicts(source)
+        whole = state["model"]
         expected = replace(expected_of(source), partitioning=Partitioning(ranks), step=step)
         if framework is TRAINER and any(name != without_adapter_name(name) for name in state["model"]):
             trained = state["optimizer"]["state"]  # Trainer saves and loads PEFT's adapter alone
-            state["model"] = {without_adapter_name(n): t for n, t in state["model"].items() if n in trained}
+            state["model"], whole = _adapter({n: t for n, t in state["model"].items() if n in trained})
             state.pop(LEFT_OUT, None)
             expected = replace(expected, tensors={key: t for key, t in expected.tensors.items() if key[1] in trained})
         facts = {NEW_JOB: (ranks, step, *((batch.total, batch.micro, batch.accumulation) if batch else [None] * 3))}
         facts |= {key: state[key] for key in state.keys() & {LEFT_OUT}}
-        write = _lightning if framework is LIGHTNING else _accelerate
+        write = _lightning if framework is LIGHTNING else partial(_accelerate, whole=whole)
         files = write(source, request, state, facts)
-    return WritePlan(LazyFiles(files), expected, None, keep, source.optimizer.notes, revision.batch, batch)
+    notes, origins = source.optimizer.notes, [0] * len(groups) if groups else None
+    return WritePlan(LazyFiles(files), expected, None, keep, notes, revision.batch, batch, origins=origins)
+
+
+def _adapter(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Under PEFT's keys for the DCP folder, and under the model's for the one file, as FSDP2 loads it.
+
+    FSDP1 hands that file to PEFT, whose older releases would pass over the model's keys in silence. So it starts
+    with a text under one of PEFT's keys, on which they fail. FSDP2 ignores it, and later releases overwrite it.
+    """
+    guard = {key: "Resume with SHARDED_STATE_DICT." for name in tensors if (key := without_adapter_name(name)) != name}
+    return {without_adapter_name(name): t for name, t in tensors.items()}, dict([*guard.items()][:1]) | tensors
 
 
 def _lightning(source: CheckpointState, request: WriteRequest, state: dict[str, Any], facts: dict[str, Any]) -> Makers:
@@ -75,12 +91,14 @@ def _lightning(source: CheckpointState, request: WriteRequest, state: dict[str, 
     return {LIGHTNING_META: partial(torch_file, rest)} | shards.files()
 
 
-def _accelerate(source: CheckpointState, request: WriteRequest, state: dict[str, Any], facts: dict[str, Any]) -> Makers:
+def _accelerate(
+    source: CheckpointState, request: WriteRequest, state: dict[str, Any], facts: dict[str, Any], whole: dict[str, Any]
+) -> Makers:
     """A job loads only the form of its own `state_dict_type`, and Trainer's default is not Accelerate's. So both are
-    written.
+    written. `whole` is the model as its one file has it.
     """
     files: Makers = {
-        f"{ACCELERATE_FSDP}.bin": partial(torch_file, _pickled(state["model"], {})),
+        f"{ACCELERATE_FSDP}.bin": partial(torch_file, _pickled(whole, {})),
         "optimizer.bin": partial(torch_file, _pickled(state["optimizer"], None)),
         **LazyFiles(DcpFiles({"optimizer": state["optimizer"]}).files()).makers("optimizer_0"),
         **LazyFiles(DcpFiles({"model": state["model"], **facts}).files()).makers(f"{ACCELERATE_FSDP}_0"),

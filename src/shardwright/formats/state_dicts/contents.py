@@ -28,6 +28,7 @@ _MODEL_KEYS = ("model", "state_dict", "module", "model_state_dict", "model_state
 _OPTIMIZER_KEY = re.compile(r"opt(im(izer)?s?)?(_states?(_dict)?|_\d+)?")
 _STEP_KEYS = (("global_step",), ("step",), ("train_state", "step"), ("iteration",))
 _ADAPTER_PART = re.compile(r"\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector|ia3_l)(?=\.weight$|\.bias$|$)")
+_MAGNITUDE = ".lora_magnitude_vector"
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|ia3_l))\.(?!weight$|bias$)[^.]+|\.modules_to_save\.[^.]+")
 
 
@@ -141,9 +142,9 @@ def interpret(parts: Parts, folder: StoragePath, file: StoragePath) -> Checkpoin
 
 def _weights(parts: Parts, trained: Sequence[str]) -> Weights:
     weights, model = Weights(buffers_known=parts.parameters is not None), dict(dotted(parts.model))
-    if any(map(_ADAPTER_PART.search, model)):  # PEFT saves its adapter alone, and takes its name out of the keys
+    if _is_adapter_alone(model):  # in all but FSDP2's one file, PEFT has taken the adapter's name out of the keys
         live = {without_adapter_name(name): name for name in trained}
-        model = {live.get(name) or _ADAPTER_PART.sub(r".\1.default", name): value for name, value in model.items()}
+        model = {live.get(name) or _with_default_name(name): value for name, value in model.items()}
         weights.frozen_saved = False
     for name, value in model.items():
         if isinstance(value, Tensor):
@@ -157,8 +158,25 @@ def _weights(parts: Parts, trained: Sequence[str]) -> Weights:
     return weights
 
 
+def _is_adapter_alone(names: Collection[str]) -> bool:
+    """Whether some layer of a PEFT model has its adapter, and not the weight that it adapts."""
+    adapted, based = set(), set()
+    for name in names:
+        if "base_model." in name and (part := _ADAPTER_PART.search(without_adapter_name(name))):
+            adapted.add(part.string[: part.start()])
+        elif not name.endswith(".bias"):
+            based |= {name.partition(".base_layer.")[0], name.rpartition(".")[0]}
+    return not adapted <= based
+
+
 def without_adapter_name(name: str) -> str:
-    return _ADAPTER_NAME.sub(lambda match: match[1] or "", name)
+    """The key under which PEFT saves a parameter."""
+    key = _ADAPTER_NAME.sub(lambda match: match[1] or "", name)
+    return key.removesuffix(".weight") if key.endswith(f"{_MAGNITUDE}.weight") else key
+
+
+def _with_default_name(key: str) -> str:
+    return _ADAPTER_PART.sub(r".\1.default", key) + ".weight" * key.endswith(_MAGNITUDE)
 
 
 def _step(rest: Tree, optimizer: OptimizerState) -> int | None:

@@ -10,6 +10,7 @@ from shardwright.checkpoint.state import OptimizerGroup, OptimizerState
 from shardwright.formats.state_dicts.numbering import name_by_order, name_by_shape
 from shardwright.formats.state_dicts.trees import Tree, dotted, inert
 from shardwright.serialization.inert import as_dict
+from shardwright.serialization.pickled_tensors import as_number
 from shardwright.tensors import Tensor
 from shardwright.text import abbreviate, pluralize
 
@@ -109,7 +110,9 @@ def optimizer_state(
                 group.shapes[name] = tensors[name].shape
                 scalars |= _add(optimizer, name, tensors[name], {k: state[k] for k in state if k not in scalars}, flat)
                 optimizer.scalars[name] = scalars
-            group.scalars = scalars | group.scalars
+            # A parameter counts only the steps in which it had a gradient, so the group goes by the highest count.
+            ahead = (as_number(scalars.get("step")) or 0) > (as_number(group.scalars.get("step")) or 0)
+            group.scalars = group.scalars | scalars if ahead else scalars | group.scalars
     return optimizer
 
 

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwright.checkpoint.compatibility import require_recuttable
-from shardwright.checkpoint.state import CheckpointState, Partitioning, Weights
+from shardwright.checkpoint.conventions import TRAINER, Framework
+from shardwright.checkpoint.state import CheckpointState, OptimizerState, Partitioning, Weights
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.model_file import ENGINE_KEYS, ModelFile
 from shardwright.serialization.inert import ordered_dict
 from shardwright.serialization.pickled_tensors import as_number, pickled_shape, pickled_tensor
 from shardwright.storage.paths import StoragePath
-from shardwright.tensors import BF16, FP16, FP32
+from shardwright.tensors import BF16, FP16, FP32, Shape, Tensor
 from shardwright.text import abbreviate
 from shardwright.transfer.casts import cast
+from shardwright.transfer.executor import read
+from shardwright.transfer.sources import Slice, Zeros
 
 #: Readers go by the release in the files. This is one whose layout the writer follows.
 _RELEASE = "0.20.3"
+_START_AT_ZERO = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}
+_WINDOW = 8 << 20
+
+T = TypeVar("T")
 
 
 class _Described(ModelFile):
@@ -29,12 +37,12 @@ class _Described(ModelFile):
         self.world_size, self.step = state["dp_world_size"], state["global_steps"]
 
 
-def adopted(source: CheckpointState) -> CheckpointState:
+def adopted(source: CheckpointState, framework: Framework) -> CheckpointState:
     """The same state, with the `native` view that the writer works from."""
     require_recuttable(source)
     _require_one_count(source)
-    old, header, notes = source.optimizer, source.header, list(source.optimizer.notes)
-    weights = _sorted(source.weights, notes)
+    header, notes = source.header, list(source.optimizer.notes)
+    old, weights = _without_idle(source.optimizer, _sorted(source.weights, notes), framework, notes)
     masters = {name: cast(tensor, FP32) for name, tensor in old.masters.items()}
     state = {name: {key: cast(tensor, FP32) for key, tensor in each.items()} for name, each in old.state.items()}
     optimizer = ZeroOptimizerState(masters, state, old.groups, notes=notes)
@@ -62,21 +70,74 @@ def adopted(source: CheckpointState) -> CheckpointState:
     )
 
 
+def kept_groups(source: CheckpointState, framework: Framework) -> list[int] | None:
+    """DeepSpeed drops an empty group, and Trainer then makes its scheduler for the rest. None if that is no change."""
+    kept = [number for number, group in enumerate(source.optimizer.groups) if group.shapes]
+    return kept if framework is TRAINER and len(kept) < len(source.optimizer.groups) else None
+
+
+def _without_idle(
+    optimizer: OptimizerState, weights: Weights, framework: Framework, notes: list[str]
+) -> tuple[OptimizerState, Weights]:
+    """ZeRO has no empty group, and has state for all of a group's parameters or for none.
+
+    torch has none for a parameter that is frozen or was never used. Trainer gives its optimizer no frozen ones, so
+    there the state starts at zero. A script more often passes all of the model's parameters.
+    """
+    groups, state = [group for group in optimizer.groups if group.shapes], dict(optimizer.state)
+    frozen: list[str] = []
+    for group in groups if any(state.values()) else ():
+        keys = next(filter(None, [*(state[name] for name in group.shapes), *state.values()]))
+        idle = [name for name in group.shapes if not state[name]]
+        if framework is not TRAINER:
+            frozen += idle
+        elif len(idle) < len(group.shapes) and keys.keys() <= _START_AT_ZERO:
+            state |= {name: dict.fromkeys(keys, _zeros(group.shapes[name])) for name in idle}
+    if frozen:
+        notes.append(
+            f"The optimizer has no state for {abbreviate(frozen)}, so they are written as frozen. If they are not, "
+            "resume with attach(..., fresh_state=True)."
+        )
+
+    def trained(named: dict[str, T]) -> dict[str, T]:
+        return {name: value for name, value in named.items() if name not in left}
+
+    left = set(frozen)
+    groups = [replace(group, shapes=trained(group.shapes)) for group in groups]
+    optimizer = replace(optimizer, masters=trained(optimizer.masters), state=trained(state), groups=groups)
+    return optimizer, replace(weights, frozen=weights.frozen | left)
+
+
+def _zeros(shape: Shape) -> Tensor:
+    return Tensor(FP32, shape, Zeros(math.prod(shape) * FP32.itemsize))
+
+
 def _require_one_count(source: CheckpointState) -> None:
-    for group in source.optimizer.groups:
-        counts = {name: as_number(source.optimizer.scalars.get(name, {}).get("step")) for name in group.shapes}
-        if behind := [name for name, count in counts.items() if count not in (None, group.step)]:
+    """State that is all zeros is that of a parameter which never had a gradient, and suits any count."""
+    optimizer = source.optimizer
+    for group in optimizer.groups:
+        counts = {name: as_number(optimizer.scalars.get(name, {}).get("step")) for name in group.shapes}
+        behind = [name for name, count in counts.items() if count not in (None, group.step)]
+        if behind := [name for name in behind if not all(map(_is_zero, optimizer.state[name].values()))]:
             cause = f"has another step count for {abbreviate(behind)} than for the rest, and ZeRO keeps one for a group"
             advice = "Take its weights with `shardwright export`, and start a new optimizer from them."
             raise UnsupportedError(cause, file=source.folder, advice=advice, code="optimizer-unsupported")
 
 
+def _is_zero(tensor: Tensor) -> bool:
+    size = tensor.nbytes
+    windows = (read(Slice(tensor.source, at, min(_WINDOW, size - at))) for at in range(0, size, _WINDOW))
+    return all(window.count(0) == len(window) for window in windows)
+
+
 def _sorted(weights: Weights, notes: list[str]) -> Weights:
     """ZeRO-3 cuts frozen parameters and keeps buffers whole. It refuses to load one that is taken for the other."""
-    guessed = set() if weights.buffers_known else {n for n in weights.frozen if not n.endswith(("weight", "bias"))}
+    unsure = () if weights.buffers_known else weights.frozen
+    guessed = {name for name in unsure if name.rpartition(".")[2] not in ("weight", "bias")}
     if guessed:
         notes.append(
-            f"The files do not tell buffers from frozen weights. Taken for buffers: {abbreviate(sorted(guessed))}."
+            f"The files do not tell buffers from frozen weights. Taken for buffers: {abbreviate(sorted(guessed))}. "
+            "DeepSpeed's own loader fails if one is not, and an attached job finds out for itself."
         )
     frozen_saved = weights.frozen_saved is not False and not weights.missing
     return replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from shardwright.checkpoint.compatibility import require_recuttable
@@ -15,7 +16,7 @@ from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.muon import saved_scale, scale_of, uses_muon
 from shardwright.formats.deepspeed.optimizers import rank_files
 from shardwright.formats.deepspeed.writing import target
-from shardwright.formats.deepspeed.writing.adopting import adopted
+from shardwright.formats.deepspeed.writing.adopting import adopted, kept_groups
 from shardwright.formats.deepspeed.writing.files import NativeFiles
 from shardwright.formats.deepspeed.writing.groups import (
     MASTER,
@@ -35,7 +36,9 @@ from shardwright.transfer.outputs import LazyFiles
 
 
 def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
-    source = source if isinstance(source.native, ZeroContents) else adopted(source)
+    if not isinstance(source.native, ZeroContents):
+        plan = plan_zero(adopted(source, request.framework), request)
+        return replace(plan, origins=plan.origins or kept_groups(source, request.framework))
     contents, folder, world_size, config = source.native, source.folder, request.data_ranks(source), request.config
     assert isinstance(contents, ZeroContents)
     if contents.layout == "plain" and "pipeline" not in contents.kinds:
