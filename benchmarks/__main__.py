@@ -15,7 +15,19 @@ from benchmarks.support.measure import Settings
 from tests.live import devices
 
 #: A run of about a second can fall wholly into a slow spell of the machine, so its median needs more than three.
-REPEATS = {"export": 9, "peers": 9, "saving": 9, "scale": 1, "verify": 9}
+REPEATS = {
+    "casts": 9,
+    "distant": 1,
+    "export": 9,
+    "mirror": 1,
+    "peers": 9,
+    "pieces": 1,
+    "remote": 1,
+    "s3": 1,
+    "saving": 9,
+    "scale": 1,
+    "verify": 9,
+}
 
 
 def main() -> int:

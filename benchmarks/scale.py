@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.support.checkpoints import checkpoint
 from benchmarks.support.measure import Contender, Figure, Settings, cat, cp, files, measure, remove
 from benchmarks.support.report import Target, print_figures
-from benchmarks.support.synthetic import check_export, write_checkpoint
+from benchmarks.support.synthetic import MANY_TENSORS, check_export, write_checkpoint
 
 PYTHON = ["prlimit", f"--data={512 << 20}", "--nofile=256", sys.executable]
 LIMITED = [*PYTHON, "-m", "shardwright"]
@@ -30,7 +30,7 @@ def run(settings: Settings) -> list[Target]:
 
 
 def many_ranks(real: Path, scratch: Path) -> list[Target]:
-    shapes = {f"layers.{number}.weight": (256, 255 + number % 3) for number in range(1000)}
+    shapes = MANY_TENSORS
     write_checkpoint(scratch / "two", real, shapes)
     wide = [*LIMITED, "reshard", scratch / "two", scratch / "wide", "--world-size", "1024"]
     growing = measure(Contender(wide, writes=scratch / "wide"))

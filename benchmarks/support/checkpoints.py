@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import shardwright
 from benchmarks.support import shape
 from tests.live import devices
 from tests.live.harness import Jobs
@@ -23,4 +24,13 @@ def checkpoint(work: Path, stage: int, *, experts: bool = False) -> Path:
         with tempfile.TemporaryDirectory(dir=work) as name, Jobs(None, Path(name, "run"), Path(name)) as jobs:
             jobs.torchrun(["-m", f"benchmarks.support.{job}", stage], WORLD_SIZE, timeout=1800).results()
             jobs.folder.rename(folder)
+    return folder
+
+
+def resharded(source: Path, world_size: int) -> Path:
+    """The same for another number of ranks, beside it."""
+    folder = source.with_name(f"{source.name}-{world_size}")
+    if not folder.exists():
+        print(f"Making a checkpoint of {world_size} ranks in {folder}", file=sys.stderr)
+        shardwright.reshard(source, folder, world_size=world_size)
     return folder

@@ -1,5 +1,6 @@
 """Times whole processes, until their output is on the disk."""
 
+import filecmp
 import os
 import shutil
 import statistics
@@ -98,6 +99,13 @@ def cp(source: Path, out: Path) -> list[str | Path]:
 
 def files(path: Path | None) -> list[Path]:
     return [found for found in [path, *path.rglob("*")] if found.is_file()] if path else []
+
+
+def identical(one: Path, other: Path) -> None:
+    """Raise unless the two folders hold the same weights."""
+    names = {path.name for folder in (one, other) for path in folder.glob("*.safetensors")}
+    if not names or filecmp.cmpfiles(one, other, names, shallow=False)[0] != list(names):
+        raise RuntimeError(f"{one} and {other} differ")
 
 
 def remove(path: Path | None) -> None:

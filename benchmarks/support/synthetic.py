@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.support.checkpoints import WORLD_SIZE
+from benchmarks.support.checkpoints import WORLD_SIZE, checkpoint, resharded
+
+MANY_TENSORS = {f"layers.{number}.weight": (256, 255 + number % 3) for number in range(1000)}
 
 _BLOCK = 1 << 24
 _PERIOD = 1_000_003  # a prime, so that no misplaced stretch has the right values
@@ -48,6 +50,16 @@ def write_checkpoint(folder: Path, real: Path, shapes: Mapping[str, tuple[int, .
             inner["state"] = {0: inner["state"][0] | {"exp_avg": first, "exp_avg_sq": second}}
             inner["param_groups"] = [inner["param_groups"][0] | {"params": [0]}]
             torch.save(saved, folder / tag / optimizer_file.name)
+
+
+def many_ranks(work: Path) -> Path:
+    """`MANY_TENSORS` on 1,024 ranks, kept in the work folder."""
+    if not (folder := work / "many-tensors").exists():
+        real = checkpoint(work, 3)
+        with tempfile.TemporaryDirectory(dir=work) as name:
+            write_checkpoint(Path(name, "run"), real, MANY_TENSORS)
+            Path(name, "run").rename(folder)
+    return resharded(folder, 1024)
 
 
 def check_export(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
