@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.zero3 import SubGroup
 from shardwright.storage.paths import VirtualFile
-from shardwright.storage.sinks import Sink
+from shardwright.storage.sinks import MemorySink, Sink
 from shardwright.tensors import BF16, FP32, Tensor
 from shardwright.transfer import executor
 from shardwright.transfer.casts import cast
@@ -159,13 +159,16 @@ def test_after_a_failure_at_any_call_nothing_is_open_or_at_work(distant, ordered
     for fatal in itertools.chain(range(8), range(8, 10**6, 13)):
         calls, late, over = itertools.count(), [], []
 
-        def call(calls=calls, late=late, over=over, fatal=fatal):
+        def read(calls=calls, fatal=fatal):
             if next(calls) == fatal:
                 raise error("planted")
             time.sleep(0.0002)
+
+        def call(late=late, over=over, read=read):
+            read()
             late += over
 
-        shards = Shards([700] * 12, 9, distant, on_read=call)
+        shards = Shards([700] * 12, 9, distant, on_read=read if distant else call)
         sinks = [Kept(ordered, call) for _ in range(10)]
         try:
             run(map(CopyItem, map(with_checksum, shards.reshard(10)), sinks), window=1024, threads=6)
@@ -194,13 +197,34 @@ def test_ctrl_c_waits_for_the_threads_and_starts_no_more_reads(monkeypatch, when
             interrupt()
 
     monkeypatch.setattr(threading.Thread, "start", started)
-    shards, sink = Shards([1 << 19], 2, True, on_read=lambda: (reading.set(), time.sleep(0.1))), Kept()
+    shards, sink = Shards([1 << 21], 2, True, on_read=lambda: (reading.set(), time.sleep(0.1))), Kept()
     with pytest.raises(KeyboardInterrupt):
-        run([CopyItem(shards.export(), sink)], window=1024, progress=interrupt)
+        run([CopyItem(shards.export(), sink)], window=1 << 13, progress=interrupt)
     reads = len(shards.reads)
     time.sleep(0.25)
     assert (sink.state, len(shards.reads)) == ("aborted", reads)
     assert sum(shards.reads) < len(sink.data) / 2
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_store_whose_late_reply_changes_nothing(monkeypatch):
+    monkeypatch.setattr(Distant, "buffers_replies", True)
+    asked, awake, replies = threading.Event(), threading.Event(), []
+
+    def interrupt(*_):
+        assert asked.wait(30)
+        raise KeyboardInterrupt
+
+    shards = Shards([1 << 12], 2, True, on_read=lambda: (asked.set(), replies.append(awake.wait(30))))
+    out = bytearray(4 << 12)
+    with pytest.raises(KeyboardInterrupt):
+        run([CopyItem(shards.export(), MemorySink(memoryview(out)))], window=1024, progress=interrupt)
+    assert not replies
+    awake.set()
+    for thread in threading.enumerate():
+        if thread.name == "shardwright-request":
+            thread.join()
+    assert replies
+    assert not any(out)
 
 
 @pytest.mark.parametrize("allowed", [0, 1, 3])
@@ -239,3 +263,11 @@ def test_thin_stripes_are_read_together(distant):
     shards.reads.clear()
     assert write(shards.reshard(60), window=1 << 16, threads=1) == shards.rows(60)
     assert len(shards.reads) <= 64 * 6
+
+
+def test_tiny_stripes_in_a_distant_buffer_of_their_own_are_fetched_once():
+    norms, matrices = Shards([256] * 20, 8, True), Shards([1 << 14] * 20, 8, True)
+    layers = [(each, name) for name in norms.tensors for each in (norms, matrices)]
+    found = write([Chain(each.tensors[name].source for each, name in layers)], window=1 << 16, threads=1)
+    assert found == [b"".join(each.truth[name].tobytes() for each, name in layers)]
+    assert len(norms.reads) == 8

@@ -33,6 +33,8 @@ class _StoreDeniedError(UnreachableError, DeniedError):
 class ObjectPath(RemotePath):
     """Its text never holds the login or the query of the URL that it came from."""
 
+    buffers_replies = True
+
     def __init__(self, url: str) -> None:
         parts = _URL.fullmatch(url)
         assert parts is not None

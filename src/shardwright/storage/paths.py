@@ -45,6 +45,9 @@ class StoragePath(ABC):
     Failures are ShardwrightErrors. Two paths are equal if their `str` is.
     """
 
+    #: Whether a driver gives replies memory of their own, so that `view` costs no more than `read_into`.
+    buffers_replies = False
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StoragePath) and str(self) == str(other)
 

@@ -7,15 +7,12 @@ import ctypes
 import mmap
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from operator import itemgetter
 
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Source
-from shardwright.transfer.budget import memory_budget
-from shardwright.transfer.pieces import Piece, joined, scatter
+from shardwright.transfer.pieces import BLOCK, Blocks, Piece, joined, scatter
 from shardwright.transfer.scheduler import Scheduler, StoppedError
 from shardwright.transfer.stripes import Stripes, Tiles, read_together
 from shardwright.transfer.verifier import ChecksumVerifier, Record
@@ -64,7 +61,8 @@ class Shared:
 
     def __init__(self, verifier: ChecksumVerifier, stop: threading.Event | None = None) -> None:
         self.verifier, self.stop = verifier, stop
-        self.scheduler, self.blocks = Scheduler(verifier, stop), Blocks()
+        self.blocks = Blocks()
+        self.scheduler = Scheduler(verifier, self.blocks, stop)
 
 
 class Reader:
@@ -184,46 +182,3 @@ class Reader:
         position, record, out = piece
         file.read_into(position, out)
         self._verifier.add(record, position - record.start, out)
-
-
-BLOCK = 8 << 10
-
-
-class Blocks:
-    """A bounded cache of small blocks, shared by a transfer's threads, for plans of very many tiny reads.
-
-    Cut for a thousand ranks, a small tensor gives each a few bytes, and the next rank wants the bytes that follow.
-    """
-
-    def __init__(self) -> None:
-        self._held: OrderedDict[tuple[StoragePath, int, int], memoryview] = OrderedDict()
-        self._lock = threading.Lock()
-
-    @property
-    def memory(self) -> int:
-        return len(self._held) * BLOCK
-
-    @cached_property
-    def _room(self) -> int:
-        return memory_budget(distant=False) // 2
-
-    def read_into(self, record: Record, offset: int, out: memoryview) -> None:
-        """Bytes of a record, which the caller has still to enter in the ledger."""
-        while True:
-            within = offset % BLOCK
-            begin = offset - within
-            key = record.file, record.start + begin, min(BLOCK, record.size - begin)
-            data = (self._held.get(key) or self._load(key))[within : within + len(out)]
-            out[: len(data)] = data
-            if len(data) == len(out):
-                return
-            offset, out = begin + BLOCK, out[len(data) :]
-
-    def _load(self, key: tuple[StoragePath, int, int]) -> memoryview:
-        file, position, size = key
-        data = memoryview(file.read(position, size))
-        with self._lock:
-            self._held[key] = data
-            if self.memory > self._room:
-                self._held.popitem(last=False)
-        return data

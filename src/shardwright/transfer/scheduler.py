@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from shardwright.storage.parallel import REQUESTS, most_threads
 from shardwright.transfer.budget import memory_budget
-from shardwright.transfer.pieces import Piece, joined, scatter
-from shardwright.transfer.verifier import ChecksumVerifier
+from shardwright.transfer.pieces import BLOCK, Blocks, Piece, joined, scatter
+from shardwright.transfer.verifier import ChecksumVerifier, Record
 
 _GAP = 64 << 10  # reading through a gap this short beats another request
 _LARGE_REQUESTS = 24  # that are in flight when all are as large as they may be
+_PATIENCE = 0.1  # seconds between looks at whether the transfer has stopped
 _IDLE = 0.2  # seconds after which a thread without work ends
 
 
@@ -35,6 +36,11 @@ class _Request(NamedTuple):
     pieces: list[Piece]
     size: int
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether the reply goes straight into its target."""
+        return len(self.pieces) == 1 and self.size > BLOCK // 2 and not self.pieces[0][1].file.buffers_replies
+
 
 class Scheduler:
     """As a disk's elevator: while reads wait for a free connection, their neighbours from other windows join them.
@@ -45,14 +51,15 @@ class Scheduler:
         memory: The part of the budget that replies take on their way in. It is 0 until something has been read.
     """
 
-    def __init__(self, verifier: ChecksumVerifier, stop: threading.Event | None = None) -> None:
-        self._verifier, self._stop = verifier, stop
+    def __init__(self, verifier: ChecksumVerifier, blocks: Blocks, stop: threading.Event | None) -> None:
+        self._verifier, self._blocks, self._stop = verifier, blocks, stop
         self.memory = 0
         self._lock = threading.Lock()
         self._waiting: dict[int, list[Piece]] = {}  # by the id of the file, the longest wait first
         self._batches: dict[int, _Batch] = {}  # by the id of the piece
         self._ready: deque[_Request] = deque()
         self._sent: SimpleQueue[_Request] = SimpleQueue()
+        self._droppable: dict[int, _Request] = {}  # by id: those in flight that have not touched their targets
         self._flying = self._flying_bytes = self._threads = self._most = 0
         self._error: BaseException | None = None
 
@@ -65,7 +72,7 @@ class Scheduler:
         batch = _Batch()
         with self._lock:
             if not self.memory:
-                self.memory, self._most = memory_budget(distant=True) // 3 + 1, most_threads(REQUESTS)
+                self.memory, self._most = memory_budget(distant=True) * 2 // 5 + 1, most_threads(REQUESTS)
             largest = self._largest
             for pieces in by_file:
                 queue = self._waiting.setdefault(id(pieces[0][1].file), [])
@@ -74,10 +81,25 @@ class Scheduler:
                         queue.append((position + start, record, out[start : start + largest]))
                         self._batches[id(queue[-1])] = batch
                         batch.left += 1
-        self._send()
-        batch.done.wait()
+        try:
+            self._send()
+            while not batch.done.wait(_PATIENCE):
+                if self._error or (self._stop and self._stop.is_set()):
+                    self._give_up()
+        except BaseException:  # Ctrl-C in a small transfer. It may have kept a request's thread from starting.
+            self._give_up()
+            batch.done.wait(_IDLE)
+            raise
         if self._error:
             raise self._error
+
+    def _give_up(self) -> None:
+        """A store that has fallen silent would hold Ctrl-C up for minutes."""
+        with self._lock:
+            self._error = self._error or StoppedError()
+            while self._droppable:
+                self._settle(self._droppable.popitem()[1])
+        self._send()
 
     def _send(self) -> None:
         with self._lock:
@@ -89,6 +111,8 @@ class Scheduler:
                 else:
                     self._flying += 1
                     self._flying_bytes += request.size
+                    if not request.is_direct:
+                        self._droppable[id(request)] = request
                     self._sent.put(request)
             missing = max(self._flying - self._threads, 0)
             self._threads += missing
@@ -128,18 +152,33 @@ class Scheduler:
                         self._threads -= 1
                         return
 
+    def _fetch(self, record: Record, offset: int, size: int) -> memoryview:
+        """Norms and biases lie apart from the matrices, in a buffer of their own, and would double the requests."""
+        if size > BLOCK // 2 or offset + size > record.size or self._stop is None:
+            return record.file.view(record.start + offset, size)
+        data = memoryview(bytearray(size))
+        self._blocks.read_into(record, offset, data)
+        return data
+
     def _carry_out(self, request: _Request) -> None:
-        position, record, out = request.pieces[0]
+        (position, record, out), ours = request.pieces[0], True
         try:
-            if len(request.pieces) == 1:
+            if request.is_direct:
                 record.file.read_into(position, out)
                 self._verifier.add(record, position - record.start, out)
             else:
-                scatter(request.pieces, record.file.view(position, request.size), self._verifier)
+                try:
+                    data = self._fetch(record, position - record.start, request.size)
+                finally:
+                    with self._lock:
+                        ours = self._droppable.pop(id(request), None) is not None
+                if ours:
+                    scatter(request.pieces, data, self._verifier)
         except BaseException as error:
             self._error = self._error or error
         with self._lock:
             self._flying -= 1
             self._flying_bytes -= request.size
-            self._settle(request)
+            if ours:
+                self._settle(request)
         self._send()
