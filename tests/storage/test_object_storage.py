@@ -54,6 +54,17 @@ def test_export_fetches_little_more_than_the_weights(cli, bucket, relay, large, 
     assert relay.downloaded < 1.1 * sum(tensor.nbytes for tensor in weights.values())
 
 
+def test_a_command_lists_each_folder_once_and_the_next_one_looks_again(cli, bucket, tmp_path, monkeypatch):
+    url, asked = bucket.put(ZERO3.checkpoint, "run"), []
+    for name in ("_stat", "_list"):
+        ask = getattr(objects.ObjectPath, name)
+        monkeypatch.setattr(objects.ObjectPath, name, lambda self, ask=ask: asked.append(self.name) or ask(self))
+    cli("export", url, tmp_path / "out")
+    assert sorted(asked) == ["global_step3", "run", "run"]
+    bucket.fs.rm_file(f"{url}/{RANK_1}")
+    assert "rank 1" in cli("export", url, tmp_path / "again", status=1).stderr
+
+
 def test_outputs_are_the_same_as_on_a_disk(cli, bucket, large, tmp_path):
     for out in ("folder", "one.bin"):
         cli("export", large[0], f"{bucket.url}/x/{out}")

@@ -27,7 +27,7 @@ from shardwright.runs.saves import format_of, holds_shards, save_in_file
 from shardwright.runs.selection import names_a_save
 from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.weights import read_weights, weight_files
-from shardwright.storage.addresses import locate
+from shardwright.storage.addresses import locate_once
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Shape, Tensor
 from shardwright.text import abbreviate, pluralize
@@ -86,7 +86,7 @@ def diff(
         if not (math.isfinite(tolerance) and tolerance >= 0):
             raise UsageError(f"{tolerance} is not a value for {name}", advice="Give zero or a positive number.")
     notes: list[str] = []
-    first, second = (_open(locate(path), optimizer, notes) for path in (a, b))
+    first, second = (_open(locate_once(path), optimizer, notes) for path in (a, b))
     left, right = _like(first, second) | first.state, _like(second, first) | second.state
     pairs = {name: (tensor, right[name]) for name, tensor in left.items() if name in right}
     differences, unchecked = compare(pairs, atol, rtol, progress)

@@ -14,7 +14,7 @@ from shardwright.runs.saves import Save, read_latest
 from shardwright.runs.selection import Paths, following_a_job, run_history
 from shardwright.runs.validation.data import check_data
 from shardwright.runs.validation.structure import validate
-from shardwright.storage.addresses import locate
+from shardwright.storage.addresses import locate_once
 from shardwright.storage.paths import StoragePath
 from shardwright.text import abbreviate, command
 from shardwright.transfer.executor import Progress
@@ -52,7 +52,7 @@ def latest(
 
     Every byte of it is checked, unless `quick`.
     """
-    path = locate(run, also)
+    path = locate_once(run, also)
     return following_a_job(
         path,
         lambda: run_history(path),

@@ -15,7 +15,7 @@ from shardwright.runs.saves import Save, list_saves
 from shardwright.runs.selection import Choice, choose_save, names_one_model
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
-from shardwright.storage.addresses import Where, locate
+from shardwright.storage.addresses import Where, locate_once
 from shardwright.storage.paths import StoragePath
 from shardwright.text import abbreviate
 
@@ -50,7 +50,7 @@ def open_save(
         auxiliary: The framework's files must be whole too.
         any_model: The caller deals with all the engines that were saved together, so the path need not pick one.
     """
-    given = locate(where, also)
+    given = locate_once(where, also)
     with naming_a_whole_save(given):
         choice = choose_save(given, tag)
     return open_choice(given, tag, choice, tolerate_defects=tolerate_defects, auxiliary=auxiliary, any_model=any_model)

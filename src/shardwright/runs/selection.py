@@ -28,7 +28,7 @@ from shardwright.runs.saves import (
 )
 from shardwright.runs.validation.frameworks import point_latest
 from shardwright.serialization.weights import WEIGHT_FILES
-from shardwright.storage.addresses import locate
+from shardwright.storage.addresses import locate_once
 from shardwright.storage.paths import LocalPath, StoragePath
 from shardwright.text import abbreviate, command
 from shardwright.transfer.communicator import COMMUNICATOR
@@ -243,7 +243,7 @@ class Chosen:
 
 def choose(path: str | os.PathLike[str], tag: str | None, also: Paths) -> Chosen:
     """As every command chooses, except that a dangling `latest` is reported and the newest save taken."""
-    given = locate(path, also)
+    given = locate_once(path, also)
     try:
         return Chosen(given, *choose_save(given, tag))
     except NotFoundError:

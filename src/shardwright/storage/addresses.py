@@ -10,6 +10,7 @@ from pathlib import Path
 from shardwright.errors import UsageError
 from shardwright.storage.objects import ObjectPath
 from shardwright.storage.paths import LocalPath, StoragePath
+from shardwright.storage.remote import RemotePath
 
 Where = str | os.PathLike[str] | StoragePath
 #: Where an output can go.
@@ -28,6 +29,15 @@ def locate(where: Where, also: Where | Sequence[Where] = ()) -> StoragePath:
 
     layers = [_place(each) for each in (where, *others)]
     return UnionPath(in_parallel(_folder, layers))
+
+
+def locate_once(where: Where, also: Where | Sequence[Where] = ()) -> StoragePath:
+    """As `locate`, for a command that does not wait for changes. Each of its dozens of looks would be a round trip."""
+    path = locate(where, also)
+    for layer in () if isinstance(where, StoragePath) else path.layers:
+        if isinstance(layer, RemotePath):
+            layer.ask_once()
+    return path
 
 
 def target(out: str | os.PathLike[str] | Target) -> Target:

@@ -11,6 +11,8 @@ from shardwright.errors import DamagedError
 from shardwright.storage.header_cache import HeaderCache, identity
 from shardwright.storage.paths import StoragePath
 
+_DOTS = ("", ".", "..")
+
 R = TypeVar("R", bound="RemotePath")
 
 
@@ -23,8 +25,17 @@ class RemoteStat(NamedTuple):
     permissions: int = 0o777
 
 
+class _Answers(NamedTuple):
+    """Both by path."""
+
+    stats: dict[str, RemoteStat | None]
+    listings: dict[str, dict[str, RemoteStat | None]]
+
+
 class RemotePath(StoragePath):
     """A place remembers its entry, and a listing gives its children theirs. Make a new place to look again."""
+
+    _answers: _Answers | None = None  # shared by the paths that come from one address, after `ask_once`
 
     def __init__(self, path: str, headers: HeaderCache | None = None) -> None:
         self.path = path
@@ -59,10 +70,20 @@ class RemotePath(StoragePath):
         RemotePath.__init__(other, path, self._headers)
         return other
 
+    def ask_once(self) -> None:
+        """From now on the paths made from this one share their answers, and a listing says which names are absent."""
+        self._answers = _Answers({}, {})
+
     @property
     def entry(self) -> RemoteStat | None:
         if not self._entry:
-            self._entry = [self._stat()]
+            folder, name = posixpath.split(self.path)
+            stats, listings = self._answers or _Answers({}, {})
+            if self.path not in stats:
+                stats[self.path] = (
+                    listings[folder].get(name) if folder in listings and name not in _DOTS else self._stat()
+                )
+            self._entry = [stats[self.path]]
         return self._entry[0]
 
     @property
@@ -87,8 +108,11 @@ class RemotePath(StoragePath):
 
     def iterdir(self) -> list[StoragePath]:
         children: list[StoragePath] = []
-        for name, entry in sorted(self._list().items()):
-            if name not in ("", ".", "..") and "/" not in name:
+        listings = self._answers.listings if self._answers else {}
+        if self.path not in listings:
+            listings[self.path] = self._list()
+        for name, entry in sorted(listings[self.path].items()):
+            if name not in _DOTS and "/" not in name:
                 child = self / name
                 child._entry = [entry]
                 children.append(child)

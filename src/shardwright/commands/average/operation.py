@@ -14,7 +14,7 @@ from shardwright.commands.export.output import destination, write
 from shardwright.commands.export.source import ExportSource
 from shardwright.errors import UsageError
 from shardwright.runs.selection import Paths, following_a_job, run_history
-from shardwright.storage.addresses import locate
+from shardwright.storage.addresses import locate_once
 from shardwright.transfer.executor import Progress
 
 
@@ -90,8 +90,8 @@ def average(
         return AverageResult(tuple(read), **written)
 
     if last is None:
-        return attempt([open_path(locate(path), tag, allow_missing) for path in paths])
-    run = locate(paths[0], also)
+        return attempt([open_path(locate_once(path), tag, allow_missing) for path in paths])
+    run = locate_once(paths[0], also)
     return following_a_job(
         run,
         lambda: run_history(run),

@@ -14,7 +14,7 @@ from shardwright.errors import UsageError
 from shardwright.runs.best import choose_best, find_best
 from shardwright.runs.opening import naming_a_whole_save
 from shardwright.runs.selection import Choice, following_a_job
-from shardwright.storage.addresses import locate
+from shardwright.storage.addresses import locate_once
 from shardwright.transfer.executor import Progress
 
 
@@ -86,7 +86,7 @@ def export(
         tied=tied, optimizer=optimizer, allow_missing=allow_missing, adapter=adapter, merge_lora=merge_lora, base=base,
         weights=weights, allow_nonfinite=allow_nonfinite, force=force,
     )  # fmt: skip
-    given = locate(path, also)
+    given = locate_once(path, also)
 
     def attempt(choice: Choice) -> ExportResult:
         source = open_chosen(given, tag, choice, tolerate_defects=allow_missing)

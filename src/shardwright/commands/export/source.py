@@ -23,7 +23,7 @@ from shardwright.runs.selection import Choice, choose_save
 from shardwright.runs.thinned import Contents
 from shardwright.runs.validation.structure import validate
 from shardwright.serialization.weights import read_weights, weight_files
-from shardwright.storage.addresses import Where, locate
+from shardwright.storage.addresses import Where, locate_once
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 
@@ -79,7 +79,7 @@ def open_source(
     where: Where, tag: str | None = None, *, also: Sequence[Where] = (), tolerate_defects: bool = False
 ) -> ExportSource:
     """As `open_save`, which it is for a save with all of its shards."""
-    given = locate(where, also)
+    given = locate_once(where, also)
     return open_chosen(given, tag, choose_source(given, tag), tolerate_defects=tolerate_defects)
 
 

@@ -22,7 +22,7 @@ from shardwright.runs.metrics import logged
 from shardwright.runs.saves import Save
 from shardwright.runs.selection import Choice, Paths, run_history
 from shardwright.runs.timeline import Entry, timeline
-from shardwright.storage.addresses import Target, locate, target
+from shardwright.storage.addresses import Target, locate_once, target
 from shardwright.storage.commit import check_output
 from shardwright.storage.paths import UnreachableError
 from shardwright.transfer.executor import Progress
@@ -45,7 +45,7 @@ def history(
     `plot` is an .svg or .png file to draw it in, which `force` may replace. That needs matplotlib.
     """
     picture = None if plot is None else _picture(plot, force)
-    saves = run_history(locate(run, also))
+    saves = run_history(locate_once(run, also))
     entries, tip = timeline(saves), saves.line[-1]
     rows = with_signs(list(_rows(entries, progress)))
     order = {str(entry.save.path): likely_step(entry.save) for entry in entries}
