@@ -222,7 +222,8 @@ def test_ctrl_c_does_not_wait_for_a_silent_store_whose_late_reply_changes_nothin
     awake.set()
     for thread in threading.enumerate():
         if thread.name == "shardwright-request":
-            thread.join()
+            thread.join(30)
+            assert not thread.is_alive()
     assert replies
     assert not any(out)
 

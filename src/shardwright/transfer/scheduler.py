@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from operator import itemgetter
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import NamedTuple
 
 from shardwright.storage.parallel import REQUESTS, most_threads
@@ -58,7 +58,7 @@ class Scheduler:
         self._waiting: dict[int, list[Piece]] = {}  # by the id of the file, the longest wait first
         self._batches: dict[int, _Batch] = {}  # by the id of the piece
         self._ready: deque[_Request] = deque()
-        self._sent: SimpleQueue[_Request] = SimpleQueue()
+        self._sent: Queue[_Request] = Queue()  # a SimpleQueue can miss its timeout, and then waits for ever
         self._droppable: dict[int, _Request] = {}  # by id: those in flight that have not touched their targets
         self._flying = self._flying_bytes = self._threads = self._most = 0
         self._error: BaseException | None = None
