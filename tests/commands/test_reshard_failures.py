@@ -56,7 +56,7 @@ def test_a_shard_that_only_the_manifest_knows_to_be_foreign(refused, tmp_path):
     ("name", "options", "words"),
     [
         ("ds0.20-z2-bf16-w4-moe", ("--to", "dcp"), "mixture of experts"),
-        ("ds0.20-z1-bf16-w4-pipe", (), "pipeline parallelism"),
+        ("ds0.20-z1-bf16-w4-pipe", ("--to", "dcp"), "pipeline-parallel"),
         ("ds0.20-z0-bf16-w2", (), "without ZeRO"),
         ("ds0.12.6-z2-fp16-w3-elastic", ("--stage", 3), "elastic save"),
         ("ds0.8.3-z3-fp16-w2-frozen", ("--stage", 2), "no data for blocks.0.up.bias"),

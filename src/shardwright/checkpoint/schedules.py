@@ -41,6 +41,21 @@ def for_groups(saved: Any, origins: Sequence[int]) -> Any:
     return regrouped(saved, outline(saved), origins)
 
 
+def end_to_end(schedulers: Sequence[tuple[Any, int]]) -> Any:
+    """One state for the groups of several optimizers in turn, from each one's scheduler and number of groups."""
+    first = schedulers[0][0]
+    if not all(isinstance(state, dict) and state.keys() >= first.keys() for state, _ in schedulers):
+        return first
+    joined = dict(first)
+    for key in _BY_GROUP:
+        if all(isinstance(state.get(key), list) and len(state[key]) >= groups for state, groups in schedulers):
+            joined[key] = [entry for state, groups in schedulers for entry in state[key][:groups]]
+    if "_schedulers" in first:
+        inner = [[(each, groups) for each in state["_schedulers"]] for state, groups in schedulers]
+        joined["_schedulers"] = [end_to_end(same) for same in zip(*inner, strict=False)]
+    return joined
+
+
 def regroup_next_load(scheduler: Any, origins: Sequence[int | None] | None) -> None:
     """For a scheduler that a framework is about to load itself. Accelerate's wrapper stands for the engine's own."""
     if (

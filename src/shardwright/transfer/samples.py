@@ -12,6 +12,8 @@ from shardwright.transfer.sources import Chain, Raw, Slice
 _SAMPLE = 4096  # bytes that nearly always tell two weights apart
 _SPOT = 256  # elements
 _BATCH = 512  # tensors whose samples are read together
+_BLOCK = 2 << 20  # bytes
+_ROUNDING = 2**-5  # a few times bf16's precision
 
 
 def sample(tensor: Tensor, *, end: bool = False) -> bytes:
@@ -25,6 +27,22 @@ def rounds_to(master: Tensor, working: Tensor) -> bool:
     if (rounded.dtype, rounded.shape) != (working.dtype, working.shape):
         return False
     return all(sample(rounded, end=end) == sample(working, end=end) for end in (False, True))
+
+
+def is_near(one: Tensor, other: Tensor) -> bool:
+    """Whether they differ by no more than sums of 16-bit numbers do in another order. Ends and middle are compared."""
+    import numpy as np
+
+    if one.shape != other.shape:
+        return False
+    first, second = (np.frombuffer(read(_spots(cast(each, FP32))), "<f4").astype(float) for each in (one, other))
+    return bool(np.linalg.norm(first - second) <= _ROUNDING * np.linalg.norm(first))
+
+
+def is_zero(tensor: Tensor) -> bool:
+    """It is read only as far as its first other byte."""
+    blocks = (Slice(tensor.source, at, min(_BLOCK, tensor.nbytes - at)) for at in range(0, tensor.nbytes, _BLOCK))
+    return all(read(block).count(0) == block.size for block in blocks)
 
 
 def not_rounded(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 
 from shardwright.backends.deepspeed.engine import EngineAdapter
 from shardwright.backends.deepspeed.experts import LiveExperts
-from shardwright.backends.deepspeed.holdings import holdings_of
+from shardwright.backends.deepspeed.holdings import held_by
 from shardwright.backends.deepspeed.muon import momentum_scale
 from shardwright.backends.deepspeed.planner import LoadPlanner, other_shape
 from shardwright.backends.load_plan import LoadPlan
@@ -18,7 +18,6 @@ from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.names import without_compile
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
-from shardwright.formats.deepspeed.holdings import held
 from shardwright.formats.deepspeed.muon import MOMENTUM, is_muon, saved_scale, scale_of
 from shardwright.formats.deepspeed.rank_state import RankModels
 from shardwright.formats.deepspeed.reader import read_state
@@ -52,9 +51,7 @@ class ByNamePlanner(LoadPlanner):
         assert isinstance(contents, ZeroContents)
         with interpreting(contents.model.path):
             contents = LiveExperts(adapter.engine).fitted(contents, adapter.engine.module.state_dict())
-        if (holdings := holdings_of(adapter.engine, contents)) is not None:
-            with interpreting(contents.model.path):
-                contents = held(contents, holdings)
+            contents = held_by(adapter.engine, contents)
         weights, self._contents = contents.weights, contents
         self._trained = contents.optimizer
         self.model, self.wrapper = RankModels(contents, folder).of(adapter.rank), self._trained.wrapper

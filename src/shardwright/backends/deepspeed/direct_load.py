@@ -83,9 +83,10 @@ def _planner(adapter: EngineAdapter, union: DistributedSave, fresh_state: bool, 
     with as_reader(union.job.rank, union.job.world_size):
         planner = channel.together(lambda: ByNamePlanner(adapter, union.folder, fresh_state), what)
     saved, stage = planner.state.partitioning, int(adapter.engine.zero_optimization_stage())
+    ranks = (saved.world_size or 1) * saved.parallel.model_ranks
     union.job.say(
-        f"{union.folder} was saved by {pluralize(saved.world_size or 1, 'rank')} at stage {saved.stage}. "
-        f"Matching its tensors by name for {pluralize(adapter.world_size, 'rank')} at stage {stage}."
+        f"{union.folder} was saved by {pluralize(ranks, 'rank')} at stage {saved.stage}. "
+        f"Matching its tensors by name for {pluralize(union.job.world_size, 'rank')} at stage {stage}."
     )
     return planner
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine as DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 
-from shardwright.backends.deepspeed.facts import is_partitioned
+from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline
 from shardwright.backends.deepspeed.muon import keeps_whole_matrices
 from shardwright.checkpoint.batches import Batch
 from shardwright.distributed.wrapping import require
@@ -58,11 +58,11 @@ def masters_of(optimizer: Any) -> list[Any]:
 
 def split_by(engine: Any) -> set[Kind]:
     """The ways in which the job's ranks hold different parameters, or different parts of one."""
-    pipeline = any(kind.__name__ == "PipelineModule" for kind in type(engine.module).__mro__)
+    pipeline = is_pipeline(engine.module)
     ways: dict[Kind, bool] = {
         "experts": engine.has_moe_layers,
         "pipeline": pipeline,
-        "tensor-parallel": engine.mp_world_size > (engine.module.num_stages if pipeline else 1),
+        "tensor-parallel": engine.mp_world_size > (engine.mpu.get_pipe_parallel_world_size() if pipeline else 1),
     }
     return {way for way, holds in ways.items() if holds}
 

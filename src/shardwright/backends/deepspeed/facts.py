@@ -10,6 +10,10 @@ def is_partitioned(parameter: Any) -> bool:
     return hasattr(parameter, "ds_id")
 
 
+def is_pipeline(module: Any) -> bool:
+    return any(kind.__name__ == "PipelineModule" for kind in type(module).__mro__)
+
+
 #: The engine's method that gathers a ZeRO-3 model on one rank.
 GATHER_METHOD = "_zero3_consolidated_16bit_state_dict"
 

@@ -6,16 +6,20 @@ from typing import Any
 
 from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.experts import LiveExperts
+from shardwright.backends.deepspeed.pipeline import LiveStage
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
-from shardwright.formats.deepspeed.holdings import Holdings
+from shardwright.formats.deepspeed.holdings import held
 
 
-def holdings_of(engine: Any, contents: ZeroContents) -> Holdings | None:
-    """None if the rank has the whole model, under the save's own names."""
+def held_by(engine: Any, contents: ZeroContents) -> ZeroContents:
+    """The save as if the model were only this rank's part, under this rank's names."""
     ways = split_by(engine) | ({"experts", "pipeline"} & set(contents.kinds))
     if ways == {"experts"}:
-        return LiveExperts(engine).holdings(contents)
+        return held(contents, LiveExperts(engine).holdings(contents))
+    if ways == split_by(engine) == {"pipeline"} and contents.pipeline.stages and contents.parallel.tensor == 1:
+        stage = LiveStage(engine)
+        return held(stage.with_own_client_state(contents), stage.holdings(contents))
     if ways:
         raise UnsupportedError(
             f"does not have this job's layout, which cannot change for {' and '.join(sorted(ways))}",
@@ -23,4 +27,4 @@ def holdings_of(engine: Any, contents: ZeroContents) -> Holdings | None:
             advice="Start the job as it was started when it made the save.",
             code="layout-changed",
         )
-    return None
+    return contents

@@ -50,7 +50,8 @@ def _needs_deepspeed(engine: Any, union: DistributedSave, tag: TagFolder, wanted
             model, difference = layout_difference(engine, union, wanted)
             other_momentum = runs_muon(engine) and offloaded(model.config()) == (not offloads(engine))
             doubt = split_by(engine) == {"experts"} and LiveExperts(engine).in_doubt(model)
-            return difference is not None or other_momentum or doubt
+            unlisted = split_by(engine) == {"pipeline"} and model.state.get("param_shapes") is None
+            return difference is not None or other_momentum or doubt or unlisted
 
         if not flat_shapes(engine) or not union.channel.decide(changed, any, f"loading {union.folder}"):
             return "a split model and no ZeRO optimizer"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 from shardwright.backends.deepspeed.by_name import ByNamePlanner
 from shardwright.backends.deepspeed.engine import DeepSpeedEngine, EngineAdapter, has_own_loading, judges_keys
+from shardwright.backends.deepspeed.facts import is_pipeline
 from shardwright.backends.deepspeed.planner import LoadPlanner
 from shardwright.backends.load_plan import LoadPlan
 from shardwright.checkpoint.names import without_compile
@@ -98,7 +100,10 @@ class ModuleLoad:
         parameters = inspect.signature(DeepSpeedEngine.load_module_state_dict).parameters
         defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         checkpoint["module"] = state
-        engine.load_module_state_dict(checkpoint=checkpoint, **defaults | {"strict": self._strict})
+        load = engine.load_module_state_dict
+        if is_pipeline(engine.module):  # its engine's method can only read a folder
+            load = partial(DeepSpeedEngine.load_module_state_dict, engine)
+        load(checkpoint=checkpoint, **defaults | {"strict": self._strict})
         checkpoint.pop("module", None)
 
 

@@ -13,6 +13,7 @@ import torch
 from shardwright.backends.deepspeed import mics
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, split_by
 from shardwright.backends.deepspeed.experts import LiveExperts
+from shardwright.backends.deepspeed.facts import trains
 from shardwright.backends.deepspeed.nvme_load import restore_optimizer
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.checkpoint.names import without_compile
@@ -76,10 +77,13 @@ def layout_difference(engine: Any, union: DistributedSave, wanted: LoadOptions) 
     model, live = ModelFile(path), flat_shapes(engine)
     saved = model.state.get("param_shapes")
     ranks = model.world_size * model.state.get("mp_world_size", 1)
-    resplit = split_by(engine) and live and model.state.get("mp_world_size", 1) != engine.mp_world_size
+    # A pipeline's layer files suit any stages. Without ZeRO, its optimizer's state suits only those that saved it.
+    by_layer = split_by(engine) == {"pipeline"} and not live and not (wanted.optimizer and trains(engine))
+    matters = live or (split_by(engine) == {"pipeline"} and not by_layer)
+    resplit = split_by(engine) and matters and model.state.get("mp_world_size", 1) != engine.mp_world_size
     # At stage 3, experts are in the optimizer's files alone.
     in_pieces = engine.has_moe_layers and (engine.zero_optimization_partition_weights() or mine[0].rank_models)
-    if resplit or (len(groups) > 1 and mp_rank not in groups):
+    if resplit or (len(groups) > 1 and mp_rank not in groups and not by_layer):
         difference = f"it has {pluralize(len(groups), 'model-parallel rank')}"
     elif experts := LiveExperts(engine).difference(model, mine[0], wanted.optimizer):
         difference = experts

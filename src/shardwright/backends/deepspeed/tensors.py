@@ -12,14 +12,17 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
+from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
-from shardwright.backends.deepspeed.facts import is_partitioned, whole_numel, whole_shape
+from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, whole_numel, whole_shape
+from shardwright.backends.deepspeed.pipeline import LiveStage
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.stages import layer_of
 from shardwright.tensors import DTYPES, PRECISIONS, DType, Shape, Source, Tensor
 from shardwright.transfer.reader import Reader
 
-_EXPERTS = "DeepSpeed's expert parallelism"
+_WAYS = {"experts": "expert parallelism", "pipeline": "pipeline parallelism", "tensor-parallel": "tensor parallelism"}
 _SAMPLE = 1024  # elements
 _BLOCK = 4 << 20  # elements that are compared at a time
 
@@ -80,11 +83,7 @@ class ShardedTensor(Source):
 
 def how_split(engine: Any) -> str | None:
     """Under these, a rank's parameter is itself a slice, or other ranks have parameters that it lacks."""
-    if getattr(engine, "pipeline_parallelism", False):
-        return "pipeline parallelism"
-    if getattr(engine, "mp_world_size", 1) > 1 or getattr(engine, "autotp_size", lambda: 1)() > 1:
-        return "tensor parallelism"
-    return _EXPERTS if getattr(engine, "has_moe_layers", False) else None
+    return " with ".join(_WAYS[way] for way in sorted(split_by(engine))) or None
 
 
 def why_scrambled(engine: Any) -> str | None:
@@ -96,8 +95,8 @@ def why_scrambled(engine: Any) -> str | None:
 
 def why_unsupported(engine: Any) -> str | None:
     """What a model uses that keeps its tensors from being read here."""
-    if (split := how_split(engine)) not in (None, _EXPERTS):
-        return split
+    if len(ways := split_by(engine)) > 1 or "tensor-parallel" in ways:
+        return how_split(engine)
     if why_scrambled(engine):
         return "ZenFlow at stage 3"
     if any(getattr(module, "hf_quantizer", None) for module in engine.module.modules()):
@@ -125,6 +124,8 @@ def live_tensors(engine: Any, dtype: DType | None, masters: bool, notes: list[st
     lives: dict[int, ShardedTensor] = {}
     found: dict[str, ShardedTensor] = {}
     state, experts = _state(engine), LiveExperts(engine)
+    if is_pipeline(engine.module):
+        return _all_stages(engine, state, dtype, masters, notes)
     for name, value in state.items():
         if not torch.is_tensor(value):
             notes.append(f"Left out {name}: not a tensor.")
@@ -139,13 +140,75 @@ def live_tensors(engine: Any, dtype: DType | None, masters: bool, notes: list[st
     return found
 
 
+class _Outline(NamedTuple):
+    """What other stages must know of a tensor. `like` is an empty stand-in, and `kind` the type of its values."""
+
+    names: list[str]
+    like: Any
+    shape: Shape
+    kind: Any
+    in_stretches: bool
+
+
+def _all_stages(
+    engine: Any, state: dict[str, Any], dtype: DType | None, masters: bool, notes: list[str]
+) -> dict[str, ShardedTensor]:
+    """Collective. The tensors of every stage, named LAYER.NAME."""
+    stage, outlines, accesses = LiveStage(engine), dict[int, _Outline](), []
+    try:
+        for name, value in state.items():
+            if not torch.is_tensor(value):
+                notes.append(f"Left out {name}: not a tensor.")
+                continue
+            if id(value) not in outlines:
+                held, own, kind = _own(engine, value, masters and value.requires_grad, engine.data_parallel_group)
+                like = torch.empty(0, dtype=value.dtype, device="cpu")
+                like = torch.nn.Parameter(like, value.requires_grad) if isinstance(value, torch.nn.Parameter) else like
+                outlines[id(value)] = _Outline([], like, whole_shape(value), kind, held is not None)
+                accesses.append((held, own))
+            outlines[id(value)].names.extend(stage.whole_names(name))
+    finally:  # a rank that has failed must take part too
+        stages: list[Any] = [None] * dist.get_world_size(stage.across)
+        dist.all_gather_object(stages, [*outlines.values()], stage.across)
+
+    def whole(outline: _Outline, holder: int, own: Callable[[], Any] | None) -> Any:
+        return contextlib.nullcontext(_sent(engine, own, outline.shape, outline.kind, holder, stage.across).view(-1))
+
+    found = {}
+    for holder, its in enumerate(stages):
+        for index, outline in enumerate(its):
+            nothing = LocalShard(0, outline.like.detach()) if outline.in_stretches else None
+            held, own = accesses[index] if holder == dist.get_rank(stage.across) else (nothing, None)
+            access = held, partial(whole, outline, holder, own)
+            live = ShardedTensor(outline.names[0], outline.like, dtype, *access, outline.shape)
+            found |= dict.fromkeys(outline.names, live)
+    return dict(sorted(found.items(), key=lambda item: layer_of(item[0]) or 0))
+
+
+def _own(engine: Any, value: Any, masters: bool, holders: Any) -> tuple[LocalShard | None, Callable[[], Any], Any]:
+    """Of a tensor that only `holders` have: this rank's stretch, the context that gives all, and the values' type."""
+    if masters:
+        return *_master(engine, value, holders), torch.float32
+    return *_access(engine, value, holders), _flat(value).dtype
+
+
+def _sent(engine: Any, own: Callable[[], Any] | None, shape: Shape, kind: Any, sender: int, across: Any) -> Any:
+    """Collective in `across`: the values that `own` gives on its rank `sender`."""
+    values = torch.empty(shape, dtype=kind, device=engine.device)
+    if own and sender == dist.get_rank(across):
+        with own() as flat:
+            values.view(-1).copy_(flat)
+    if values.numel():
+        dist.broadcast(values.view(-1).view(torch.uint8), dist.get_global_rank(across, sender), across)
+    return values
+
+
 def _all_experts(
     engine: Any, live: LiveLayer, name: str, value: Any, dtype: DType | None, masters: bool
 ) -> dict[str, ShardedTensor]:
     """The tensors that the holders of each share have under this name. AutoEP's shares are the parts of one."""
     layer, numel = live.layer, whole_numel(value)
-    held, own = _master(engine, value, live.holders) if masters else _access(engine, value, live.holders)
-    kind = torch.float32 if masters else _flat(value).dtype
+    held, own, kind = _own(engine, value, masters, live.holders)
 
     def whole(shares: Sequence[int]) -> Any:
         flat = torch.empty((len(shares), numel), dtype=kind, device=engine.device)

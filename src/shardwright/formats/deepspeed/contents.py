@@ -10,6 +10,7 @@ from shardwright.checkpoint.state import OptimizerState, Weights
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.expert_layers import ExpertLayers
 from shardwright.formats.deepspeed.model_file import ModelFile
+from shardwright.formats.deepspeed.stages import SavedPipeline
 
 #: "zero12" is stages 1 and 2, "bf16" is BF16_Optimizer, and "plain" is no ZeRO at all.
 Layout = Literal["zero12", "bf16", "zero3", "plain"]
@@ -33,6 +34,7 @@ class ZeroOptimizerState(OptimizerState):
             self.state.setdefault(name, state)
         self.groups += other.groups
         self.state_problem = self.state_problem or other.state_problem
+        self.rank_setting = self.rank_setting or other.rank_setting
         self.wrapper = self.wrapper or other.wrapper
         self.notes += [note for note in other.notes if note not in self.notes]
 
@@ -62,3 +64,4 @@ class ZeroContents:
     saved_names: dict[str, str] = field(default_factory=dict)
     experts: ExpertLayers = field(default_factory=ExpertLayers)
     data_first: bool = False
+    pipeline: SavedPipeline = field(default_factory=SavedPipeline)

@@ -46,6 +46,11 @@ def expert_file_name(layer: int | None, expert: int, mp_rank: int = 0) -> str:
     return f"{'' if layer is None else f'layer_{layer}_'}expert_{expert}_mp_rank_{mp_rank:02}_model_states.pt"
 
 
+def layer_file_name(layer: int, tensor_rank: int | None = None) -> str:
+    """`tensor_rank` is None for a pipeline whose topology has no axis for it."""
+    return f"layer_{layer:02}{'' if tensor_rank is None else f'-model_{tensor_rank:02}'}-model_states.pt"
+
+
 def is_shard_name(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (_MODEL, _OPTIMIZER, _OTHER))
 

@@ -66,6 +66,10 @@ class ModelFile:
     def client_state(self) -> dict[Any, Any]:
         return {key: value for key, value in self.state.items() if key not in ENGINE_KEYS}
 
+    def with_client_state(self, other: ModelFile, state: dict[Any, Any]) -> dict[Any, Any]:
+        """A `state` that was made from this file's, with the client's entries of another rank's in place of its own."""
+        return {key: value for key, value in state.items() if key not in self.client_state} | other.client_state
+
     @cached_property
     def precision(self) -> DType:
         """What the model trained in: the narrowest type among its parameters."""

@@ -13,12 +13,14 @@ from itertools import count
 from typing import Any
 
 from shardwright.checkpoint.degrees import Parallel
+from shardwright.checkpoint.schedules import end_to_end
 from shardwright.formats.deepspeed.contents import ZeroContents, ZeroOptimizerState
 from shardwright.formats.deepspeed.files import Shards, missing_files, mixed, open_shard, require_ranks, unknown_layout
 from shardwright.formats.deepspeed.group import optimizer_files, read_shards, uses_zero
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFile
 from shardwright.formats.deepspeed.plain import read_copied
+from shardwright.formats.deepspeed.stages import TIED, SavedPipeline, SavedStage, free_number, layer_of, within_layer
 from shardwright.formats.deepspeed.state_dict import assemble
 from shardwright.serialization.inert import as_dict, as_int, dig
 from shardwright.serialization.pickled_tensors import as_view
@@ -44,7 +46,8 @@ def read_pipeline(
     for _, model in stages[1:]:
         if model.step != first.step:
             raise mixed(model.path, "step", model.step, first.step, first.path)
-    module = _read_layers(layers)
+    files = _read_layers(layers)
+    module = {f"{layer}.{name}": value for layer, saved in files.items() for name, value in as_dict(saved).items()}
     with interpreting(first.path):
         whole = first.with_module(module)
         whole.buffer_names = {name for _, model in stages for name in model.buffer_names}
@@ -60,7 +63,7 @@ def read_pipeline(
         absent = sorted(set().union(*numbering.held) - set(layers))
         if not outline and (absent or not layers):
             raise missing_files(shards.folder, "layer file", [file_name(layer) for layer in absent or [0]])
-        contents = _join(parts, whole, numbering, trust_values=outline is None)
+        contents = _join(parts, whole, files, numbering, trust_values=outline is None)
     if numbering.unfiled and not outline:
         defect = missing_files(shards.folder, "layer file", [file_name(layer) for layer in numbering.unfiled])
         contents.defects.append(defect)
@@ -75,13 +78,15 @@ def read_pipeline(
     return contents
 
 
-def _read_layers(layers: Mapping[int, StoragePath]) -> dict[str, Any]:
-    module: dict[str, Any] = {}
+def _read_layers(layers: Mapping[int, StoragePath]) -> dict[int, Any]:
+    """Each layer's state dict, as pickled."""
+    files: dict[int, Any] = {}
     opened = opening_ahead(open_shard, (layers[layer] for layer in sorted(layers)))
     for layer, path in sorted(layers.items()):
         with interpreting(path):
-            module |= {f"{layer}.{name}": value for name, value in as_dict(opened(path).value).items()}
-    return module
+            files[layer] = opened(path).value
+            as_dict(files[layer])
+    return files
 
 
 def _with_shapes(shards: Shards, model: ModelFile, whole: ModelFile, file_name: Callable[[int], str]) -> ModelFile:
@@ -141,8 +146,11 @@ def _renamed(trained: ZeroOptimizerState, names: Mapping[str, str]) -> ZeroOptim
     )
 
 
-def _join(parts: Sequence[ZeroContents], whole: ModelFile, numbering: Numbering, trust_values: bool) -> ZeroContents:
-    tied = numbering.tied_layers(trust_values)
+def _join(
+    parts: Sequence[ZeroContents], whole: ModelFile, files: Mapping[int, Any], numbering: Numbering, trust_values: bool
+) -> ZeroContents:
+    """The optimizer has the groups of one stage after those of another, and so has the scheduler."""
+    tied, stages = numbering.tied_layers(trust_values), []
     module, buffers, trained, saved_names = dict(whole.module), set(whole.buffer_names), ZeroOptimizerState(), {}
     for stage, part in enumerate(parts):
         names = {name: name for name in part.optimizer.masters}
@@ -154,6 +162,9 @@ def _join(parts: Sequence[ZeroContents], whole: ModelFile, numbering: Numbering,
                 module |= {alias: module[owner] for alias in aliases if as_view(module.get(owner))}
                 buffers |= {owner, *aliases} if name in buffers else set()
         trained.add(_renamed(part.optimizer, names))
+        filed = {key: [n for n in layers if n in files] for (holder, key), layers in tied.items() if holder == stage}
+        own = {name: names[name] for name in part.optimizer.masters}
+        stages.append(SavedStage(part, own, numbering.held[stage], filed))
     if numbering.inferred:
         trained.notes.append(
             "DeepSpeed records no number for a tied layer that has a forward_fn. "
@@ -161,6 +172,8 @@ def _join(parts: Sequence[ZeroContents], whole: ModelFile, numbering: Numbering,
         )
     model = whole.with_module(module)
     model.buffer_names = buffers
+    schedulers = [(part.model.state.get("lr_scheduler"), len(part.optimizer.groups)) for part in parts]
+    model.state = model.state | {"lr_scheduler": end_to_end(schedulers)}
     first = parts[0]
     weights = assemble(model, first.stage, trained.masters, {})
     weights.tensors = dict(sorted(weights.tensors.items(), key=lambda item: layer_of(item[0]) or 0))
@@ -173,19 +186,8 @@ def _join(parts: Sequence[ZeroContents], whole: ModelFile, numbering: Numbering,
         kinds=(*first.kinds, "pipeline"),
         parallel=Parallel(pipeline=len(parts)),
         saved_names=saved_names,
+        pipeline=SavedPipeline(stages, files),
     )
-
-
-TIED = "tied_modules."
-
-
-def layer_of(name: str) -> int | None:
-    head = name.partition(".")[0]
-    return int(head) if head.isdecimal() and len(head) < 7 else None
-
-
-def within_layer(name: str) -> str:
-    return name.split(".", 2)[2] if name.startswith(TIED) else name.partition(".")[2]
 
 
 class Numbering:
@@ -222,7 +224,7 @@ class Numbering:
         has_file = {key for (_, key), layers in found.items() if layers}
         for (stage, key), layers in found.items():
             if not layers:
-                layers.append(self._free_number(stage))
+                layers.append(free_number(self.held, {*self._filed, *self.inferred}, stage))
                 self.inferred += layers
                 if key not in has_file and self._parts[stage].layout != "plain":
                     self.unfiled += layers
@@ -241,9 +243,3 @@ class Numbering:
             if view is None or view.shape != master.shape or (trust_values and not rounds_to(master, view.tensor())):
                 return False
         return True
-
-    def _free_number(self, stage: int) -> int:
-        """The first after the previous stages' layers; on the last of several stages, the one after all others."""
-        taken = self._filed.union(self.inferred, *self.held)
-        before = taken if 0 < stage == len(self.held) - 1 else set().union(*self.held[:stage])
-        return next(layer for layer in count(max(before, default=-1) + 1) if layer not in taken)

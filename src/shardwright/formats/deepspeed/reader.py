@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import DamagedError
@@ -14,6 +15,7 @@ from shardwright.formats.deepspeed.files import (
     Shards,
     TagFolder,
     is_shard_name,
+    layer_file_name,
     missing_files,
     model_file_name,
     unknown_layout,
@@ -123,10 +125,7 @@ def _read_ranks(
     for rank in range(width):
         layers = tag.layers.get(rank, {})
         marked = width > 1 or any("-model_0" in path.name for path in layers.values())
-
-        def file_name(layer: int, mark: str = f"-model_{rank:02}" if marked else "") -> str:
-            return f"layer_{layer:02}{mark}-model_states.pt"
-
+        file_name = partial(layer_file_name, tensor_rank=rank if marked else None)
         if absent := sorted(numbers - set(layers)):
             raise missing_files(tag.folder, "layer file", [*map(file_name, absent)])
         ranks.append(

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shardwright.backends.deepspeed.facts import whole_shape
+from shardwright.backends.deepspeed.facts import is_pipeline, whole_shape
 from shardwright.backends.deepspeed.tensors import module_tensors
 from shardwright.checkpoint.names import without_compile
 from shardwright.errors import UnsupportedError
@@ -32,7 +32,7 @@ from shardwright.transfer.sources import Zeros
 
 def choose_model(module: Any, strip_prefix: str | None, notes: list[str]) -> tuple[str, Any]:
     """The prefix and the module. Unless told, the one trained model of transformers, PEFT or diffusers."""
-    if strip_prefix is not None:
+    if strip_prefix is not None and not is_pipeline(module):
         wanted = without_compile(strip_prefix.rstrip("."))
         path, found = [pair for pair in module.named_modules() if without_compile(pair[0]) == wanted][-1]
         return f"{path}.".lstrip("."), found
@@ -46,8 +46,8 @@ def choose_model(module: Any, strip_prefix: str | None, notes: list[str]) -> tup
 
 
 def candidate_models(module: Any) -> dict[str, Any]:
-    """By their prefixes: the models in it that are being trained, or else all of them."""
-    models = dict(_outermost_models(module, ""))
+    """By their prefixes: the models in it that are being trained, or else all of them. A pipeline has only layers."""
+    models = {} if is_pipeline(module) else dict(_outermost_models(module, ""))
     trained = {prefix: model for prefix, model in models.items() if any(p.requires_grad for p in model.parameters())}
     return trained or models
 

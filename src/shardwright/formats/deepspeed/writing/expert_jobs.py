@@ -18,7 +18,7 @@ from shardwright.formats.deepspeed.writing import autoep_groups, expert_groups
 from shardwright.formats.deepspeed.writing.expert_groups import Numbered, UnknownGroupingError
 from shardwright.formats.deepspeed.writing.experts import ExpertPlacement
 from shardwright.formats.deepspeed.writing.groups import ParameterGroup
-from shardwright.formats.deepspeed.writing.placement import Placement
+from shardwright.formats.deepspeed.writing.placement import ATTACH, Placement
 from shardwright.formats.deepspeed.writing.target import DEFAULT_SUB_GROUP_SIZE, TargetJob, saved_config
 from shardwright.huggingface.moe_blocks import EXPERTS_FIRST, MoeBlocks
 from shardwright.serialization.inert import as_dict
@@ -27,7 +27,6 @@ from shardwright.text import pluralize
 _SECTION = "expert_parallel"
 #: DeepSpeed's name for the one group that it makes of a script's parameters.
 _DENSE = "dense-params"
-_ATTACH = "Resume the save as it is in a job that calls shardwright.attach, which goes by name."
 
 
 def concerns_experts(contents: ZeroContents, request: WriteRequest) -> bool:
@@ -58,7 +57,7 @@ def expert_placement(
         return _split(contents, groups, job, request, gains=wants and not had)
     except UnknownGroupingError as error:
         cause = f"does not show where the new job's optimizer will have each parameter: {error}"
-        raise UnsupportedError(cause, file=contents.model.path.parent, advice=_ATTACH) from error
+        raise UnsupportedError(cause, file=contents.model.path.parent, advice=ATTACH) from error
 
 
 def _split(
@@ -132,7 +131,7 @@ def _at_degree(contents: ZeroContents, degree: int | None) -> ExpertLayers:
         return layers
     if len({layer.degree for layer in layers}) > 1:
         cause = "has MoE layers of several degrees, whose groups a job with one degree would join in an unknown order"
-        raise UnsupportedError(cause, file=folder, advice=f"Leave out --expert-parallel. Or: {_ATTACH}")
+        raise UnsupportedError(cause, file=folder, advice=f"Leave out --expert-parallel. Or: {ATTACH}")
     if odd := next((layer for layer in layers if layer.experts % degree), None):
         cause = f"has a layer of {pluralize(odd.experts, 'expert')}, which {degree} ranks cannot share evenly"
         raise UsageError(cause, file=folder, advice=f"Give an --expert-parallel that divides {odd.experts}.")

@@ -11,6 +11,9 @@ from shardwright.formats.deepspeed.contents import Kind, ZeroContents
 from shardwright.formats.deepspeed.writing.groups import ParameterGroup
 from shardwright.formats.deepspeed.writing.target import TargetJob
 
+#: The advice where the files leave open how the new job will be laid out.
+ATTACH = "Resume the save as it is in a job that calls shardwright.attach, which goes by name."
+
 
 @dataclass(frozen=True)
 class PlacedGroup:

@@ -9,6 +9,7 @@ from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.writing.expert_jobs import concerns_experts, expert_placement
 from shardwright.formats.deepspeed.writing.groups import ParameterGroup
+from shardwright.formats.deepspeed.writing.pipeline import pipeline_placement
 from shardwright.formats.deepspeed.writing.placement import Placement
 from shardwright.formats.deepspeed.writing.target import TargetJob
 
@@ -19,7 +20,7 @@ def placement_for(
     new = request.degrees.after(contents.parallel)
     split = {
         "expert": "experts" in contents.kinds or new.expert > 1,
-        "pipeline": "pipeline" in contents.kinds or new.pipeline > 1,
+        "pipeline": "pipeline" in contents.kinds or new.pipeline > 1 or bool(request.degrees.parts),
         "tensor": new.tensor > 1,
     }
     if (
@@ -28,6 +29,8 @@ def placement_for(
         and concerns_experts(contents, request)
     ):
         return expert_placement(contents, groups, job, request)
+    if [*filter(split.get, split)] == ["pipeline"] and contents.parallel.tensor == 1:
+        return pipeline_placement(contents, groups, job, request.degrees)
     if ways := [name for name, asked in split.items() if asked]:
         raise UnsupportedError(
             f"cannot be resharded for {' and '.join(ways)} parallelism",

@@ -41,8 +41,9 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
         return replace(plan, origins=plan.origins or kept_groups(source, request.framework))
     contents, folder, world_size, config = source.native, source.folder, request.data_ranks(source), request.config
     assert isinstance(contents, ZeroContents)
-    if contents.layout == "plain" and "pipeline" not in contents.kinds:
+    if contents.layout == "plain":
         same = ", at the same degree of expert parallelism" if contents.experts else ""
+        same = ", with the same pipeline stages" if contents.pipeline.stages else same
         advice = f"DeepSpeed loads it on any number of ranks as it is{same}. For the weights, use `shardwright export`."
         raise UnsupportedError("was saved without ZeRO, so it has no partitions", file=folder, advice=advice)
     require_recuttable(source, same_cut=world_size == contents.world_size, native=True)
@@ -52,7 +53,8 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
     with interpreting(model.path):
         saved = saved_config(model)
         configured = saved.round_robin_gradients is True if saved else None
-        round_robin = used_round_robin(contents, rank_files(contents, folder), configured)
+        first = contents.pipeline.stages[0].part if contents.pipeline.stages else contents
+        round_robin = used_round_robin(first, rank_files(contents, folder), configured)
         groups = fitted(parameter_groups(contents, round_robin), config or saved)
         notes, keep, scale = [], [], revision.gradient_scale
         if scale != 1:
