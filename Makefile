@@ -113,6 +113,7 @@ sweep: setup
 
 architectures: setup
 	HF_HUB_OFFLINE=1 $(DEV)/bin/python -m tools.architectures
+	HF_HUB_OFFLINE=1 $(DEV)/bin/python -m tools.tensor_plans
 
 bench: setup
 	$(DEV)/bin/python -m benchmarks $(ARGS)

@@ -20,8 +20,7 @@ def test_the_facts_are_the_live_engines(case):
     assert result.good_for == "resuming"
     named = [name for name in ("Trainer", "Accelerate", "Lightning") if case.has(name.lower())]
     assert result.framework == (named or ["DeepSpeed"])[0]
-    if not case.has("autotp"):  # there DeepSpeed counts each sample once for each slice of the model
-        assert result.samples == result.step * result.global_batch
+    assert result.samples == result.step * result.global_batch
     if result.stage and not case.has("pipe"):  # each stage trains its own copy of a tied layer
         assert result.parameters.trained == elements(case, "fp32")
     if result.stage and not case.lacks_frozen:

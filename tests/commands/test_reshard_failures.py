@@ -109,7 +109,7 @@ def test_wrong_usage(refused, options):
         ('{"bf16": {"enabled": true}}', (), 1, "does not use ZeRO"),
         ('{"zero_optimization": {"stage": 3, "sub_group_size": 0}}', (), 1, "sub_group_size"),
         ('{"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}', (), 1, "NVMe"),
-        ('{"zero_optimization": {"stage": 2}, "tensor_parallel": {"autotp_size": 2}}', (), 1, "autotp_size"),
+        ('{"zero_optimization": {"stage": 2}, "tensor_parallel": {"autotp_size": 2}}', (), 2, "--model-config"),
         ('{"zero_optimization": {"stage": 2}, "checkpoint": {"load_universal": true}}', (), 1, "load_universal"),
         ('{"zero_optimization": {"stage": 2, "zenflow": {}}}', (), 1, "zenflow"),
         ('{"zero_optimization": {"stage": ', (), 1, "ds.json"),

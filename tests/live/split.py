@@ -158,6 +158,65 @@ class Pipeline(Setup):
         return whole
 
 
+_TEXT = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 22, "num_hidden_layers": 1, "pad_token_id": 0}
+_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 4, "bos_token_id": 1, "eos_token_id": 2}
+
+
+@dataclass(frozen=True)
+class AutoTP(Setup):
+    """A language model of this type, with `sizes` in its config. `section` is the rest of `tensor_parallel`."""
+
+    kind: str = "llama"
+    degree: int = 2
+    sizes: dict = field(default_factory=dict)
+    section: dict = field(default_factory=dict)
+
+    @property
+    def text(self):
+        return _TEXT | {"initializer_range": 0.2} | self.sizes
+
+    def config(self, world_size):
+        section = {"tensor_parallel": {"autotp_size": self.degree} | self.section} if self.degree > 1 else {}
+        return super().config(world_size) | section
+
+    def model(self, seed):
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        forget_groups()
+        config = AutoConfig.for_model(self.kind, **self.text)
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+    def step(self, engine):
+        losses = []
+        for each in _micro_batches(engine):
+            loss = engine(input_ids=each, labels=each, use_cache=False).loss
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+        return sum(map(sum, _gather(losses))) / len(losses) / dist.get_world_size()
+
+    def whole(self, engine, tensors):
+        """Each layer of DeepSpeed's joins its own slices."""
+        whole = {}
+        for name, value in tensors.items():
+            path, _, kind = name.rpartition(".")
+            layer, value = engine.module.get_submodule(path), nn.Parameter(value.clone(), requires_grad=False)
+            if getattr(getattr(layer, kind), "tensor_model_parallel", False):
+                layer.gather_params([value] if kind == "weight" else [None, value])
+            whole[name] = value.data
+        return whole
+
+
+def forget_groups():
+    """DeepSpeed would keep the degree of this process's last engine."""
+    from deepspeed.module_inject.layers import set_autotp_mode
+    from deepspeed.utils import groups
+
+    set_autotp_mode(training=False)
+    for name in ("mpu", "_DATA_PARALLEL_GROUP", "_MODEL_PARALLEL_GROUP", "_TENSOR_MODEL_PARALLEL_GROUP"):
+        setattr(groups, name, None)
+
+
 def unbroken(setups):
     """For each: the truth at its save, and the losses that follow."""
     found = {}

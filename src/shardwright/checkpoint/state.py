@@ -113,7 +113,7 @@ class Header:
         file: Where it is recorded.
         world_size: The number of data-parallel ranks, and `processes` that of all ranks.
         release: The version of the library that wrote it.
-        samples: The samples consumed, as the library counts them.
+        samples: The samples consumed. Here and in the batch, one that tensor-parallel ranks share counts once.
         batch_settings: The global batch, the micro-batch and the accumulation, each if it was configured.
         client_state: What the script or the framework saved with it, as pickled.
         scheduler: The state of a scheduler that was saved with the shards, as pickled.

@@ -18,6 +18,7 @@ from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import phases
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.files import TagFolder, mixed
+from shardwright.formats.deepspeed.header import header_of
 from shardwright.formats.deepspeed.shares import as_reader
 from shardwright.serialization.inert import as_dict
 from shardwright.text import abbreviate, pluralize
@@ -112,7 +113,7 @@ def _prepare(
         keep_masters = not module.has_weights or adapter.loads_masters(wanted.optimizer)
         adapter.adopt(inner(), planner.wrapper, keep_masters=keep_masters)
         scheduler = adapter.engine.lr_scheduler
-        adapter.set_counters(state, module_only=wanted.load_module_only)
+        adapter.set_counters(state, header_of(planner.model).samples, module_only=wanted.load_module_only)
         if wanted.load_lr_scheduler_states and scheduler is not None and not wanted.load_module_only:
             if state.get("lr_scheduler") is None:
                 planner.notes.append("The save has no scheduler state, so the schedule starts from its beginning.")

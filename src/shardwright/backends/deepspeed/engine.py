@@ -111,7 +111,13 @@ def judges_keys(engine: Any) -> bool:
 
 def batch_of(engine: Any) -> Batch:
     micro, accumulation = engine.train_micro_batch_size_per_gpu(), engine.gradient_accumulation_steps()
-    return Batch(micro, accumulation, engine.train_batch_size() // (micro * accumulation))
+    return Batch(micro, accumulation, engine.train_batch_size() // (micro * accumulation * times_counted(engine)))
+
+
+def times_counted(engine: Any) -> int:
+    """How often DeepSpeed counts each sample: once for each rank of AutoTP, unless the script gave it an `mpu`."""
+    once = engine.train_micro_batch_size_per_gpu() * engine.gradient_accumulation_steps() * engine.dp_world_size
+    return int(engine.mp_world_size) if engine.train_batch_size() == once * engine.mp_world_size else 1
 
 
 def _place(group: Any) -> tuple[int, int]:
@@ -269,11 +275,13 @@ class EngineAdapter:
         for name in ("invalidate_secondary_tensor", "checkpoint_event_epilogue") if self.partitioned else ():
             getattr(self._zero, name, lambda: None)()
 
-    def set_counters(self, saved: Mapping[str, Any], *, module_only: bool) -> None:
+    def set_counters(self, saved: Mapping[str, Any], samples: int | None, *, module_only: bool) -> None:
         engine = self.engine
         engine.loaded_checkpoint_dp_world_size = saved.get("dp_world_size")
         if module_only:
             return
         engine.global_steps, engine.skipped_steps = saved["global_steps"], saved["skipped_steps"]
-        engine.global_samples = saved.get("global_samples", engine.global_steps * engine.train_batch_size())
+        engine.global_samples = engine.global_steps * engine.train_batch_size()
+        if samples is not None:
+            engine.global_samples = samples * times_counted(engine)
         engine.loaded_checkpoint_mp_world_size = saved["mp_world_size"]

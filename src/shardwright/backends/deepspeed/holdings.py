@@ -7,6 +7,7 @@ from typing import Any
 from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.experts import LiveExperts
 from shardwright.backends.deepspeed.pipeline import LiveStage
+from shardwright.backends.deepspeed.tensor_parallel import LiveSlices
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.holdings import held
@@ -20,6 +21,8 @@ def held_by(engine: Any, contents: ZeroContents) -> ZeroContents:
     if ways == split_by(engine) == {"pipeline"} and contents.pipeline.stages and contents.parallel.tensor == 1:
         stage = LiveStage(engine)
         return held(stage.with_own_client_state(contents), stage.holdings(contents))
+    if ways == {"tensor-parallel"} and LiveSlices.is_recorded(engine):
+        return held(contents, LiveSlices(engine).holdings(contents))
     if ways:
         raise UnsupportedError(
             f"does not have this job's layout, which cannot change for {' and '.join(sorted(ways))}",

@@ -61,17 +61,17 @@ class LiveStage:
             users = pipeline.users(key, self.layers.intersection(layers), self._count) or every
             found |= {own: Holding(name) for own, name in one_copy(contents, users, key).items()}
             for inner in self._module.tied_modules[key].state_dict():  # what is not trained is in the layers' files
-                if name := next((name for layer in layers if (name := f"{layer}.{inner}") in saved), None):
-                    found.setdefault(f"{TIED}{key}.{inner}", Holding(name))
+                if filed := [f"{layer}.{inner}" for layer in layers if f"{layer}.{inner}" in saved]:
+                    found.setdefault(f"{TIED}{key}.{inner}", Holding(filed[0]))
         return found | self._aliases(found, contents)
 
-    def _aliases(self, found: Holdings, contents: ZeroContents) -> Holdings:
+    def _aliases(self, found: Holdings, contents: ZeroContents) -> dict[str, Holding]:
         """A layer's file has a copy for each name of a parameter, and only the trained one has its master."""
         names: dict[int, list[str]] = {}
         for name, parameter in self._module.named_parameters(remove_duplicate=False):
             if name in found:
                 names.setdefault(id(parameter), []).append(name)
-        aliases = {}
+        aliases: dict[str, Holding] = {}
         for same in names.values():
             trained = [name for name in same if found[name].name in contents.optimizer.masters]
             aliases |= {name: found[(trained or same)[0]] for name in same if name not in trained}

@@ -16,8 +16,10 @@ from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
 from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, whole_numel, whole_shape
 from shardwright.backends.deepspeed.pipeline import LiveStage
+from shardwright.backends.deepspeed.tensor_parallel import LiveSlices
 from shardwright.distributed.wrapping import require
 from shardwright.errors import UnsupportedError
+from shardwright.formats.deepspeed.holdings import Holding
 from shardwright.formats.deepspeed.stages import layer_of
 from shardwright.tensors import DTYPES, PRECISIONS, DType, Shape, Source, Tensor
 from shardwright.transfer.reader import Reader
@@ -95,7 +97,7 @@ def why_scrambled(engine: Any) -> str | None:
 
 def why_unsupported(engine: Any) -> str | None:
     """What a model uses that keeps its tensors from being read here."""
-    if len(ways := split_by(engine)) > 1 or "tensor-parallel" in ways:
+    if len(ways := split_by(engine)) > 1 or ("tensor-parallel" in ways and not LiveSlices.is_recorded(engine)):
         return how_split(engine)
     if why_scrambled(engine):
         return "ZenFlow at stage 3"
@@ -126,6 +128,7 @@ def live_tensors(engine: Any, dtype: DType | None, masters: bool, notes: list[st
     state, experts = _state(engine), LiveExperts(engine)
     if is_pipeline(engine.module):
         return _all_stages(engine, state, dtype, masters, notes)
+    slices = LiveSlices(engine) if "tensor-parallel" in split_by(engine) else None
     for name, value in state.items():
         if not torch.is_tensor(value):
             notes.append(f"Left out {name}: not a tensor.")
@@ -133,6 +136,8 @@ def live_tensors(engine: Any, dtype: DType | None, masters: bool, notes: list[st
         if live := experts.of(name):
             found |= _all_experts(engine, live, name, value, dtype, masters and value.requires_grad)
             continue
+        if slices and id(value) not in lives:
+            lives[id(value)] = _all_slices(engine, slices, name, value, dtype, masters and value.requires_grad)
         if id(value) not in lives:
             access = _master(engine, value) if masters and value.requires_grad else _access(engine, value)
             lives[id(value)] = ShardedTensor(name, value, dtype, *access)
@@ -174,15 +179,42 @@ def _all_stages(
     def whole(outline: _Outline, holder: int, own: Callable[[], Any] | None) -> Any:
         return contextlib.nullcontext(_sent(engine, own, outline.shape, outline.kind, holder, stage.across).view(-1))
 
-    found = {}
+    found: dict[str, ShardedTensor] = {}
     for holder, its in enumerate(stages):
         for index, outline in enumerate(its):
             nothing = LocalShard(0, outline.like.detach()) if outline.in_stretches else None
-            held, own = accesses[index] if holder == dist.get_rank(stage.across) else (nothing, None)
-            access = held, partial(whole, outline, holder, own)
+            stretch, give = accesses[index] if holder == dist.get_rank(stage.across) else (nothing, None)
+            access = stretch, partial(whole, outline, holder, give)
             live = ShardedTensor(outline.names[0], outline.like, dtype, *access, outline.shape)
             found |= dict.fromkeys(outline.names, live)
     return dict(sorted(found.items(), key=lambda item: layer_of(item[0]) or 0))
+
+
+def _all_slices(
+    engine: Any, slices: LiveSlices, name: str, value: Any, dtype: DType | None, masters: bool
+) -> ShardedTensor:
+    """The tensor that this is a slice of. Of one that every tensor-parallel rank has whole, the first one's counts."""
+    sliced, (held, own, kind) = slices.of(value), _own(engine, value, masters, engine.data_parallel_group)
+    shape = sliced.shape if sliced else whole_shape(value)
+
+    def whole() -> Any:
+        if not sliced:
+            return contextlib.nullcontext(_sent(engine, own, shape, kind, 0, slices.across).view(-1))
+        joined = torch.empty(shape, dtype=kind, device=engine.device)
+        for rank, (axis, ranges) in enumerate(sliced.cuts):
+            part = _sent(engine, own, Holding(name, [sliced.cuts[rank]]).shape(shape), kind, rank, slices.across)
+            for start, stop in ranges:
+                piece, part = part.split([stop - start, part.shape[axis] - stop + start], axis)
+                joined.narrow(axis, start, stop - start).copy_(piece)
+        return contextlib.nullcontext(joined.view(-1))
+
+    if held and not sliced:
+        held = LocalShard(held.start, held.values[: 0 if slices.rank else None])
+    elif held and sliced and (first := sliced.first_element(slices.rank)) is not None:
+        held = LocalShard(first + held.start, held.values)
+    else:
+        held = None
+    return ShardedTensor(name, value, dtype, held, whole, shape)
 
 
 def _own(engine: Any, value: Any, masters: bool, holders: Any) -> tuple[LocalShard | None, Callable[[], Any], Any]:

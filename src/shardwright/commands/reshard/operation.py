@@ -259,7 +259,6 @@ def _write(
 
 
 def _samples(header: Header, batch: Batch | None) -> int | None:
-    """Under tensor parallelism DeepSpeed counts a sample once for each rank that shares it."""
-    if header.samples is not None and header.processes == header.world_size:
+    if header.samples is not None:
         return header.samples
     return batch.total * (header.step or 0) if batch else None

@@ -10,6 +10,7 @@ from shardwright.checkpoint.state import OptimizerState, Weights
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.expert_layers import ExpertLayers
 from shardwright.formats.deepspeed.model_file import ModelFile
+from shardwright.formats.deepspeed.splits import Split
 from shardwright.formats.deepspeed.stages import SavedPipeline
 
 #: "zero12" is stages 1 and 2, "bf16" is BF16_Optimizer, and "plain" is no ZeRO at all.
@@ -49,6 +50,7 @@ class ZeroContents:
         kinds: Empty for plain ZeRO. Whatever they are, the tensors here are whole.
         saved_names: For each parameter that the optimizer knew by another name, that name.
         experts: Its MoE layers. `data_first` is whether neighbouring ranks held the same experts.
+        splits: How tensor parallelism had cut each tensor, and `pipeline` what each stage held.
         defects: Damage that leaves usable weights all the same. Whoever goes on despite it must say so.
     """
 
@@ -64,4 +66,5 @@ class ZeroContents:
     saved_names: dict[str, str] = field(default_factory=dict)
     experts: ExpertLayers = field(default_factory=ExpertLayers)
     data_first: bool = False
+    splits: dict[str, Split] = field(default_factory=dict)
     pipeline: SavedPipeline = field(default_factory=SavedPipeline)

@@ -28,6 +28,11 @@ def header_of(model: ModelFile) -> Header:
 
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     total, micro, accumulation = (count(model.config(key)) or None for key in keys)
+    samples, sharing = count(model.state.get("global_samples")), count(model.config("tensor_parallel", "autotp_size"))
+    counted = total or (samples or 0) // max(model.step, 1)
+    # DeepSpeed counts a sample once for each rank of AutoTP that shares it, unless the script gave it an `mpu`.
+    if sharing and counted != (micro or 0) * (accumulation or 1) * model.world_size:
+        total, samples = total and total // sharing, samples and samples // sharing
     with interpreting(model.path):
         precision = model.precision
     return Header(
@@ -38,7 +43,7 @@ def header_of(model: ModelFile) -> Header:
         processes=model.world_size * (count(model.state.get("mp_world_size")) or 1),
         precision=precision,
         release=model.version,
-        samples=count(model.state.get("global_samples")),
+        samples=samples,
         batch_settings=(total, micro, accumulation),
         client_state=model.client_state,
         scheduler=model.state.get("lr_scheduler"),

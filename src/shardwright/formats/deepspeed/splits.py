@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from shardwright.formats.deepspeed.holdings import Cut
 from shardwright.serialization.inert import as_dict, as_int, dig
 from shardwright.serialization.pickled_tensors import as_shape
 from shardwright.tensors import Shape, row_major_strides
@@ -31,12 +32,54 @@ class RankSlice(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Slicing:
+    """A plain cut along `axis`. `widths` has, for each part such as q, k and v, how much of it each rank holds."""
+
+    axis: int
+    widths: Sequence[Sequence[int]]
+
+    def cut(self, rank: int) -> Cut:
+        ranges, start = [], 0
+        for part in self.widths:
+            ranges.append((start + sum(part[:rank]), start + sum(part[: rank + 1])))
+            start += sum(part)
+        return Cut(self.axis, [(start, stop) for start, stop in ranges if start < stop])
+
+
+@dataclass(frozen=True)
 class Split:
     """`pieces` cover `axis` of `shape`, and overlap where ranks hold copies. No axis means that each rank has all."""
 
     shape: Shape
     axis: int | None = None
     pieces: Sequence[RankSlice] = ()
+
+    def cut(self, rank: int) -> Cut:
+        """What a rank keeps of a parameter that has an axis."""
+        assert self.axis is not None
+        own = sorted((p for p in self.pieces if p.rank == rank and p.start < p.stop), key=lambda piece: piece.offset)
+        shape = (*self.shape[: self.axis], sum(p.stop - p.start for p in own), *self.shape[self.axis + 1 :])
+        strides, filled = row_major_strides(shape), 0
+        for piece in own:
+            if (piece.offset, piece.strides) != (filled * strides[self.axis], strides):
+                raise UnknownSplitError("is cut into pieces that a rank does not keep end to end")
+            if piece.stop > self.shape[self.axis]:
+                raise UnknownSplitError("is padded where it is cut")
+            filled += piece.stop - piece.start
+        return Cut(self.axis, [(piece.start, piece.stop) for piece in own])
+
+    def slicing(self, ranks: int) -> Slicing:
+        """A new part begins wherever the ranks start again."""
+        assert self.axis is not None
+        widths: list[list[int]] = []
+        last = ranks
+        for piece in sorted((p for p in self.pieces if p.start < p.stop), key=lambda piece: piece.start):
+            widths += [[0] * ranks] if piece.rank <= last else []
+            widths[-1][piece.rank], last = piece.stop - piece.start, piece.rank
+        slicing = Slicing(self.axis, widths)
+        if any(slicing.cut(rank) != self.cut(rank) for rank in range(ranks)):
+            raise UnknownSplitError("has pieces that several ranks hold, or that are out of order")
+        return slicing
 
 
 class _Patterns:
@@ -113,6 +156,11 @@ class Splits:
             return Split((size, *split.shape[1:]), 0, split.pieces)
         return None
 
+    def shapes(self, name: str) -> list[Shape] | None:
+        """Of each rank's slice, if the map has them."""
+        ranks = as_dict(dig(self._maps.get(name), "ranks"))
+        return [as_shape(dig(ranks[rank], "shard_shape")) for rank in sorted(ranks, key=int)] or None
+
     @property
     def rest_are_columns(self) -> bool:
         """The lists name the row-parallel matrices, and by their convention any other is cut along axis 0."""
@@ -164,7 +212,8 @@ def _mapped(entry: dict[str, Any], shapes: Sequence[Shape]) -> Split:
     axes = {axis for _, box, _, _ in boxes for axis, size in enumerate(box) if size != whole[axis]}
     if not axes and all(shape == whole for shape in shapes):
         return Split(whole)
-    axis = min(axes, default=0)
+    empty = (axis for shape in shapes for axis, size in enumerate(shape[: len(whole)]) if size != whole[axis])
+    axis = min(axes or empty, default=0)  # one rank may have all, and the others nothing
     if len(axes) > 1 or any(offset % strides[axis] for _, _, offset, _ in boxes):
         raise UnknownSplitError("was cut along several axes")
     found = [

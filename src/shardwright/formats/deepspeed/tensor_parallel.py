@@ -60,6 +60,7 @@ def join_ranks(ranks: Sequence[ZeroContents]) -> ZeroContents:
         defects=[defect for rank in ranks for defect in rank.defects],
         kinds=(*first.kinds, "tensor-parallel"),
         parallel=replace(first.parallel, tensor=len(ranks)),
+        splits=joiner.splits,
     )
 
 
@@ -83,7 +84,7 @@ class _Joiner:
     def __init__(self, ranks: Sequence[ZeroContents]) -> None:
         self._ranks, self._first = ranks, ranks[0]
         self._record = Splits(self._first.model.state.get("universal_checkpoint_info"))
-        self._splits: dict[str, Split] = {}
+        self.splits: dict[str, Split] = {}
         if not self._record:
             what = "slices of a tensor-parallel model, with no record of how they were cut"
             raise unknown_layout(self._first.model.path.parent, what)
@@ -117,17 +118,17 @@ class _Joiner:
         return concatenate(parts, axis) if parts else Tensor(dtype, split.shape, Zeros(0))
 
     def _split(self, name: str) -> Split:
-        if name not in self._splits:
+        if name not in self.splits:
             slices = [rank.weights.tensors[name] for rank in self._ranks]
             try:
                 saved = self._first.saved_names.get(name, name)
-                self._splits[name] = self._record.recorded(saved, [each.shape for each in slices]) or self._unlisted(
+                self.splits[name] = self._record.recorded(saved, [each.shape for each in slices]) or self._unlisted(
                     name, slices
                 )
             except UnknownSplitError as error:
                 what = f"a tensor-parallel model in which {name} {error}"
                 raise unknown_layout(self._first.model.path, what) from error
-        return self._splits[name]
+        return self.splits[name]
 
     def _unlisted(self, name: str, slices: Sequence[Tensor]) -> Split:
         shapes = [each.shape for each in slices]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from shardwright.backends.deepspeed.engine import batch_of
+from shardwright.backends.deepspeed.engine import batch_of, times_counted
 from shardwright.checkpoint.batches import Batch, saved_batch
 from shardwright.checkpoint.position import Position, recorded_position
 from shardwright.cluster.union import DistributedSave
@@ -48,7 +48,7 @@ def saved_position(union: DistributedSave) -> Position | None:
         return found
     if batch := saved_batch(header):
         counted = (header.step or 0) * batch.total if header.samples is None else header.samples
-        return Position(_unshared(counted, batch, header.world_size or 1), batch)
+        return Position(counted, batch)
     return None
 
 
@@ -59,9 +59,4 @@ def scales(old: Batch, new: Batch, *, by_process: bool = False) -> list[Fraction
 
 
 def _counted(engine: Any) -> int:
-    return _unshared(engine.global_samples, batch_of(engine), engine.dp_world_size)
-
-
-def _unshared(samples: int, batch: Batch, data_parallel: int) -> int:
-    """Under tensor parallelism DeepSpeed counts a sample once for each rank that shares it."""
-    return samples * data_parallel // batch.ranks if batch.ranks > data_parallel else samples
+    return int(engine.global_samples) // times_counted(engine)

@@ -41,6 +41,8 @@ def plan_continuation(
     if request.framework is ENGINE and kind is ScriptRun:  # its config gives a scheduler steps
         schedule = schedule or "steps"
     run = kind(save.root, header, old, position, schedule)
+    parallel = request.degrees.after(opened.state.partitioning.parallel)
+    run.model_ranks = parallel.model_ranks
 
     def split(total: int) -> Batch:
         return _split(total, ranks, replace(old, accumulation=run.accumulation), request.config, lightning)
@@ -55,7 +57,7 @@ def plan_continuation(
     wanted = [global_batch] if global_batch else [old.total] if old.total % ranks == 0 else near
     if new := next((batch for batch in map(split, wanted) if not run.obstacle(batch)), None):
         continuation = run.continued(new)
-        continuation.notes += _config_notes(new, request.config)
+        continuation.notes += _config_notes(new, request.config, parallel.tensor)
         return continuation
     raise UnsupportedError(
         f"cannot go on with a global batch of {wanted[0]:,} on {pluralize(ranks, 'rank')} in an unmodified job, "
@@ -74,10 +76,11 @@ def _split(total: int, ranks: int, old: Batch, config: DeepSpeedConfig | None, l
     return advise(old, ranks, micro, total=total, lightning=lightning)
 
 
-def _config_notes(new: Batch, config: DeepSpeedConfig | None) -> list[str]:
+def _config_notes(new: Batch, config: DeepSpeedConfig | None, sharing: int) -> list[str]:
+    """`train_batch_size` counts a sample for each of the tensor-parallel ranks that are `sharing` it."""
     given = (config.train_batch_size, config.micro_batch_size, config.gradient_accumulation_steps) if config else ()
     total, micro, accumulation = [each if isinstance(each, int) and each > 0 else None for each in given] or [None] * 3
-    theirs = total or (micro or new.micro) * (accumulation or new.accumulation) * new.ranks
+    theirs = (total or 0) // sharing or (micro or new.micro) * (accumulation or new.accumulation) * new.ranks
     if theirs == new.total:
         return []
     return [

@@ -49,6 +49,7 @@ class ScriptRun:
 
     Attributes:
         accumulation: The one to keep, if the framework cares.
+        model_ranks: The new job's processes for each of its data-parallel ranks.
         other_ways: What else gets past an obstacle.
     """
 
@@ -57,6 +58,7 @@ class ScriptRun:
     ) -> None:
         self.root, self.header, self.old, self.position, self.schedule = root, header, old, position, schedule
         self.accumulation, self._loaders = old.accumulation, loader_places(root)
+        self.model_ranks = 1
         self.other_ways = ["a save from the end of an epoch"]
 
     def obstacle(self, new: Batch) -> str | None:
@@ -112,7 +114,7 @@ class ScriptRun:
         if not count or self.header.scheduler:  # the engine's own is loaded from here too, and steps only once
             scale = self._scale(new) if count else Fraction(1)
         elif count > step or (processes == 1 and count >= fewest):
-            scale = self._scale(new) * Fraction(new.ranks, processes)
+            scale = self._scale(new) * Fraction(new.ranks * self.model_ranks, processes)
         elif count >= fewest:
             scale = self._scale(new)
         else:

@@ -59,7 +59,7 @@ def pipeline_placement(
         cause = f"does not show what each new stage's optimizer will hold: {error}"
         raise UnsupportedError(cause, file=folder, advice=f"Keep the stages as they were. Or: {ATTACH}") from error
     placement = PipelinePlacement(contents, stages, job)
-    placement.keep = keep
+    placement.keep, placement.origins = keep, [*range(len(groups))]  # each stage picks from the whole scheduler
     return placement
 
 
@@ -87,7 +87,7 @@ class PipelinePlacement(Placement):
 
     def _as_read(self) -> tuple[ZeroContents, list[ParameterGroup]]:
         """A reader names each stage's copy of a tied module after a layer."""
-        saved, groups, ties, taken = self._saved, [], {}, set(self._files)
+        saved, groups, ties, taken = self._saved, [], dict[str, str](), set(self._files)
         held_layers = [
             {layer for name in (*stage.names, *self._buffer_names(stage)) if (layer := layer_of(name)) is not None}
             for stage in self._stages

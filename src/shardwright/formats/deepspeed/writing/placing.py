@@ -12,6 +12,7 @@ from shardwright.formats.deepspeed.writing.groups import ParameterGroup
 from shardwright.formats.deepspeed.writing.pipeline import pipeline_placement
 from shardwright.formats.deepspeed.writing.placement import Placement
 from shardwright.formats.deepspeed.writing.target import TargetJob
+from shardwright.formats.deepspeed.writing.tensor_parallel import tensor_placement
 
 
 def placement_for(
@@ -31,10 +32,18 @@ def placement_for(
         return expert_placement(contents, groups, job, request)
     if [*filter(split.get, split)] == ["pipeline"] and contents.parallel.tensor == 1:
         return pipeline_placement(contents, groups, job, request.degrees)
-    if ways := [name for name, asked in split.items() if asked]:
+    if [*filter(split.get, split)] == ["tensor"] and not concerns_experts(contents, request):
+        return tensor_placement(contents, groups, job, request)
+    split["expert"], split["tensor"] = (
+        concerns_experts(contents, request),
+        max(new.tensor, contents.parallel.tensor) > 1,
+    )
+    if len(ways := [name for name, asked in split.items() if asked]) > 1:
         raise UnsupportedError(
-            f"cannot be resharded for {' and '.join(ways)} parallelism",
+            f"cannot be resharded for {' and '.join(ways)} parallelism together",
             file=contents.model.path.parent,
             advice="Resume it on the ranks that wrote it, or take its weights with `shardwright export`.",
         )
-    return Placement(contents, groups, job, new)
+    placement = Placement(contents, groups, job, new)
+    placement.keep = ["no longer tensor_parallel.autotp_size above 1"] * (contents.parallel.tensor > 1)
+    return placement

@@ -73,6 +73,8 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
             keep += target.kept_for_muon(job)
         replaced = revision.entries | ({} if revision.step is None else {"global_steps": revision.step})
         placement, clipping = placement_for(contents, groups, job, request), config is None and scale == 1
+        if (sharing := placement.parallel.tensor) * contents.parallel.tensor > 1 and source.header.samples:
+            replaced["global_samples"] = source.header.samples * sharing  # as a job of that degree counts them
         regroups = placement.origins != [*range(len(groups))]
         replaced |= _regrouped(model.state | replaced, placement.origins) if regroups else {}
         parts = [

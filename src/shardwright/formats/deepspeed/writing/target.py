@@ -127,7 +127,6 @@ def _precision(contents: ZeroContents, config: DeepSpeedConfig | None) -> DType:
 def special_settings(config: DeepSpeedConfig, stage: int) -> list[str]:
     """Settings under which DeepSpeed looks for other files, or another layout, than plain ZeRO's."""
     found = {
-        "tensor_parallel.autotp_size above 1": _given(config.integer("tensor_parallel.autotp_size"), 0) > 1,
         "checkpoint.load_universal": config.flag("checkpoint.load_universal") is True,
         "the optimizer offloaded to NVMe": config.get("zero_optimization.offload_optimizer.device") == "nvme",
         "zenflow": config.get("zero_optimization.zenflow") is not None,
