@@ -82,7 +82,7 @@ def measure(contender: Contender) -> Figure:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")
     seconds, peak_kib, user_seconds = map(float, done.stdout.split())
     start = time.perf_counter()
-    if contender.writes:
+    if contender.writes and contender.writes.exists():  # `verify` writes nothing
         for path in [*contender.writes.rglob("*"), contender.writes, contender.writes.parent]:
             _sync(path)
     return Figure([seconds + time.perf_counter() - start], peak_kib / 1024, user_seconds)
