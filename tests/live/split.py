@@ -238,7 +238,7 @@ def resumed(moves, runs):
         out, (truth, losses) = f"{name}-{ranks}-{number}", runs[name]
         if dist.get_rank() == 0 and options is not None:
             config = {"config": setup.config(ranks)} if options.get("config") else {}
-            shardwright.reshard(name, out, world_size=ranks, **options | config)
+            shardwright.reshard(name, out, world_size=ranks, force=True, **options | config)
         dist.barrier()
         for folder in [out] * (options is not None) + [name]:
             engine = setup.start(seed=1)

@@ -52,12 +52,12 @@ def test_what_the_files_leave_open_only_an_attached_job_can_do(jobs):
 
 @pytest.mark.wide
 def test_copies_that_each_stage_trained_for_itself_stay_apart(jobs):
-    biased = TWO.but(biased=True)
+    biased = TWO.but(biased=True, forward_fn=False)  # DeepSpeed takes a layer's weights from its file alone
     runs = jobs.run(unbroken, 2, {"run": biased})[0]
-    jobs.run(resumed, 4, [("run", FOUR.but(biased=True), cut(FOUR))], runs)
+    jobs.run(resumed, 4, [("run", biased.but(parts=FOUR.parts), cut(FOUR))], runs)
     with pytest.raises(UnsupportedError, match=r"each trained tied_modules\.embed\.bias for themselves"):
         shardwright.reshard(jobs.folder / "run", jobs.folder / "out", world_size=1, pipeline_parallel=1)
-    (outcome,) = jobs.attempt(resumed, 1, [("run", ONE.but(biased=True), None)], runs)
+    (outcome,) = jobs.attempt(resumed, 1, [("run", biased.but(parts=ONE.parts), None)], runs)
     assert "each trained tied_modules.embed.bias for themselves" in outcome.error
 
 
