@@ -24,7 +24,7 @@ from tests.commands.test_reshard import assert_holds, load
 PIPE, PIPE_0 = case("ds0.20-z1-bf16-w4-pipe"), case("ds0.20-z0-bf16-w4-pipe")
 AUTOTP, AUTOTP_3 = case("ds0.20-z2-bf16-w4-autotp"), case("ds0.20-z3-bf16-w4-autotp")
 FLAGS = st.fixed_dictionaries({"round_robin_gradients": st.booleans(), "parameter_alignment": st.booleans()})
-LLAMA = {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
+LLAMA = {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 4}
 BOUNDARIES = st.sets(st.integers(1, 4), min_size=1).map(lambda inner: (0, *sorted(inner), 5))
 
 
@@ -73,7 +73,7 @@ def test_a_bf16_pipeline_at_stage_0_becomes_one_at_stage_1(tmp_path):
 @settings(max_examples=8)
 @given(
     st.sampled_from([AUTOTP, AUTOTP_3]),
-    st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5), st.integers(1, 3), FLAGS), min_size=1, max_size=3),
+    st.lists(st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(1, 3), FLAGS), min_size=1, max_size=3),
 )
 def test_any_chain_of_autotp_gives_back_the_same_tensors(source, chain):
     with tempfile.TemporaryDirectory() as scratch:
@@ -141,6 +141,7 @@ def test_each_rank_gets_its_share_of_each_part(data, axis, ranks, other):
         (AUTOTP, {"tensor_parallel": 3}, "Give it with --model-config"),
         (AUTOTP, {"tensor_parallel": 3, "model": {"num_key_value_heads": 1}}, "q_proj.weight was not cut where"),
         (AUTOTP, {"tensor_parallel": 3, "model": {"model_type": "other"}}, "does not divide evenly"),
+        (AUTOTP, {"tensor_parallel": 3, "model": {"num_key_value_heads": 2}}, "some of 3 ranks with nothing of"),
     ],
 )
 def test_what_the_files_do_not_prove_is_refused(tmp_path, source, options, words):

@@ -34,7 +34,7 @@ def test_autotp_goes_on_at_fewer_ranks_more_ranks_and_another_degree(jobs):
 
 @pytest.mark.wide
 def test_other_precisions_and_settings(jobs):
-    grouped = {"num_key_value_heads": 2, "attention_bias": True, "mlp_bias": True}
+    grouped = {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True}
     setups = {
         "bf16": LLAMA.but(dtype="bf16", zero={"round_robin_gradients": True}, sizes=grouped),
         "fp16": QWEN.but(dtype="fp16", frozen="k_proj"),
@@ -60,57 +60,59 @@ def test_a_cut_that_the_files_cannot_foresee_only_an_attached_job_makes(jobs):
     jobs.run(resumed, 2, [("plain", PHI, None)], runs)
 
 
+def wrong_shapes(names):
+    import deepspeed
+    import transformers
+
+    from tools.tiny import configs
+
+    wrong = []
+    for name, tied in ((name, tied) for name in names for tied in (False, True)):
+        forget_groups()
+        kind = getattr(transformers, name)
+        config = next(configs(kind.config_class))
+        model = kind(type(config)(**config.to_dict() | {"tie_word_embeddings": tied}))
+        settings = {"train_micro_batch_size_per_gpu": 1}
+        deepspeed.initialize(model=model, config=settings)[0].save_checkpoint("run", f"{name}-{tied}")
+        dist.barrier()
+        saved = read_state(LocalPath(Path("run", f"{name}-{tied}"))).native
+        slicings = tensor_cuts.as_planned(saved, model.config.to_dict() | {"architectures": [name]}, {}, 2)
+        deepspeed.initialize(model=model, config=settings | {"tensor_parallel": {"autotp_size": 2}})
+        for key, value in model.state_dict().items():
+            shape = list(saved.weights.tensors[key].shape)
+            if slicing := slicings.get(saved.weights.tied.get(key, key)):
+                shape[slicing.axis] = slicing.widths[0][dist.get_rank()]
+            wrong += [(name, tied, key)] * (shape != list(value.shape))
+    return wrong
+
+
 @pytest.mark.wide
 def test_the_plans_of_other_families_cut_as_deepspeed_does(jobs):
-    def script(names):
-        import deepspeed
-        import transformers
-
-        from tools.tiny import configs
-
-        wrong = []
-        for name, tied in ((name, tied) for name in names for tied in (False, True)):
-            forget_groups()
-            kind = getattr(transformers, name)
-            config = next(configs(kind.config_class))
-            model = kind(type(config)(**config.to_dict() | {"tie_word_embeddings": tied}))
-            settings = {"train_micro_batch_size_per_gpu": 1}
-            deepspeed.initialize(model=model, config=settings)[0].save_checkpoint("run", f"{name}-{tied}")
-            dist.barrier()
-            saved = read_state(LocalPath(Path("run", f"{name}-{tied}"))).native
-            slicings = tensor_cuts.as_planned(saved, model.config.to_dict() | {"architectures": [name]}, {}, 2)
-            deepspeed.initialize(model=model, config=settings | {"tensor_parallel": {"autotp_size": 2}})
-            for key, value in model.state_dict().items():
-                shape = list(saved.weights.tensors[key].shape)
-                if slicing := slicings.get(saved.weights.tied.get(key, key)):
-                    shape[slicing.axis] = slicing.widths[0][dist.get_rank()]
-                wrong += [(name, tied, key)] * (shape != list(value.shape))
-        return wrong
-
     names = ["Mistral", "Gemma2", "Gemma3", "Qwen3", "Phi", "GPTNeoX", "Starcoder2", "Cohere", "Qwen2Moe", "Lfm2"]
-    assert jobs.run(script, 2, [f"{name}ForCausalLM" for name in names], timeout=280) == [[], []]
+    assert jobs.run(wrong_shapes, 2, [f"{name}ForCausalLM" for name in names], timeout=280) == [[], []]
+
+
+def train(degree, resume=None, attach=True):
+    from transformers import Trainer, TrainingArguments
+
+    setup = AutoTP(stage=2, degree=degree)
+    config = setup.config(dist.get_world_size()) | {"train_batch_size": "auto", "gradient_clipping": 0.0}
+    config |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    arguments = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.01, "max_grad_norm": 0.0}
+    arguments |= {"per_device_train_batch_size": 4 * degree // dist.get_world_size(), "report_to": []}
+    data = [{"input_ids": row, "labels": row} for step in range(2) for row in tokens(step)]
+    torch.manual_seed(0)
+    model, out = setup.model(0), f"run-{degree}-{attach}"
+    trainer = Trainer(model, TrainingArguments(out, deepspeed=config, **arguments), train_dataset=data)
+    if attach:
+        shardwright.attach(trainer)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model(f"{out}/model")
+    return load_file(f"{out}/model/model.safetensors") if dist.get_rank() == 0 else None
 
 
 @pytest.mark.wide
 def test_a_trainer_run_keeps_its_place_and_writes_its_model(jobs):
-    def train(degree, resume=None, attach=True):
-        from transformers import Trainer, TrainingArguments
-
-        setup = AutoTP(stage=2, degree=degree)
-        config = setup.config(dist.get_world_size()) | {"train_batch_size": "auto", "gradient_clipping": 0.0}
-        config |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-        arguments = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.01, "max_grad_norm": 0.0}
-        arguments |= {"per_device_train_batch_size": 4 * degree // dist.get_world_size(), "report_to": []}
-        data = [{"input_ids": row, "labels": row} for step in range(2) for row in tokens(step)]
-        torch.manual_seed(0)
-        model, out = setup.model(0), f"run-{degree}-{attach}"
-        trainer = Trainer(model, TrainingArguments(out, deepspeed=config, **arguments), train_dataset=data)
-        if attach:
-            shardwright.attach(trainer)
-        trainer.train(resume_from_checkpoint=resume)
-        trainer.save_model(f"{out}/model")
-        return load_file(f"{out}/model/model.safetensors") if dist.get_rank() == 0 else None
-
     whole, saved = jobs.run(train, 2, 2)[0], jobs.folder / "run-2-True/checkpoint-2"
     assert shardwright.reshard(saved, jobs.folder / "plain", world_size=1).global_batch == 4
     for resume, attach in ((saved, True), (jobs.folder / "plain", False)):

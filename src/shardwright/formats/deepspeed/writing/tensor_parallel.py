@@ -49,6 +49,10 @@ def tensor_placement(
     except UnknownSplitError as error:
         cause = f"does not show where AutoTP will cut it for {ranks} ranks: {error}"
         raise UnsupportedError(cause, file=folder, advice=ATTACH) from error
+    if empty := [name for name, slicing in slicings.items() if not all(map(sum, zip(*slicing.widths, strict=True)))]:
+        cause = f"would leave some of {ranks} ranks with nothing of {abbreviate(empty, 1)}"
+        advice = "Give a --tensor-parallel that is at most the model's number of key and value heads."
+        raise UnsupportedError(cause, file=folder, advice=advice)
     config, keep = job.config | {_SECTION: new | {"autotp_size": ranks}}, [f"{_SECTION}.autotp_size: {ranks}"]
     if type(total := config.get("train_batch_size")) is int and request.revision.new_batch:
         config["train_batch_size"] = total * ranks
