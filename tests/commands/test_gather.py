@@ -145,6 +145,13 @@ def test_gathering_in_place_would_replace_this_nodes_pieces(cli, tmp_path, far_s
     assert "is a source" in cli("gather", "--slurm", root, root, "--force", status=1).stderr
 
 
+def test_a_tag_gets_past_a_garbled_latest(tmp_path):
+    root = ZERO3.copy_to(tmp_path / "run")
+    (root / "latest").write_text("global_step2\nglobal_step3\n")
+    shardwright.gather(root, tmp_path / "out", tag="global_step3")
+    assert (tmp_path / "out/latest").read_bytes() == b"global_step3"
+
+
 def test_missing_ranks_are_named(cli, tmp_path):
     nodes = scatter(ZERO3.checkpoint, tmp_path, 3)
     assert "ranks 1-2" in cli("gather", nodes[0], tmp_path / "out", status=1).stderr

@@ -145,6 +145,14 @@ def test_private_shards_give_private_weights(made, tmp_path, command):
     )
 
 
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_a_private_run_folder_gives_private_weights(made, tmp_path, command):
+    (tmp_path / "run").chmod(0o700)
+    command(made[4], tmp_path / "out")
+    weights = [file for file in (tmp_path / "out").rglob("*") if file.suffix in (".pt", ".safetensors", ".distcp")]
+    assert {mode(file) for file in weights} == {0o600}
+
+
 def test_a_save_of_several_engines_is_one_save(tmp_path, cli):
     root = case("ds0.20-z2-bf16-w2-accelerate").copy_to(tmp_path / "step_3")
     shutil.copytree(root / "pytorch_model", root / "pytorch_model_1")

@@ -152,6 +152,11 @@ def _keep(save: Committed, names: list[str]) -> str:
     nested = save.path != save.folder
     try:
         kept = kept_folder(save.root.parent if nested else save.root, nested)
+        with writing(kept):  # a link has its file's permissions, but not those of the folders around that
+            mode = _copy_mode(save, save.folder / manifest.NAME)
+            kept.mkdir(exist_ok=True)
+            if closed := kept.stat().st_mode & (0o070 * (not mode & 0o040) | 0o007 * (not mode & 0o004)):
+                kept.chmod(kept.stat().st_mode & ~closed)
         with staged_locally(kept, folder=True, force=True) as staging, writing(kept):
             for name in names:
                 if (save.root / name).is_file():

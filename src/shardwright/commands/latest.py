@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from shardwright.checkpoint.conventions import LATEST, TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, blocking_finding
-from shardwright.errors import NotFoundError, ShardwrightError
+from shardwright.errors import NotFoundError
 from shardwright.runs.history import History, likely_step
-from shardwright.runs.saves import Save, read_latest
+from shardwright.runs.saves import Save, legible_latest
 from shardwright.runs.selection import Paths, following_a_job, run_history
 from shardwright.runs.validation.data import check_data
 from shardwright.runs.validation.structure import validate
@@ -93,17 +93,10 @@ def first_blocking_finding(saves: list[Save], quick: bool, progress: Progress | 
 
 def _path(save: Save) -> StoragePath:
     """Trainer resumes from the folder with its state in it, also once that is no longer called checkpoint-N."""
-    return save.root if (save.root / TRAINER_STATE).is_file() and latest_tag(save) == save.tag else save.path
+    return save.root if (save.root / TRAINER_STATE).is_file() and legible_latest(save.root) == save.tag else save.path
 
 
 def _notes(save: Save) -> tuple[str, ...]:
-    if save.path == save.folder and (named := latest_tag(save)) not in (None, save.tag):
+    if save.path == save.folder and (named := legible_latest(save.root)) not in (None, save.tag):
         return (f"{save.root / LATEST} names {named}. Pass the tag {save.tag} to load_checkpoint.",)
     return ()
-
-
-def latest_tag(save: Save) -> str | None:
-    try:
-        return read_latest(save.root)
-    except ShardwrightError:
-        return None

@@ -111,7 +111,16 @@ class Save:
         shards = self.shards()
         modes = [shard.mode(self._inside(shard).count("/")) for shard in shards]
         modes += [shard.mode(self._inside(shard).count("/") + 1 + self.format.tagged) for shard in shards[:1]]
-        return functools.reduce(operator.and_, modes, 0o666)
+        return functools.reduce(operator.and_, modes, self.run_mode())
+
+    def run_mode(self) -> int:
+        """The most that a copy of any of its files may allow, where `root` is one of a run's checkpoint folders."""
+        mode = 0o666
+        if self.path == self.root and (self.format.tagged or conventions.is_checkpoint_folder(self.root.name)):
+            for root in self.root.layers:
+                with contextlib.suppress(DeniedError):  # a key to a bucket may open this checkpoint alone
+                    mode &= root.mode(1) if root.is_dir() else mode
+        return mode
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -304,6 +313,16 @@ def siblings(folder: StoragePath) -> list[StoragePath]:
         return folder.parent.iterdir()[:1000]
     except ShardwrightError:
         return []
+
+
+def legible_latest(root: StoragePath) -> str | None:
+    """As `read_latest`, for a caller that can do without it: None if the file cannot be read. Validation says why."""
+    try:
+        return read_latest(root)
+    except UnreachableError:
+        raise
+    except ShardwrightError:
+        return None
 
 
 def read_latest(root: StoragePath) -> str | None:

@@ -159,6 +159,7 @@ def test_copies_are_no_more_readable_than_a_private_run_folder(jobs):
     copies = [*jobs.folder.glob("b/run/g*/*rank_0_*"), *jobs.folder.glob("mirror/g*/*rank_0_*")]
     copies.append(jobs.folder / "mirror/global_step1/shardwright.json")
     assert [copy.stat().st_mode & 0o777 for copy in copies] == [0o600] * 5
+    assert (jobs.folder / "a/run/.shardwright-kept").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_node_lost_before_the_replicas_of_a_replacement_arrive_costs_only_that_save(jobs):

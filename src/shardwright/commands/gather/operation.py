@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardwright.commands.gather.plan import plan_gather
+from shardwright.commands.gather.plan import GatherPlan, plan_gather
 from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
 from shardwright.errors import DamagedError, ShardwrightError, UsageError
 from shardwright.launch.hostfile import read_hostfile, slurm_hosts
@@ -22,7 +22,6 @@ from shardwright.storage.sinks import Sink, writing
 from shardwright.storage.ssh import SshPath
 from shardwright.storage.staging import Staging
 from shardwright.storage.union import in_parallel
-from shardwright.tensors import Source
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.executor import WINDOW, CopyItem, Progress, run
 from shardwright.transfer.outputs import Folder, write_outputs
@@ -82,7 +81,7 @@ def gather(
     while True:
         try:
             if isinstance(output, Path):
-                reused = _fetch(copies, plan.records, added, output, force, progress)
+                reused = _fetch(copies, plan, output, force, progress)
             else:
                 files = {name: checked_file(file, plan.records[name]) for name, file in copies.items()}
                 write_outputs({output: Folder.of(files | added)}, force=force, progress=progress)
@@ -116,9 +115,10 @@ def gather(
 
 def _hosts(hostfile: str | os.PathLike[str] | None, slurm: bool) -> list[str]:
     hosts = [host.name for host in read_hostfile(hostfile)] if hostfile else []
-    if slurm and not slurm_hosts():
+    nodes = slurm_hosts() if slurm else []
+    if slurm and not nodes:
         raise UsageError("this is not a SLURM allocation", advice="Run it inside the job, or name the hosts.")
-    return list(dict.fromkeys(hosts + (slurm_hosts() if slurm else [])))
+    return list(dict.fromkeys(hosts + nodes))
 
 
 def _reach(given: list[StoragePath], names: list[str]) -> tuple[list[StoragePath], list[str]]:
@@ -140,12 +140,7 @@ def _reach(given: list[StoragePath], names: list[str]) -> tuple[list[StoragePath
 
 
 def _fetch(
-    copies: Mapping[str, StoragePath],
-    records: Mapping[str, Sequence[Record]],
-    added: Mapping[str, Source],
-    output: Path,
-    force: bool,
-    progress: Progress | None,
+    copies: Mapping[str, StoragePath], plan: GatherPlan, output: Path, force: bool, progress: Progress | None
 ) -> int:
     """Returns the bytes that did not have to be fetched again."""
     size = sum(file.size() for file in copies.values())
@@ -154,7 +149,7 @@ def _fetch(
         with writing(output):
             for path in [path for path in staging.path.rglob("*") if not path.is_dir()]:
                 name = path.relative_to(staging.path).as_posix()
-                if name in wanted and _is_whole(LocalPath(path), wanted[name], records[name]):
+                if name in wanted and _is_whole(LocalPath(path), wanted[name], plan.records[name]):
                     del wanted[name]
                 else:
                     disk.remove(path)
@@ -164,8 +159,8 @@ def _fetch(
         left = sum(file.size() for file in wanted.values())
         try:
             run(
-                _items(wanted, records, added, staging),
-                total=left + sum(each.size for each in added.values()),
+                _items(wanted, plan, staging),
+                total=left + sum(each.size for each in plan.added.values()),
                 progress=progress,
                 window=4 * WINDOW,
                 lanes=8,
@@ -178,23 +173,18 @@ def _fetch(
         return size - left
 
 
-def _items(
-    wanted: Mapping[str, StoragePath],
-    records: Mapping[str, Sequence[Record]],
-    added: Mapping[str, Source],
-    staging: Staging,
-) -> Iterator[CopyItem]:
+def _items(wanted: Mapping[str, StoragePath], plan: GatherPlan, staging: Staging) -> Iterator[CopyItem]:
     """Each source's first file, then each one's second, so that all hosts send at once."""
     turns: dict[StoragePath, int] = {}
     order = {}
     for name, file in wanted.items():
         folder = file.parent
         order[name] = turns[folder] = turns.get(folder, 0) + 1
+    most = plan.report.save.run_mode()
     for name in sorted(wanted, key=order.__getitem__):
-        yield CopyItem(
-            checked_file(wanted[name], records[name]), staging.sink(name, wanted[name].mode(name.count("/") + 1))
-        )
-    yield from (CopyItem(source, staging.sink(name)) for name, source in added.items())
+        mode = most & wanted[name].mode(name.count("/") + 1)
+        yield CopyItem(checked_file(wanted[name], plan.records[name]), staging.sink(name, mode))
+    yield from (CopyItem(source, staging.sink(name)) for name, source in plan.added.items())
 
 
 def _is_whole(kept: LocalPath, source: StoragePath, records: Sequence[Record]) -> bool:

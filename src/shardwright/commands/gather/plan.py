@@ -12,7 +12,7 @@ from shardwright.checkpoint.conventions import LATEST
 from shardwright.checkpoint.findings import Finding
 from shardwright.checkpoint.manifest import NAME as MANIFEST_NAME
 from shardwright.runs.pieces import find_pieces
-from shardwright.runs.saves import find_saves, read_latest
+from shardwright.runs.saves import find_saves, legible_latest
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.runs.validation.structure import validate
 from shardwright.serialization.torch_reader import zip_records
@@ -89,7 +89,7 @@ def plan_gather(sources: Sequence[StoragePath], tag: str | None) -> GatherPlan:
     if report.check.stale:
         notes.append("The manifest describes an earlier save under the same name, and was left behind.")
     notes += [f"{each.summary}." for each in report.findings if each.code in _WORTH_A_NOTE]
-    if named := {latest for latest in in_parallel(read_latest, roots) if latest not in (None, tag)}:
+    if named := {latest for latest in in_parallel(legible_latest, roots) if latest not in (None, tag)}:
         notes.append(f"Gathered {tag}, although `latest` on some source names {abbreviate(named)}.")
     lacking = [*(manifest.beside if manifest else ()), *(posixpath.basename(each.file) for each in absent)]
     if lacking := [name for name in dict.fromkeys(lacking) if name not in copies]:
