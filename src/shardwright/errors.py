@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+COPY_AGAIN = "Copy the file again from where it was written, or use an earlier checkpoint."
+
 
 class ShardwrightError(Exception):
     """A failure that the user can act on.
@@ -54,7 +56,7 @@ class DamagedError(ShardwrightError):
         cause: str,
         *,
         file: object = None,
-        advice: str = "Copy the file again from where it was written, or use an earlier checkpoint.",
+        advice: str = COPY_AGAIN,
         code: str | None = None,
     ) -> None:
         super().__init__(cause, file=file, advice=advice, code=code)

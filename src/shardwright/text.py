@@ -48,6 +48,11 @@ def format_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
+def named_ranks(ranks: Collection[int]) -> str:
+    """As in "rank 3" and "ranks 0-7, 9"."""
+    return f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
+
+
 def abbreviate(names: Collection[object], most: int = 3) -> str:
     """The first few of a list, and how many follow."""
     shown = ", ".join(map(str, islice(names, most)))

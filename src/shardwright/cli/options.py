@@ -8,9 +8,7 @@ import click
 PATH = click.Path(readable=False)
 
 checkpoint = click.argument("path", metavar="CKPT", type=PATH)
-tag = click.option(
-    "--tag", metavar="TAG", help="The save to take. Default: what `latest` names, else the highest step."
-)
+tag = click.option("--tag", metavar="TAG", help="The save to take. Default: what `latest` names, else the newest.")
 force = click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 also = click.option(
     "--also", metavar="SOURCE", multiple=True, help="Another folder or host:path with more of the shards. Repeatable."

@@ -25,7 +25,7 @@ from shardwright.runs.saves import Save
 from shardwright.runs.union import DiskReport, check_disk, files_below, read_manifest, unite
 from shardwright.runs.validation.structure import validate
 from shardwright.storage.paths import LocalPath, StoragePath
-from shardwright.text import abbreviate, format_ranks
+from shardwright.text import abbreviate, named_ranks
 
 #: The codes of a save that is sound as far as it goes, but of which no node has some file.
 INCOMPLETE = ("shards-missing", "file-missing", "trainer-state-missing", "scheduler-missing")
@@ -152,8 +152,7 @@ def _in_a_job(found: Finding, union: DistributedSave) -> DamagedError:
     """An absent file, in the words that suit a job, which has looked on all its nodes."""
     listed = union.manifest.files if union.manifest else {}
     if absent := {name: entry for name, entry in listed.items() if f"{union.tag}/{name}" not in union.copies}:
-        ranks = {entry.rank for entry in absent.values()}
-        whose = f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
+        whose = named_ranks({entry.rank for entry in absent.values()})
         cause = f"no node has the files that {whose} saved ({abbreviate(absent, 2)})"
         return DamagedError(cause, file=union.folder, advice=_ADVICE, code=found.code)
     if found.code == "shards-missing":

@@ -95,7 +95,7 @@ def inspect(
     header, state, format = report.header, report.state, chosen.save.format
     findings = [*report.findings, *world_size_findings(report, None), *model_file_findings(report, chosen.given)]
     findings += [each for save in chosen.other_models(tag) for each in validate(save).findings]
-    findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
+    findings += chosen.findings_besides(findings)
     best = found.save.path if (found := find_best(chosen.save, header)) else None
     return InspectResult(
         path=str(chosen.save.folder),

@@ -12,7 +12,7 @@ from shardwright.backends.deepspeed.facts import is_partitioned
 from shardwright.checkpoint.moe_blocks import as_built
 from shardwright.checkpoint.names import without_compile
 from shardwright.commands.export.selection import select
-from shardwright.errors import DamagedError, MissingWeightsError, UsageError
+from shardwright.errors import DamagedError, ModelMismatchError, UsageError
 from shardwright.runs.opening import open_save
 from shardwright.tensors import Tensor
 from shardwright.text import abbreviate
@@ -76,14 +76,14 @@ def load_into(
     return LoadResult(str(folder), opened.state.step, tuple(missing), tuple(unexpected))
 
 
-def _mismatch(folder: object, missing: list[str], unexpected: list[str]) -> MissingWeightsError:
+def _mismatch(folder: object, missing: list[str], unexpected: list[str]) -> ModelMismatchError:
     causes = [f"lacks the model's {abbreviate(missing)}"] if missing else []
     causes += [f"has {abbreviate(unexpected)}, which the model lacks"] if unexpected else []
     advice = "Pass strict=False to load the names that match."
     prefixes = (name.removesuffix(missing[0]) for name in unexpected if missing and name.endswith(f".{missing[0]}"))
     if prefix := next(prefixes, None):
         advice = f"The saved model sits inside a wrapper: pass strip_prefix={prefix!r}."
-    return MissingWeightsError(", and ".join(causes), file=folder, advice=advice, code="model-mismatch")
+    return ModelMismatchError(", and ".join(causes), file=folder, advice=advice)
 
 
 def _pairs(saved: Mapping[str, Tensor], targets: Mapping[str, Any], folder: object) -> list[tuple[Any, Tensor]]:
@@ -102,7 +102,7 @@ def _pairs(saved: Mapping[str, Tensor], targets: Mapping[str, Any], folder: obje
         else:
             continue
         advice = "Build the model as the training run did."
-        raise MissingWeightsError(cause, file=folder, advice=advice, code="model-mismatch")
+        raise ModelMismatchError(cause, file=folder, advice=advice)
     return [(targets[name], saved[name]) for name in first.values()]
 
 

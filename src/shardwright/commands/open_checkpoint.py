@@ -70,8 +70,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Open a run folder, a checkpoint folder, a tag folder or a shard. Needs neither torch nor DeepSpeed.
 
-    The save is the one named by `tag`, else by `latest`, else the one with the highest step. `also` are
-    folders with more of its shards.
+    The save is the one named by `tag`, else by `latest`, else the newest. `also` are folders with more of its shards.
     """
     return Checkpoint(open_save(path, tag, also=also))
 

@@ -11,7 +11,7 @@ from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
 from shardwright.runs.heartbeats import FILE, FOLDER, HEARTBEAT, Heartbeat, process_state
 from shardwright.storage.addresses import locate
 from shardwright.storage.paths import StoragePath
-from shardwright.text import format_ranks
+from shardwright.text import named_ranks
 
 #: A rank that has missed this many beats is silent.
 MISSED_BEATS = 6
@@ -82,7 +82,8 @@ def status(logs: str | os.PathLike[str]) -> StatusResult:
     unseen = tuple(sorted(set(range(first.world_size)) - {beat.rank for beat in beats}))
     notes = [problem.summary for problem in problems[:3]]
     if unseen:
-        notes.append(f"No heartbeat from {_named(unseen)}: not started yet, or on a node that cannot see this folder.")
+        why = "not started yet, or on a node that cannot see this folder"
+        notes.append(f"No heartbeat from {named_ranks(unseen)}: {why}.")
     if any(beat.time > now + MISSED_BEATS * beat.interval for beat in beats):
         notes.append("Some heartbeats are dated in the future: the clocks differ, so a dead rank shows late.")
     reported = max(beats, key=lambda beat: (bool(beat.report), beat.time))
@@ -175,13 +176,13 @@ def _verdict(ranks: Sequence[RankStatus], beats: Sequence[Heartbeat]) -> tuple[s
         return [rank.rank for rank in ranks if rank.state in states]
 
     if dead := those("dead"):
-        return "dead", f"{_named(dead)} ended without a word: killed, or crashed in native code"
+        return "dead", f"{named_ranks(dead)} ended without a word: killed, or crashed in native code"
     if those("failed"):
         first = min((beat for beat in beats if beat.state == "failed"), key=lambda beat: beat.time)
         return "dead", f"rank {first.rank} failed: {first.error}"
     alive = those("running", "stuck")
     if silent := those("silent"):
-        return "stuck" if alive else "dead", f"no sign of life from {_named(silent)}"
+        return "stuck" if alive else "dead", f"no sign of life from {named_ranks(silent)}"
     if not alive:
         return "finished", ""
     if any(beat.report and beat.rank in alive for beat in beats) or not those("running"):
@@ -190,7 +191,3 @@ def _verdict(ranks: Sequence[RankStatus], beats: Sequence[Heartbeat]) -> tuple[s
     if phases & {"saving", "gathering"}:
         return "saving", ""
     return next((phase for phase in ("loading", "starting") if phase in phases), "training"), ""
-
-
-def _named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {format_ranks(ranks)}"

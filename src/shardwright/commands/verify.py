@@ -69,7 +69,7 @@ def verify(
     reports = [validate(save, match_by_value=not quick) for save in (chosen.save, *chosen.other_models(tag))]
     checks = [DataCheck(each.findings) if quick else check_data(each, progress) for each in reports]
     report, findings = reports[0], [found for check in checks for found in check.findings]
-    findings += [each for each in chosen.findings if not any(each.code == other.code for other in findings)]
+    findings += chosen.findings_besides(findings)
     findings += [*world_size_findings(report, expect_world_size), *model_file_findings(report, chosen.given)]
     return VerifyResult(
         path=str(chosen.save.folder),

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from shardwright import errors
 from shardwright.errors import ShardwrightError
-from shardwright.text import format_ranks
+from shardwright.text import named_ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,6 +24,8 @@ R = TypeVar("R")
 _PIECE = 4 << 20  # the store refuses values over 8 MiB
 _BATCH = 256  # keys in one request
 _OWN_UP_AFTER = 10.0
+_SPEAK_AFTER = 20.0
+_JOIN_ADVICE = "Call shardwright.attach and save_model on every rank."
 
 
 def nap(waited: float, askers: int) -> float:
@@ -196,14 +198,6 @@ def _answer(posted: list[bytes], choose: Callable[[list[Any]], Any]) -> tuple[st
         return "choice", pickle.dumps((choose(list(values)), None))
     except Exception as error:
         return "failure", pickle.dumps((None, _describe(error)))
-
-
-def named_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
-
-
-_SPEAK_AFTER = 20.0
-_JOIN_ADVICE = "Call shardwright.attach and save_model on every rank."
 
 
 def attempt(store: Any, rank: int, world_size: int, timeout: float | None) -> str:

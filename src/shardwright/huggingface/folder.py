@@ -11,6 +11,7 @@ from typing import Any
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.huggingface.architectures import (
     Architecture,
+    Config,
     architecture_of,
     architectures_of,
     from_transformers_4,
@@ -30,8 +31,6 @@ from shardwright.tensors import Source, Tensor
 WRAPPER_FILE = "wrapper.safetensors"
 
 _LAYER = re.compile(r"(.+?\.(?:layers|h))\.(\d{1,4})\.")
-
-Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from shardwright.errors import UnsupportedError
-from shardwright.huggingface.folder import Config, stock_loader
+from shardwright.huggingface.architectures import Config
+from shardwright.huggingface.folder import stock_loader
 from shardwright.huggingface.moe_blocks import EXPERTS_FIRST, GATE, ROUTER, MoeBlocks
 from shardwright.huggingface.record import Loader
 from shardwright.huggingface.rules import Pass

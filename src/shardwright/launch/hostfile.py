@@ -48,17 +48,12 @@ class HostfileLine:
 
 
 def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
-    """The hosts in the file's order, each once.
+    """The hosts in the file's order, each once, as its first line gives it.
 
     Besides DeepSpeed's `node1 slots=8`, a line may be `node1`, `node1:8`, `node1 slots = 8` or `node[1-4] slots=8`.
     """
-    return hosts_of(hostfile_entries(read_user_text(path, "hostfile")))
-
-
-def hosts_of(entries: list[HostfileLine]) -> list[Host]:
-    """Each host once, as its first line gives it."""
     hosts: dict[str, Host] = {}
-    for entry in entries:
+    for entry in hostfile_entries(read_user_text(path, "hostfile")):
         for host in entry.hosts:
             hosts.setdefault(host.name, host)
     return list(hosts.values())

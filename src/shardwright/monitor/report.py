@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardwright.monitor.rank_states import RankState
 from shardwright.monitor.stacks import Position, in_collective
 from shardwright.runs.heartbeats import Heartbeat, format_duration
-from shardwright.text import abbreviate, format_ranks
+from shardwright.text import abbreviate, named_ranks
 
 LOSS = "The job has lost a rank:"
 _MAX_GROUPS = 12
@@ -177,5 +177,5 @@ def _grouped(ranks: Iterable[int], key: Callable[[int], Any]) -> dict[Any, list[
 
 
 def _lines(groups: Iterable[tuple[str, list[int]]], lead: str = "  ") -> list[str]:
-    lines = [f"{lead}rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}: {text}" for text, ranks in groups]
+    lines = [f"{lead}{named_ranks(ranks)}: {text}" for text, ranks in groups]
     return lines if len(lines) <= _MAX_GROUPS else [*lines[:_MAX_GROUPS], f"  and {len(lines) - _MAX_GROUPS} more"]

@@ -62,7 +62,7 @@ def staged_whole(root: Path) -> Path:
 
 
 def name_of_staged(staging: Path) -> str:
-    """The name that `staged_whole` stands for. Release 0.1 wrote it as it was."""
+    """The name that `staged_whole` stands for. One that is not in hex stands for itself."""
     name = staging.name.removeprefix(NEW)
     return os.fsdecode(bytes.fromhex(name)) if re.fullmatch("([0-9a-f]{2})+", name) else name
 

@@ -36,14 +36,14 @@ class Holdings:
 def holdings(saves: list[Save], check: ManifestCheck) -> Holdings:
     """`saves` are those of one checkpoint."""
     top, folders = local(saves[0].path), [local(save.folder) for save in saves]
+    if not saves[0].format.tagged:
+        return _inside(saves[0], top, "", check)
     ours: list[Path] = []
     foreign: list[Path] = []
     for entry in entries(top) if top not in folders else ():
         if entry not in folders:
             recognised = not os.path.isdir(entry) and _is_the_jobs(entry, check)
             (ours if recognised else foreign).append(entry)
-    if not saves[0].format.tagged:
-        return _inside(saves[0], top, "", check)
     for folder in folders:
         inside = entries(folder)
         strangers = [entry for entry in inside if not (formats.role_of(entry.name) or entry.name in OWN_FILES)]
@@ -112,7 +112,7 @@ def _resume_state(save: Save) -> list[Path]:
 
 
 def entries(folder: Path, *, if_allowed: bool = False) -> list[Path]:
-    """None if the folder is gone: another node may be pruning too. One that cannot be listed may hold anything."""
+    """Empty if the folder is gone: another node may be pruning too. One that cannot be listed may hold anything."""
     try:
         return sorted(folder.iterdir())
     except OSError as error:

@@ -22,7 +22,7 @@ class Pieces(NamedTuple):
 
     Attributes:
         folders: Each source's folder with shards.
-        roots: Those with the framework's files. None if the shards were moved away from them.
+        roots: Those with the framework's files. Empty if the shards were moved away from them.
     """
 
     united: UnitedSave

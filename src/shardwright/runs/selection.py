@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from shardwright.runs.saves import (
     Save,
     find_saves,
     holds_shards,
+    legible_latest,
     list_saves,
     one_each,
     read_latest,
@@ -232,6 +232,11 @@ class Chosen:
     reason: str
     findings: tuple[Finding, ...] = ()
 
+    def findings_besides(self, others: Iterable[Finding]) -> list[Finding]:
+        """Its findings, less those of a kind that validation has reported already."""
+        reported = {each.code for each in others}
+        return [each for each in self.findings if each.code not in reported]
+
     def other_models(self, tag: str | None) -> list[Save]:
         """The other engines of the same save, unless the user has named one."""
         return (
@@ -270,9 +275,7 @@ def run_history(path: StoragePath) -> History[Save]:
     saves = one_each(one_run(path, list_saves(path)))
     if not saves:
         raise NotFoundError("holds no checkpoint", file=path, advice=advice)
-    tag = None
-    with contextlib.suppress(DamagedError):
-        tag = read_latest(saves[0].run)
+    tag = legible_latest(saves[0].run)
     history = trace(saves, named=next((save for save in saves if tag and save.folder == save.run / tag), None))
     history.require_one_run(path)
     return history

@@ -10,6 +10,7 @@ import click
 
 from shardwright.cli import options
 from shardwright.cli.output import Output, with_output
+from shardwright.cli.reports import table
 from shardwright.commands.status import RankStatus, StatusResult, status
 from shardwright.errors import UsageError
 from shardwright.runs.heartbeats import format_duration, format_progress
@@ -18,6 +19,7 @@ from shardwright.text import format_ranks, pluralize
 _WATCH_SECONDS = 2
 _PLAIN_SECONDS = 10  # between whole reports where the screen cannot be redrawn
 _MAX_ROWS = 16
+_HEADINGS = ("RANK", "HOST", "STATE", "STEP", "PHASE", "LAST SEEN", "AT")
 
 
 @click.command("status")
@@ -53,10 +55,7 @@ def _lines(result: StatusResult) -> Iterator[str]:
     yield f"{result.logs}: {result.state}, {pluralize(result.world_size, 'rank')}, {progress}"
     if result.reason:
         yield f"Why: {result.reason}"
-    rows = [["RANK", "HOST", "STATE", "STEP", "PHASE", "LAST SEEN", "AT"], *map(_row, _grouped(result.ranks))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    yield from table([_HEADINGS, *map(_row, _grouped(result.ranks))])
     yield from result.report
 
 

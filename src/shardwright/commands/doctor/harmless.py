@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardwright.commands.doctor.checks import known_keys
-from shardwright.commands.doctor.checks.known_keys import words
+from shardwright.commands.doctor.reading.flags import name_set
 from shardwright.text import pluralize
 
 HIDDEN = "<hidden>"
-_WORDS = words(
+_WORDS = name_set(
     """auto true false none no yes cpu nvme fp16 bf16 fp32 float16 bfloat16 float32 adam adamw fusedadam cpuadam
     lamb lion muon sgd adagrad onebitadam zerooneadam onebitlamb warmuplr warmupdecaylr warmupcosinelr onecycle
     lrrangetest linear log deepspeed multi_gpu fsdp local_machine static c10d pdsh standard openmpi slurm ignore
@@ -24,11 +24,9 @@ _WORDS = words(
     garbage_collection_threshold gpu
     """
 )
-_PARAMETERS = words(
+_PARAMETERS = name_set(
     """lr betas eps weight_decay momentum torch_adam adam_w_mode warmup_min_lr warmup_max_lr warmup_num_steps
-    warmup_type total_num_steps compute_environment distributed_type deepspeed_config mixed_precision
-    num_machines num_processes machine_rank rdzv_backend same_network use_cpu downcast_bf16
-    """
+    warmup_type total_num_steps"""
 )
 _KEYS = frozenset().union(_PARAMETERS, known_keys.ACCELERATE, *known_keys.STRICT.values(), *known_keys.LENIENT.values())
 _NUMBER = re.compile(r"-?\d{1,13}(\.\d{1,18})?(e[-+]?\d{1,3})?")

@@ -14,7 +14,7 @@ from shardwright.checkpoint import conventions
 from shardwright.checkpoint.auxiliary import own_records
 from shardwright.checkpoint.conventions import TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, GoodFor, finding, from_error
-from shardwright.errors import ShardwrightError
+from shardwright.errors import COPY_AGAIN, ShardwrightError
 from shardwright.runs.validation.audit import Audit, FileAudit
 from shardwright.runs.validation.frameworks import state_files
 from shardwright.runs.validation.report import ValidationReport
@@ -27,7 +27,6 @@ from shardwright.transfer.verifier import Record
 if TYPE_CHECKING:
     from shardwright.runs.validation.values import Fault
 
-_RESTORE = "Copy the file again from where it was written, or use an earlier checkpoint."
 _DIVERGED = "The run had diverged when it saved. Resume from an earlier checkpoint."
 
 
@@ -108,7 +107,7 @@ def _altered(report: ValidationReport, audit: Audit) -> Iterator[Finding]:
             first = altered[0]
             cause = f"was altered after it was saved: bytes {first.start:,} to {first.start + first.size:,} do not"
             cause += " match the manifest's checksum"
-        yield finding("checksum-mismatch", name, cause, _RESTORE, report.earlier, leaves)
+        yield finding("checksum-mismatch", name, cause, COPY_AGAIN, report.earlier, leaves)
 
 
 def _left_without(report: ValidationReport, file: StoragePath) -> GoodFor:

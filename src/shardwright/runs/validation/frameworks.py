@@ -27,7 +27,7 @@ from shardwright.runs.saves import Save, read_latest, siblings
 from shardwright.runs.validation.gaps import gather_command
 from shardwright.runs.validation.report import ValidationReport
 from shardwright.storage.paths import StoragePath
-from shardwright.text import command, format_ranks
+from shardwright.text import command, named_ranks
 
 _FROM_THE_FIRST_NODE = "Copy it from the first node, or use an earlier checkpoint."
 
@@ -152,7 +152,7 @@ def _rng_ranks(report: ValidationReport) -> set[int | None]:
 def _rng(report: ValidationReport) -> Iterator[Finding]:
     save, processes, present = report.save, report.shards.processes, _rng_ranks(report)
     if absent := [rank for rank in range(processes) if rank not in present]:
-        which = f"rank{'s' if absent[1:] else ''} {format_ranks(absent)}"
+        which = named_ranks(absent)
         cause = f"the RNG state of {which} is missing, so a resumed run draws other random numbers, without a warning"
         advice = "Each rank writes its own on its own node. Copy them here if the run must repeat exactly."
         file = save.root / report.framework.rng_name(absent[0], processes)

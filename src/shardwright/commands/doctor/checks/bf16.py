@@ -27,7 +27,7 @@ def check_config_bf16(use: Use, gpu: Gpu) -> Iterator[LaunchFinding]:
         yield use.finding("bf16.enabled", "error", "bf16", _cause(gpu), fix, _OVERFLOW)
     elif use.config.get("torch_autocast.enabled") is True and "bf" in str(use.config.get("torch_autocast.dtype")):
         yield use.finding("torch_autocast.dtype", "error", "bf16", _cause(gpu), setting("dtype", "float16"), _OVERFLOW)
-    elif enabled == AUTO and not in_flags and not (use.launch and use.launch.argument("fp16")):
+    elif enabled == AUTO and not in_flags and not (use.launch and use.launch.switched_on("fp16")):
         cause = f'bf16 is "auto", so the script decides; {_cause(gpu)}'
         advice = "Give Trainer --fp16, or Accelerate --mixed_precision fp16."
         yield use.finding("bf16.enabled", "warning", "bf16", cause, setting("fp16", _FP16 | {"enabled": AUTO}), advice)
@@ -41,7 +41,7 @@ def check_launch_bf16(launch: Launch, gpu: Gpu) -> Iterator[LaunchFinding]:
 def _as_fp16(launch: Launch) -> dict[Word, str]:
     """Changes that turn each flag that asks for bf16 to fp16."""
     changes: dict[Word, str] = {}
-    if (flag := launch.argument("bf16")) and (flag.value or "true").lower() in ("true", "1", "yes"):
+    if flag := launch.switched_on("bf16"):
         changes |= replacing(flag, "--fp16")
     for flag in (launch.flag("mixed_precision"), launch.argument("mixed_precision")):
         if flag and flag.value == "bf16":

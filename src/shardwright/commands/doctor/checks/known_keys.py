@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
+from shardwright.commands.doctor.reading.flags import name_set
 
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_STAGE3 = words(
+_STAGE3 = name_set(
     """prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters
     max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold use_all_reduce_for_fetch_params
     allgather_sequential"""
@@ -19,8 +16,10 @@ SPELLINGS = {name: [f"stage3_{name}"] for name in _STAGE3} | {
     "cpu_offload": ["offload_optimizer"],
     "cpu_offload_param": ["offload_param"],
 }
-_BF16 = words("enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states")
-_FP16 = words(
+_BF16 = name_set(
+    "enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states"
+)
+_FP16 = name_set(
     """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
     min_loss_scale fp16_master_weights_and_grads"""
 )
@@ -29,7 +28,7 @@ _FP16 = words(
 STRICT = {
     "zero_optimization": _STAGE3
     | {f"stage3_{name}" for name in _STAGE3}
-    | words(
+    | name_set(
         """stage contiguous_gradients reduce_scatter reduce_bucket_size use_multi_rank_bucket_allreduce
         allgather_partitions allgather_bucket_size overlap_comm compute_grad_norm retain_gpu_grad_partition_until_step
         load_from_fp32_weights elastic_checkpoint offload_param offload_optimizer zenflow reflow sub_group_size
@@ -39,8 +38,8 @@ STRICT = {
         pipeline_loading_checkpoint override_module_apply log_trace_cache_warnings enable_sanity_checks
         save_muon_momentum_buffer_in_memory leaf_module"""
     ),
-    "zero_optimization.offload_param": words("device nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
-    "zero_optimization.offload_optimizer": words(
+    "zero_optimization.offload_param": name_set("device nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
+    "zero_optimization.offload_optimizer": name_set(
         """device nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio super_offload
         cpuadam_cores_perc"""
     ),
@@ -51,7 +50,7 @@ STRICT = {
 
 #: Sections in which it ignores one. The empty name is the top level.
 LENIENT = {
-    "": words(
+    "": name_set(
         """activation_checkpointing aio autotuning bf16 bfloat16 checkpoint comet comms_logger communication_data_type
         compile csv_monitor data_efficiency data_parallel_size data_types dataloader_drop_last datastates_ckpt
         deterministic_mode disable_allgather disable_python_gc dump_state expert_parallel flops_profiler fp16
@@ -62,27 +61,27 @@ LENIENT = {
         use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb weight_quantization
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer zero_optimization"""
     ),
-    "checkpoint": words(
+    "checkpoint": name_set(
         "tag_validation load_universal use_node_local_storage parallel_write checkpoint_serialization writer"
     ),
-    "data_types": words("grad_accum_dtype param_dtype buffer_dtype keep_in_fp32_modules"),
-    "optimizer": words("type params legacy_fusion"),
-    "scheduler": words("type params"),
+    "data_types": name_set("grad_accum_dtype param_dtype buffer_dtype keep_in_fp32_modules"),
+    "optimizer": name_set("type params legacy_fusion"),
+    "scheduler": name_set("type params"),
 }
 
 #: Keys that earlier releases took and 0.20 refuses.
 REMOVED = {
-    "": words(
+    "": name_set(
         """nebula compression_training amp quantize_training sparse_gradients eigenvalue sparse_attention elasticity
         graph_harvesting curriculum_learning progressive_layer_drop"""
     ),
-    "zero_optimization": words("mics_shard_size mics_hierarchical_params_gather zeropp_loco_param"),
+    "zero_optimization": name_set("mics_shard_size mics_hierarchical_params_gather zeropp_loco_param"),
     "bf16": _FP16 - _BF16,
     "bfloat16": _FP16 - _BF16,
 }
 
 #: Accelerate refuses any other key at the top of its config. The last line has those of earlier releases.
-ACCELERATE = words(
+ACCELERATE = name_set(
     """compute_environment distributed_type mixed_precision use_cpu debug num_processes machine_rank num_machines
     gpu_ids main_process_ip main_process_port rdzv_backend same_network main_training_function enable_cpu_affinity
     fp8_config deepspeed_config fsdp_config parallelism_config megatron_lm_config mpirun_config downcast_bf16 tpu_name
@@ -91,7 +90,7 @@ ACCELERATE = words(
 )
 
 #: Accelerate refuses these in a config that also has deepspeed_config_file.
-BESIDE_A_FILE = words(
+BESIDE_A_FILE = name_set(
     """gradient_accumulation_steps gradient_clipping zero_stage offload_optimizer_device offload_param_device
     offload_param_nvme_path offload_optimizer_nvme_path zero3_save_16bit_model mixed_precision"""
 )

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from shardwright.commands.doctor.checks.keys import at_key, setting
 from shardwright.commands.doctor.findings import LaunchFinding, Severity
-from shardwright.commands.doctor.reading.flags import Flag
 from shardwright.commands.doctor.reading.launch import Launch, replacing
 from shardwright.commands.doctor.reading.words import number
 from shardwright.errors import ShardwrightError
@@ -117,7 +116,7 @@ def _precision(use: Use) -> Iterator[LaunchFinding]:
         return
     _ = config.grad_accum_dtype  # raises if it is no type
     for name, other in (("fp16", "bf16"), ("bf16", "fp16")):
-        flag = _switched_on(use.launch, name) if use.launch and use.reader == "Trainer" else None
+        flag = use.launch.switched_on(name) if use.launch and use.reader == "Trainer" else None
         if use.launch and flag:
             if getattr(config, other) is True:
                 cause = f"--{name} is given, but the config enables {other}, which Trainer refuses"
@@ -127,15 +126,9 @@ def _precision(use: Use) -> Iterator[LaunchFinding]:
                 yield use.finding(f"{name}.enabled", "error", "precision", cause, setting(name, {"enabled": AUTO}))
 
 
-def _switched_on(launch: Launch, name: str) -> Flag | None:
-    """One of Trainer's flags, if it says yes."""
-    flag = launch.argument(name)
-    return flag if flag and (flag.value or "true").lower() in ("true", "t", "1", "yes", "y") else None
-
-
 def _best_model(use: Use) -> Iterator[LaunchFinding]:
     launch = use.launch
-    if launch and (only := _switched_on(launch, "save_only_model")) and _switched_on(launch, "load_best_model_at_end"):
+    if launch and (only := launch.switched_on("save_only_model")) and launch.switched_on("load_best_model_at_end"):
         cause = "Trainer refuses --save_only_model with --load_best_model_at_end, since DeepSpeed loads from shards"
         yield launch.finding("error", "flag-clash", cause, replacing(only, ""))
 

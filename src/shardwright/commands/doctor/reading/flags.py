@@ -44,24 +44,24 @@ class Launcher:
         return longer[0] if self.abbreviates and len(longer) == 1 else None
 
 
-def _names(text: str) -> frozenset[str]:
+def name_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 LAUNCHERS = {
     "deepspeed": Launcher(
-        valued=_names(
+        valued=name_set(
             """hostfile include exclude num_nodes num_gpus master_port master_addr node_rank launcher launcher_args
             enable_each_rank_log autotuning bind_core_list ssh_port venv_script log_level min_elastic_nodes
             max_elastic_nodes"""
         ),
-        switches=_names(
+        switches=name_set(
             """help module no_python no_local_rank no_ssh no_ssh_check force_multi save_pid bind_cores_to_rank quiet
             elastic_training"""
         ),
         aliases={"-H": "hostfile", "-i": "include", "-e": "exclude", "-q": "quiet", "-h": "help"}
         | {"--num_accelerators": "num_gpus"},
-        placing=_names("hostfile include exclude num_nodes num_gpus master_port master_addr node_rank no_ssh"),
+        placing=name_set("hostfile include exclude num_nodes num_gpus master_port master_addr node_rank no_ssh"),
         per_node="num_gpus",
         nodes="num_nodes",
         rank="node_rank",
@@ -69,15 +69,15 @@ LAUNCHERS = {
         hyphens=False,
     ),
     "torchrun": Launcher(
-        valued=_names(
+        valued=name_set(
             """nnodes nproc_per_node rdzv_backend rdzv_endpoint rdzv_id rdzv_conf max_restarts monitor_interval
             start_method event_log_handler role log_dir redirects tee local_ranks_filter duplicate_stdout_filters
             duplicate_stderr_filters node_rank master_addr master_port local_addr logs_specs numa_binding
             signals_to_handle shutdown_timeout"""
         ),
-        switches=_names("help standalone module no_python run_path virtual_local_rank use_env"),
+        switches=name_set("help standalone module no_python run_path virtual_local_rank use_env"),
         aliases={"-r": "redirects", "-t": "tee", "-m": "module", "-h": "help"},
-        placing=_names(
+        placing=name_set(
             "nnodes nproc_per_node rdzv_backend rdzv_endpoint rdzv_id node_rank master_addr master_port standalone"
         ),
         per_node="nproc_per_node",
@@ -86,7 +86,7 @@ LAUNCHERS = {
         address="master_addr",
     ),
     "accelerate": Launcher(
-        valued=_names(
+        valued=name_set(
             """config_file mixed_precision num_processes num_machines num_cpu_threads_per_process dynamo_backend
             dynamo_mode gpu_ids machine_rank main_process_ip main_process_port tee log_dir role rdzv_backend rdzv_conf
             max_restarts monitor_interval vm env main_training_function deepspeed_config_file zero_stage
@@ -95,13 +95,13 @@ LAUNCHERS = {
             deepspeed_exclusion_filter deepspeed_inclusion_filter deepspeed_multinode_launcher
             deepspeed_moe_layer_cls_names"""
         ),
-        switches=_names(
+        switches=name_set(
             """help quiet cpu multi_gpu tpu enable_cpu_affinity dynamo_use_fullgraph dynamo_use_dynamic
             dynamo_use_regional_compilation use_deepspeed use_fsdp use_parallelism_config use_megatron_lm same_network
             module no_python tpu_cluster no_tpu_cluster tpu_use_sudo downcast_bf16 fp8_use_autocast_during_eval debug"""
         ),
         aliases={"-t": "tee", "-m": "module", "-q": "quiet", "-h": "help"},
-        placing=_names(
+        placing=name_set(
             """num_processes num_machines gpu_ids machine_rank main_process_ip main_process_port multi_gpu use_deepspeed
             deepspeed_hostfile deepspeed_multinode_launcher deepspeed_config_file config_file"""
         ),

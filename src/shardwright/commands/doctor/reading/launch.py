@@ -78,6 +78,11 @@ class Launch:
         """One of the script's flags."""
         return next((flag for flag in reversed(script_flags(self.arguments)) if flag.name in names), None)
 
+    def switched_on(self, name: str) -> Flag | None:
+        """One of Trainer's flags, if it says yes."""
+        flag = self.argument(name)
+        return flag if flag and (flag.value or "true").lower() in ("true", "t", "1", "yes", "y") else None
+
     @property
     def step(self) -> Allocation | None:
         """What the command itself gets of the job."""
