@@ -58,6 +58,9 @@ def _parse(source: UserText) -> ConfigFile:
 
     if source.text.lstrip().startswith("```"):
         raise _malformed(source, "begins with a Markdown fence", "Remove the lines of backticks.")
+    # YAML and Hjson would both keep it as part of the key, and the setting would be silently absent.
+    if odd := re.search(r"^[ \t]*\xa0", source.text, re.MULTILINE):
+        raise _malformed(source, f"line {_line(source, odd)} has a no-break space", "Use plain spaces.")
     unbraced_accelerate = re.search(rf"^(?:{'|'.join(_ACCELERATE_KEYS)}) *:", source.text, re.MULTILINE)
     if source.path.lower().endswith((".yaml", ".yml")) or unbraced_accelerate:
         return ConfigFile(source, _parse_yaml(source), is_yaml=True)
@@ -72,8 +75,7 @@ def _parse(source: UserText) -> ConfigFile:
 
     # Hjson would keep a word processor's quotes as part of the key, and every setting would be silently absent.
     if curly := re.search(r"^[\s{]*[\u201c\u201d\u2018\u2019]", source.text, re.MULTILINE):
-        line = source.text.count("\n", 0, curly.end()) + 1
-        raise _malformed(source, f"line {line} has curly quotes", 'Replace them with plain ones (").')
+        raise _malformed(source, f"line {_line(source, curly)} has curly quotes", 'Replace them with plain ones (").')
     try:
         return ConfigFile(source, hjson.loads(source.text, object_pairs_hook=once), not_json=not_json)
     except hjson.HjsonDecodeError as error:
@@ -89,9 +91,9 @@ def _parse_yaml(source: UserText) -> Any:
         return yaml.safe_load(source.text)
     except yaml.MarkedYAMLError as error:
         if odd := re.search(r"^ *\t|\xa0", source.text, re.MULTILINE):
-            line = source.text.count("\n", 0, odd.start()) + 1
             what = "a no-break space" if odd[0] == "\xa0" else "a tab"
-            raise _malformed(source, f"is not valid YAML: line {line} has {what}", "Use plain spaces.") from None
+            cause = f"is not valid YAML: line {_line(source, odd)} has {what}"
+            raise _malformed(source, cause, "Use plain spaces.") from None
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise _malformed(source, f"is not valid YAML{where}: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -106,6 +108,10 @@ def _check_size(file: ConfigFile) -> None:
             waiting += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
         if depth > 32 or len(waiting) > _MAX_VALUES:
             raise _malformed(file.source, "is too large or nested too deeply for a config")
+
+
+def _line(source: UserText, found: re.Match[str]) -> int:
+    return source.text.count("\n", 0, found.end()) + 1
 
 
 def _malformed(source: UserText, cause: str, advice: str = "Correct the file, or check the path.") -> ShardwrightError:

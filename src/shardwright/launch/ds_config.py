@@ -162,6 +162,8 @@ def read_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> DeepSpeed
             advice="Name the DeepSpeed config itself.",
             code="config",
         )
+    if cause := unknown_precision(settings):
+        raise ShardwrightError(cause, file=path, advice="Set it to one of those.", code="config")
     if (pointer := pointer_of(settings)) is None:
         return from_accelerate(settings, None, path)
     if (found := find_pointed(pointer, path)) is None:
@@ -177,6 +179,14 @@ def accelerate_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """An Accelerate config with its DeepSpeed section lifted to the top, where the launcher's flags name it."""
     section = values.get("deepspeed_config")
     return {**values, **(section if isinstance(section, Mapping) else {})}
+
+
+def unknown_precision(settings: Mapping[str, Any]) -> str | None:
+    """What is wrong with Accelerate's `mixed_precision`, if anything. To YAML, a bare `no` is False."""
+    mixed = settings.get("mixed_precision")
+    if not mixed or str(mixed).lower() in ("no", "fp16", "bf16", "fp8"):
+        return None
+    return f"mixed_precision is {repr(mixed)[:60]}, and Accelerate takes only no, fp16, bf16 or fp8"
 
 
 def pointer_of(settings: Mapping[str, Any]) -> str | None:

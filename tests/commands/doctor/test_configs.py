@@ -119,6 +119,7 @@ def test_a_config_that_is_missing_or_broken():
     [
         ("  zero_stage: 2\nnum_proceses: 2", "error", "unknown-key", "num_processes: 2"),
         ("  zero_stage: 2\ndistributed_type: DeepSpeed", "error", "config-value", "distributed_type: DEEPSPEED"),
+        ("  zero_stage: 2\nmixed_precision: float16", "error", "config-value", None),
         ("  zero_stge: 3", "error", "unknown-key", "zero_stage: 3"),
         ("  zero_stage: 3", "warning", "empty-model", "zero3_save_16bit_model: true"),
         ("  deepspeed_config_file: ds.json\nmixed_precision: fp16", "error", "config-clash", None),

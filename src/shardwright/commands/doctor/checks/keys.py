@@ -11,7 +11,7 @@ from shardwright.commands.doctor.checks.known_keys import ACCELERATE, BESIDE_A_F
 from shardwright.commands.doctor.findings import LaunchFinding, Severity, nearest, resave
 from shardwright.commands.doctor.reading.flags import LAUNCHERS
 from shardwright.launch.config_files import ConfigFile
-from shardwright.launch.ds_config import DeepSpeedConfig, accelerate_settings, pointer_of
+from shardwright.launch.ds_config import DeepSpeedConfig, accelerate_settings, pointer_of, unknown_precision
 
 _MAIN_KEY = {"fp16": "enabled", "bf16": "enabled", "zero_optimization": "stage", "optimizer": "type"}
 _MAIN_KEY |= {"offload_param": "device", "offload_optimizer": "device", "scheduler": "type"}
@@ -106,6 +106,8 @@ def check_accelerate_keys(file: ConfigFile) -> Iterator[LaunchFinding]:
         yield at_key(
             file, f"deepspeed_config.{key}", "error" if meant else "warning", "unknown-key", cause, fix, advice
         )
+    if wrong := unknown_precision(values):
+        yield at_key(file, "mixed_precision", "error", "config-value", wrong, None)
     kind = values.get("distributed_type")
     if kind is not False and not re.fullmatch(r"NO|MULTI_[A-Z]+|DEEPSPEED|FSDP|XLA|TPU|MEGATRON_LM", str(kind)):
         cause = f"Accelerate refuses the distributed_type {kind!r}" if kind else "Accelerate needs a distributed_type"
