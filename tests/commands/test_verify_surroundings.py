@@ -162,5 +162,6 @@ def test_an_earlier_save_with_more_ranks_is_a_sign_too(tmp_path):
 
 
 def test_the_reference_has_every_finding_with_its_severity():
-    page = (ROOT / "docs" / "findings.md").read_text()
-    assert dict(re.findall(r"^\| `([a-z-]+)` \| (\w+)", page, re.MULTILINE)) == CODES
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    rows = re.findall(r"^\| (`[a-z`, -]+`) \| (error|warning|note)\b", page, re.MULTILINE)
+    assert {code.strip("`"): severity for codes, severity in rows for code in codes.split(", ")} == CODES
