@@ -7,10 +7,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwright import ShardwrightError, diff, export, latest, prune, verify
+from shardwright import (
+    MissingWeightsError,
+    ShardwrightError,
+    diff,
+    export,
+    latest,
+    load_into,
+    open_checkpoint,
+    prune,
+    verify,
+)
 from shardwright.storage import disk
 from tests import damage
-from tests.cases import assert_identical, case, snapshot
+from tests.cases import DATA, assert_identical, case, snapshot
 from tests.damage import STAGES, codes
 
 TRAINER = "ds0.20-z3-bf16-w2-trainer"
@@ -195,6 +205,13 @@ def test_a_save_that_is_written_again_during_the_question_stays(thin, tmp_path):
     assert latest(tmp_path / "run/checkpoint-1").step == 1
 
 
+def as_release_1_wrote_it(checkpoint):
+    (note,) = checkpoint.rglob("shardwright-thinned.json")
+    (old,) = (DATA / "released-1").rglob(note.name)
+    fields = json.loads(note.read_text())
+    note.write_text(json.dumps({key: fields[key] for key in json.loads(old.read_text())}))
+
+
 def test_an_early_save_keeps_its_masters_although_the_rest_looks_like_stage_0(tmp_path):
     early = case("ds0.3.16-z2-fp16-w3")
     made = {step: tmp_path / f"run/global_step{step}" for step in (1, 2)}
@@ -202,9 +219,89 @@ def test_an_early_save_keeps_its_masters_although_the_rest_looks_like_stage_0(tm
         shutil.copytree(early.checkpoint / "global_step3", folder, copy_function=shutil.copyfile).chmod(0o755)
         damage.set_step(folder / "mp_rank_00_model_states.pt", step)
     assert [each.step for each in prune(tmp_path / "run", keep=1, thin=True).changes] == [1]
-    export(made[1], tmp_path / "out.safetensors")
-    assert_identical(load_file(tmp_path / "out.safetensors"), early.weights())
-    assert codes(verify(made[1])) == ["thinned"]
+    for _ in range(2):
+        export(made[1], tmp_path / "out.safetensors", force=True)
+        assert_identical(load_file(tmp_path / "out.safetensors"), early.weights())
+        assert codes(verify(made[1])) == ["thinned"]
+        as_release_1_wrote_it(made[1])
+    (made[1] / "shardwright-thinned.json").write_text("{")
+    with pytest.raises(ShardwrightError, match=r"thinned\.json"):
+        export(made[1], tmp_path / "fp16.safetensors")
+
+
+def test_an_old_note_is_not_for_a_later_save_of_stage_0(tmp_path):
+    later = case("ds0.20-z0-fp32-w1")
+    folder = later.copy_to(tmp_path / "run") / "global_step3"
+    for name in ("global_step1/shardwright-thinned.json", "weights.safetensors"):
+        shutil.copy(DATA / "released-1/trainer/checkpoint-1" / name, folder)
+    export(folder, tmp_path / "out.safetensors")
+    assert_identical(load_file(tmp_path / "out.safetensors"), later.weights())
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_a_thinned_save_has_the_working_weights_that_it_had(dtype, tmp_path):
+    out, truth = tmp_path / "out.safetensors", case(STAGES[2]).weights(torch.bfloat16)
+    old = {stage: damage.make_run(tmp_path / str(stage), STAGES[stage], [1, 2])[1] for stage in (2, 3)}
+    for save in old.values():
+        assert prune(save.parent, keep=1, thin=True, dtype=dtype).changes
+    for release_1 in [False, True] if dtype == "fp32" else [False]:
+        for save in old.values() if release_1 else ():
+            as_release_1_wrote_it(save)
+        assert "thinned" not in str(export(old[2], out, weights="working", force=True).notes).replace(str(tmp_path), "")
+        assert_identical(load_file(out), {n: t.float() if t.is_floating_point() else t for n, t in truth.items()})
+        with pytest.raises(MissingWeightsError, match="no working copy"):
+            export(old[3], out, weights="working", force=True)
+
+
+def test_an_average_that_was_copied_into_the_model_outlives_thinning(tmp_path):
+    made, name = damage.make_run(tmp_path / "run", STAGES[2], [1, 2]), "blocks.1.down.weight"
+    master = case(STAGES[2]).truth[f"fp32/{name}"]
+    damage.poke([damage.model_file(made[1])], master.bfloat16(), 7.0)
+    assert prune(tmp_path / "run", keep=1, thin=True).changes
+    with pytest.raises(ShardwrightError, match="--weights working"):
+        export(made[1], tmp_path / "out.safetensors")
+    for version, first in (("working", 7.0), ("masters", master[0, 0])):
+        export(made[1], tmp_path / f"{version}.safetensors", weights=version)
+        assert load_file(tmp_path / f"{version}.safetensors")[name][0, 0] == first
+
+
+def test_python_reads_a_thinned_save(tmp_path):
+    made, truth = damage.make_run(tmp_path, STAGES[3], [1, 2, 4]), case(STAGES[3]).weights()
+    prune(tmp_path, keep=2, thin=True, dtype="bf16")
+    prune(tmp_path, keep=1, thin=True)
+    rounded, exact = open_checkpoint(made[1]), open_checkpoint(made[2])
+    assert (rounded.rounded_to, exact.rounded_to, exact.step, exact.stage) == ("bfloat16", None, 2, 3)
+    assert_identical({name: each.torch() for name, each in exact.weights.items()}, truth)
+    with pytest.raises(MissingWeightsError, match="weights alone"):
+        exact.optimizer_state["blocks.1.down.weight"]
+    layer = torch.nn.Linear(*truth["blocks.1.down.weight"].shape[::-1])
+    load_into(layer, made[2], strip_prefix="blocks.1.down")
+    assert torch.equal(layer.weight, truth["blocks.1.down.weight"])
+    with pytest.warns(UserWarning, match="only in bfloat16"):
+        load_into(layer, made[1], strip_prefix="blocks.1.down")
+    assert torch.equal(layer.weight, truth["blocks.1.down.weight"].bfloat16().float())
+
+
+@pytest.mark.parametrize(("stage", "dtype"), [(2, None), (2, "fp32"), (2, "bf16"), (3, "bf16")])
+def test_what_is_freed_is_what_the_disk_gains(stage, dtype, tmp_path):
+    damage.make_run(tmp_path, STAGES[stage], [1, 2])
+    before = snapshot(tmp_path)
+    plan, done = (prune(tmp_path, keep=1, thin=bool(dtype), dtype=dtype, dry_run=dry) for dry in (True, False))
+    sizes = [sum(map(len, filter(None, files.values()))) for files in (before, snapshot(tmp_path))]
+    assert done.freed == sizes[0] - sizes[1] > 0
+    assert plan.freed == done.freed + sum(note.stat().st_size for note in tmp_path.rglob("*thinned.json"))
+
+
+def test_a_save_that_thinning_would_enlarge_stays_whole(tmp_path):
+    made = damage.make_run(tmp_path, STAGES[2], [1, 2])
+    for save in made.values():
+        saved = torch.load(damage.model_file(save), weights_only=False)
+        saved["module"]["base.weight"] = torch.ones(500, 500, dtype=torch.bfloat16)
+        torch.save(saved, damage.model_file(save))
+    before = snapshot(tmp_path)
+    assert "would write 1.0 MB" in prune(tmp_path, keep=1, thin=True).checkpoints[0].reason
+    assert snapshot(tmp_path) == before
+    assert prune(tmp_path, keep=1, thin=True, dtype="bf16").freed > 0
 
 
 def test_weights_that_fp16_cannot_hold_are_not_thinned_to_it(cli, tmp_path):

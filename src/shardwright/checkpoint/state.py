@@ -80,7 +80,8 @@ class Weights:
         buffers_known: False if the files do not tell buffers from frozen parameters, and `frozen` has both.
         extras: State dict entries that are not tensors, as pickled.
         renamed: Names that an overridden `state_dict` gave, each with the module's own, which may be here too.
-        ambiguous: The working copies were not these tensors, rounded, and are no longer there to show it.
+        ambiguous: Whether the working copies were other than the masters rounded, if thinning has recorded that.
+        working_lost: It had working copies, and what thinning has left does not give them.
         foreign: The trainer whose own names and layouts these are, if `from_pretrained` knows nothing of them.
         published: The names are those of `save_pretrained`, and not the live module's.
         replaced: The MoE blocks for which these are AutoEP's names, and `restored` those that have their own again.
@@ -97,7 +98,8 @@ class Weights:
     buffers_known: bool = True
     extras: dict[str, Any] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
-    ambiguous: bool = False
+    ambiguous: bool | None = None
+    working_lost: bool = False
     foreign: str | None = None
     published: bool = False
     replaced: MoeBlocks = field(default_factory=MoeBlocks)

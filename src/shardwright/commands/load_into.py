@@ -12,6 +12,7 @@ from shardwright.backends.deepspeed.facts import is_partitioned
 from shardwright.checkpoint.moe_blocks import as_built
 from shardwright.checkpoint.names import without_compile
 from shardwright.commands.export.selection import select
+from shardwright.commands.export.weights import rounding
 from shardwright.errors import DamagedError, ModelMismatchError, UsageError
 from shardwright.runs.opening import open_save
 from shardwright.tensors import Tensor
@@ -51,7 +52,7 @@ def load_into(
     Names and shapes are compared before anything changes; with `strict=False`, names may differ.
     A bad checksum shows only once the data has been read, and then the model must not be used.
     """
-    opened = open_save(path, tag)
+    opened = open_save(path, tag, thinned=True)
     folder = opened.save.folder
     selection = select(as_built(opened.state), strip_prefix)
     own = {without_compile(name): value for name, value in model.state_dict(keep_vars=True).items()}
@@ -71,6 +72,8 @@ def load_into(
     except DamagedError as error:
         error.advice = f"The model is partly overwritten: do not use it. {error.advice}"
         raise
+    for note in rounding(opened.state):
+        warnings.warn(note, stacklevel=2)
     if left := [name for name, value in (*model.named_parameters(), *model.named_buffers()) if value.is_meta]:
         warnings.warn(f"Not in the checkpoint, so still on the meta device: {abbreviate(left)}.", stacklevel=2)
     return LoadResult(str(folder), opened.state.step, tuple(missing), tuple(unexpected))

@@ -34,6 +34,7 @@ class Checkpoint:
         tied: Each alias in `weights`, and the name that owns its tensor.
         missing: Names that the files mention and hold no data for.
         frozen_saved: False if frozen parameters were left out, names and all. None if the files cannot tell.
+        rounded_to: The type to which `prune --thin` rounded the weights, if it did. They are not the masters then.
     """
 
     def __init__(self, opened: Opened) -> None:
@@ -47,6 +48,7 @@ class Checkpoint:
         self.tied: Mapping[str, str] = {names[alias]: names[owner] for alias, owner in weights.tied.items()}
         self.missing = tuple(names[name] for name in weights.missing)
         self.frozen_saved = weights.frozen_saved
+        self.rounded_to = weights.rounded_to
         self.weights: Mapping[str, LazyTensor] = _Explained(
             {names[name]: LazyTensor(tensor, verifier) for name, tensor in weights.tensors.items()},
             dict.fromkeys(self.missing, "it was never saved"),
@@ -72,7 +74,7 @@ def open_checkpoint(
 
     The save is the one named by `tag`, else by `latest`, else the newest. `also` are folders with more of its shards.
     """
-    return Checkpoint(open_save(path, tag, also=also))
+    return Checkpoint(open_save(path, tag, also=also, thinned=True))
 
 
 class _NotThereError(MissingWeightsError, KeyError):

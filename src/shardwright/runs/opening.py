@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.format import Depth
-from shardwright.checkpoint.state import CheckpointState
+from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.errors import DamagedError, NotFoundError, ShardwrightError
 from shardwright.runs.history import trace
 from shardwright.runs.saves import Save, list_saves
@@ -42,6 +42,7 @@ def open_save(
     tolerate_defects: bool = False,
     auxiliary: bool = False,
     any_model: bool = False,
+    thinned: bool = False,
 ) -> Opened:
     """Open the save that a path means. If it is damaged, fail: another is named, never taken in its place.
 
@@ -49,11 +50,14 @@ def open_save(
         tolerate_defects: Go on if there are usable weights, and no shard is at odds with the manifest.
         auxiliary: The framework's files must be whole too.
         any_model: The caller deals with all the engines that were saved together, so the path need not pick one.
+        thinned: The weights will do, if they are all that `prune --thin` has left.
     """
     given = locate_once(where, also)
     with naming_a_whole_save(given):
         choice = choose_save(given, tag)
-    return open_choice(given, tag, choice, tolerate_defects=tolerate_defects, auxiliary=auxiliary, any_model=any_model)
+    return open_choice(
+        given, tag, choice, tolerate_defects=tolerate_defects, auxiliary=auxiliary, any_model=any_model, thinned=thinned
+    )
 
 
 def open_choice(
@@ -64,6 +68,7 @@ def open_choice(
     tolerate_defects: bool = False,
     auxiliary: bool = False,
     any_model: bool = False,
+    thinned: bool = False,
 ) -> Opened:
     """As `open_save`, once the save is chosen."""
     save, reason = choice
@@ -78,7 +83,11 @@ def open_choice(
     with naming_a_whole_save(given, save):
         report = validate(save, Depth.TENSORS, match_by_value=True, auxiliary=auxiliary)
         tolerated = tolerate_defects and report.state and not report.check.mismatches
-        if not tolerated and (found := report.obstacle()):
+        found = report.obstacle()
+        if thinned and report.thinned and found and found.code == "thinned":
+            header, stage = report.header or Header(save.folder), report.shards.partitioning.stage
+            return Opened(given, reason, report, report.thinned.state(report.save, header, stage, report.remains))
+        if found and not tolerated:
             raise found.as_error()
         if report.state is None:
             raise report.shards.faults[0]

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardwright.checkpoint.manifest import THINNED_NAME, read_tail
+from shardwright.checkpoint.moe_blocks import as_built
+from shardwright.checkpoint.names import own_names
+from shardwright.checkpoint.state import CheckpointState, Header, OptimizerState, Partitioning, Weights
 from shardwright.checksums import crc32
 from shardwright.errors import DamagedError, UnsupportedError
-from shardwright.huggingface.moe_blocks import MoeBlock
+from shardwright.huggingface.moe_blocks import MoeBlock, MoeBlocks
 from shardwright.runs.saves import Save
 from shardwright.serialization.safetensors import read_safetensors
 from shardwright.serialization.weights import is_weights_file, read_weights
@@ -19,6 +22,8 @@ from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 from shardwright.transfer.sources import Slice, Stored
 from shardwright.transfer.verifier import Record
+
+NO_STATE = "it holds the weights alone"
 
 
 @dataclass(frozen=True)
@@ -80,13 +85,14 @@ class Thinned:
     def encode(self) -> bytes:
         return _FORMAT.encode(self)
 
-    def describes(self, save: Save, faulty: bool) -> bool:
+    def describes(self, save: Save, faulty: bool, stateless: bool) -> bool:
         """Whether shards have gone, and no job has since written another save into the folder.
 
-        Those that are left need not be `faulty`: an early ZeRO save without its optimizer looks like one of stage 0.
+        Those that are left need not be `faulty`: an early ZeRO save without its optimizer's files looks like one of
+        stage 0, except that it is `stateless`.
         """
         if self.shards is None:
-            return faulty
+            return faulty or stateless
         left = [shard for shard in save.shards() if not faulty or self._removes(save, shard)]
         return (faulty or len(left) < len(self.shards)) and {*fingerprints(left)} <= {*self.shards}
 
@@ -100,7 +106,37 @@ class Thinned:
     def record(self, save: Save) -> Record:
         return Record(self.file(save), 0, self.size, self.crc, self.weights)
 
-    def tensors(self, save: Save) -> dict[str, Tensor]:
+    def state(self, save: Save, header: Header, stage: int | None, left: CheckpointState | None) -> CheckpointState:
+        """The save as it now is. Below stage 3, the files that are `left` still have the working weights."""
+        tensors, known = self._tensors(save), self.contents or Contents()
+        tensors = {owner: tensors[alias] for alias, owner in known.tied.items() if alias in tensors} | tensors
+        tensors |= {alias: tensors[owner] for alias, owner in known.tied.items() if owner in tensors}
+        working = _by_own_name(left) if left and save.format.tagged and stage != 3 else {}
+        weights = Weights(
+            tensors,
+            tied=dict(known.tied),
+            frozen=set(known.frozen),
+            buffers=set(known.buffers),
+            working=working,
+            missing=list(known.missing),
+            frozen_saved=known.frozen_saved,
+            buffers_known=self.contents is not None and known.buffers_known,
+            ambiguous=known.ambiguous if self.contents else None,
+            working_lost=save.format.tagged and not working,
+            foreign=known.foreign,
+            published=known.published,
+            restored=MoeBlocks(known.restored),
+            rounded_to=self.rounded_to,
+        )
+        still = {*known.frozen, *known.buffers, *known.tied}
+        masters = {name: tensor for name, tensor in tensors.items() if name not in still and known.trained_known}
+        optimizer = OptimizerState(masters, state_problem=NO_STATE)
+        companions = [save.folder / name for name in known.companions]
+        header = replace(header, step=self.step) if header.step is None else header
+        split = Partitioning(header.world_size, stage or None)
+        return CheckpointState(save.folder, header, split, weights, optimizer, companions=companions)
+
+    def _tensors(self, save: Save) -> dict[str, Tensor]:
         """The file's tensors, checked as they are read: against its CRC, or a torch file's own."""
         if not self.weights.endswith(".safetensors"):
             return read_weights(self.file(save))
@@ -113,6 +149,12 @@ class Thinned:
 
 
 _FORMAT = JsonFormat(Thinned, "the note of a thinned save", "Copy it again.")
+
+
+def _by_own_name(state: CheckpointState) -> dict[str, Tensor]:
+    state = as_built(state)
+    names, weights = own_names(state), state.weights
+    return {weights.renamed.get(name, names[name]): tensor for name, tensor in weights.tensors.items()}
 
 
 def fingerprints(shards: Iterable[StoragePath]) -> tuple[int, ...]:

@@ -66,13 +66,12 @@ def _lines(result: PruneResult) -> Iterator[str]:
     rows = []
     for each in result.checkpoints:
         left = f"; leaves {abbreviate([os.path.basename(path) for path in each.left])}" if each.left else ""
-        size = format_size(each.bytes) if each.action != "keep" else ""
+        size = format_size(each.freed) if each.action != "keep" else ""
         rows.append((each.action, os.path.basename(each.path), size, each.reason + left))
     yield from table(rows)
     if changes := result.changes:
         verb = {"delete": ("Would delete", "Deleted"), "thin": ("Would thin", "Thinned")}[changes[0].action]
-        yield (
-            f"{verb[result.done]} {pluralize(len(changes), 'checkpoint')} in {result.run}: {format_size(result.bytes)}"
-        )
+        count = pluralize(len(changes), "checkpoint")
+        yield f"{verb[result.done]} {count} in {result.run}, freeing {format_size(result.freed)}"
     else:
         yield f"Nothing to remove in {result.run}"

@@ -14,20 +14,17 @@ from shardwright.commands.export.weights import AMBIGUOUS, model_state
 from shardwright.errors import DamagedError, MissingWeightsError, NotFoundError, ShardwrightError, UnsupportedError
 from shardwright.huggingface.files import read_config
 from shardwright.huggingface.folder import WRAPPER_FILE
-from shardwright.huggingface.moe_blocks import MoeBlocks
 from shardwright.huggingface.record import FORMAT, TOPIC, ModelRecord
 from shardwright.runs.model_folders import is_finished, model_folder, read_model
 from shardwright.runs.opening import Opened, naming_a_whole_save, open_choice
 from shardwright.runs.saves import Save
 from shardwright.runs.selection import Choice, choose_save
-from shardwright.runs.thinned import Contents
-from shardwright.runs.validation.structure import validate
+from shardwright.runs.thinned import NO_STATE, Contents
 from shardwright.serialization.weights import read_weights, weight_files
 from shardwright.storage.addresses import Where, locate_once
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Tensor
 
-_NO_STATE = "it holds the weights alone"
 _NO_SHARDS = "a model without shards"
 
 
@@ -58,12 +55,13 @@ class ExportSource:
 
     @classmethod
     def of(cls, opened: Opened) -> ExportSource:
-        save, manifest = opened.save, opened.report.check.manifest
-        fields = manifest.recorded.get(TOPIC) if manifest else None
+        save, state, check, note = opened.save, opened.state, opened.report.check, opened.report.thinned
+        fields = check.manifest.recorded.get(TOPIC) if check.manifest else None
+        fields = note.contents.model if note and note.contents else fields
         record = None if fields is None else FORMAT.convert(fields, save.folder)
-        state, damage = opened.state, opened.report.check.damage
-        around = [*_around(save), *state.companions]
-        return cls(opened.given, opened.reason, save, state, around, record, (), state.weights.published, damage=damage)
+        around, files = [*_around(save), *state.companions], [note.file(save)] if note else []
+        published = state.weights.published
+        return cls(opened.given, opened.reason, save, state, around, record, files, published, damage=check.damage)
 
     def mode(self) -> int:
         """The most that a file made of its tensors may allow."""
@@ -78,7 +76,7 @@ class ExportSource:
 def open_source(
     where: Where, tag: str | None = None, *, also: Sequence[Where] = (), tolerate_defects: bool = False
 ) -> ExportSource:
-    """As `open_save`, which it is for a save with all of its shards."""
+    """As `open_save`, but a model folder will do too."""
     given = locate_once(where, also)
     return open_chosen(given, tag, choose_source(given, tag), tolerate_defects=tolerate_defects)
 
@@ -98,10 +96,8 @@ def open_chosen(given: StoragePath, tag: str | None, choice: Choice, *, tolerate
     if choice.reason == _NO_SHARDS:
         return _open_model(given, choice)
     try:
-        return ExportSource.of(open_choice(given, tag, choice, tolerate_defects=tolerate_defects))
-    except (NotFoundError, DamagedError) as error:
-        if error.code == "thinned":
-            return _open_thinned(given, *choice)
+        return ExportSource.of(open_choice(given, tag, choice, tolerate_defects=tolerate_defects, thinned=True))
+    except (NotFoundError, DamagedError):
         if choice.save.unstarted and is_finished(choice.save.root):
             return _open_model(given, choice)
         raise
@@ -116,7 +112,7 @@ def open_weights_file(file: StoragePath) -> ExportSource:
     if not weights.tensors:
         advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
         raise MissingWeightsError("holds no tensors", file=file, advice=advice)
-    state = CheckpointState(file, Header(file), Partitioning(), weights, OptimizerState(state_problem=_NO_STATE))
+    state = CheckpointState(file, Header(file), Partitioning(), weights, OptimizerState(state_problem=NO_STATE))
     return ExportSource(file, "named by its path", save, state, _around(save), files=[file])
 
 
@@ -152,38 +148,12 @@ def _around(save: Save) -> list[StoragePath]:
     return [save.folder, save.root, *([save.root.parent] if conventions.is_checkpoint_folder(save.root.name) else [])]
 
 
-def _open_thinned(given: StoragePath, save: Save, reason: str) -> ExportSource:
-    report = validate(save, auxiliary=False)
-    damage = [each for each in report.findings if each.severity == "error" and each.code != "latest-dangling"]
-    if damage or report.thinned is None:
-        raise (damage or report.findings)[0].as_error()
-    note, header = report.thinned, report.header or Header(save.folder)
-    tensors, known = note.tensors(save), note.contents or Contents()
-    tensors = {
-        owner: tensors[alias] for alias, owner in known.tied.items() if alias in tensors and owner not in tensors
-    } | tensors
-    tensors |= {alias: tensors[owner] for alias, owner in known.tied.items() if owner in tensors}
-    weights = Weights(
-        tensors, dict(known.tied), set(known.frozen), set(known.buffers), {}, list(known.missing), known.frozen_saved
-    )
-    weights.buffers_known, weights.ambiguous = note.contents is not None and known.buffers_known, known.ambiguous
-    weights.foreign, weights.published, weights.rounded_to = known.foreign, known.published, note.rounded_to
-    weights.restored = MoeBlocks(known.restored)
-    still = {*known.frozen, *known.buffers, *known.tied}
-    masters = {name: tensor for name, tensor in tensors.items() if name not in still and known.trained_known}
-    optimizer = OptimizerState(masters, state_problem=_NO_STATE)
-    state = CheckpointState(save.folder, header, Partitioning(header.world_size), weights, optimizer)
-    record = None if known.model is None else FORMAT.convert(known.model, save.folder)
-    around = [*_around(save), *(save.folder / name for name in known.companions)]
-    return ExportSource(given, reason, save, state, around, record, [note.file(save)], known.published)
-
-
 def _open_model(given: StoragePath, choice: Choice) -> ExportSource:
     folder = choice.save.root
     files, save, wrapper = weight_files(folder), Save(folder, folder), folder / WRAPPER_FILE
     adapter = files[0].name.startswith("adapter_")
     weights = Weights(read_model(folder), frozen_saved=not adapter, buffers_known=False)
-    state = CheckpointState(folder, Header(folder), Partitioning(), weights, OptimizerState(state_problem=_NO_STATE))
+    state = CheckpointState(folder, Header(folder), Partitioning(), weights, OptimizerState(state_problem=NO_STATE))
     return ExportSource(
         given,
         choice.reason if choice.reason == _NO_SHARDS else f"{choice.reason}, {_NO_SHARDS}",

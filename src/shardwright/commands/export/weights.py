@@ -101,7 +101,7 @@ def _refuse_two_versions(state: CheckpointState, record: ModelRecord | None) -> 
     if optimizer.averaged:  # eval() puts the average into the masters alone
         return
     pairs = {name: (weights.tensors[name], each) for name, each in weights.working.items() if name in weights.tensors}
-    differing = not_rounded(pairs)
+    differing = not_rounded(pairs) if weights.ambiguous is None else []
     if differing or weights.ambiguous or (record and record.masters_differ):
         where = f", in {abbreviate(differing)}" if differing else ""
         cause = f"its working weights are not its master weights rounded, as after an average was copied in{where}"
@@ -112,10 +112,11 @@ def _refuse_two_versions(state: CheckpointState, record: ModelRecord | None) -> 
 def _take_working(state: CheckpointState) -> None:
     weights = state.weights
     masters = state.optimizer.masters if state.partitioning.stage else {}  # without ZeRO, weights are trained in place
-    if weights.ambiguous:
-        cause = "no longer has its working weights, which were not its masters"
+    if weights.working_lost:
+        cause = "was thinned, and has no working copy of its weights"
         raise MissingWeightsError(cause, file=state.folder, advice="For what thinning kept, give --weights masters.")
     if absent := [name for name in masters if weights.tied.get(name, name) not in weights.working]:
         cause = f"has no working copy of {abbreviate(absent)}"
         raise MissingWeightsError(cause, file=state.folder, advice=f"{_ONLY_MASTERS} Give --weights masters.")
     weights.tensors = {n: weights.working.get(weights.tied.get(n, n), t) for n, t in weights.tensors.items()}
+    weights.rounded_to = None if weights.working else weights.rounded_to

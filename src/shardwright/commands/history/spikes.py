@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from operator import mul
 from statistics import median
 
 from shardwright.commands.history.results import HistoryRow, Spike
@@ -52,7 +53,7 @@ def _loss(row: HistoryRow, healthy: Sequence[HistoryRow]) -> Iterator[str]:
         usual = median(losses[-_RECENT:])
         noise = max((after - before for before, after in pairwise(losses)), default=0)
         if row.loss - usual > max((_LOSS - 1) * abs(usual), 3 * noise, max(map(abs, losses)) / 10) > 0:
-            yield f"the loss rose from {usual:.4g} to {row.loss:.4g}"
+            yield f"the loss rose from {losses[-1]:.4g} to {row.loss:.4g}"
 
 
 def _change(row: HistoryRow, healthy: Sequence[HistoryRow], rows: dict[str, HistoryRow]) -> Iterator[str]:
@@ -64,9 +65,11 @@ def _change(row: HistoryRow, healthy: Sequence[HistoryRow], rows: dict[str, Hist
 
     recent = [each for each in healthy if each.change_norm][-_RECENT:]
     if row.change_norm and recent:
-        usual = max((each.change_norm or 0) * max(steps(row) / steps(each), 1) * _warming(row, each) for each in recent)
-        if row.change_norm > _CHANGE * usual + row.rounded * _ROUNDING * (row.weight_norm or 0):
-            yield f"the weights moved by {row.change_norm:.3g}, where {usual:.3g} was usual"
+        changes = [each.change_norm or 0 for each in recent]
+        allowances = [max(steps(row) / steps(each), 1) * _warming(row, each) for each in recent]
+        expected = max(map(mul, changes, allowances))
+        if row.change_norm > _CHANGE * expected + row.rounded * _ROUNDING * (row.weight_norm or 0):
+            yield f"the weights moved by {row.change_norm:.3g}, where {median(changes):.3g} was usual"
 
 
 def _warming(row: HistoryRow, earlier: HistoryRow) -> float:

@@ -24,7 +24,13 @@ from shardwright.transfer.executor import Progress
 
 @dataclass(frozen=True)
 class Decision:
-    """`bytes` is the size of what goes, and `left` has the files in the folder that are not the checkpoint's."""
+    """What becomes of one checkpoint.
+
+    Attributes:
+        bytes: The size of what goes.
+        left: The files in the folder that are not the checkpoint's.
+        freed: `bytes`, less what thinning writes. In a plan, that is an estimate.
+    """
 
     path: str
     step: int | None
@@ -32,6 +38,7 @@ class Decision:
     reason: str
     bytes: int
     left: tuple[str, ...]
+    freed: int
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,14 @@ class PruneResult:
 
     Attributes:
         done: False if this is only the plan.
-        bytes: The size of all that goes. Thinning writes weights, which are not subtracted.
+        bytes: The size of all that goes, and `freed` is that less what thinning writes.
     """
 
     run: str
     done: bool
     checkpoints: tuple[Decision, ...]
     bytes: int
+    freed: int
 
     @property
     def changes(self) -> tuple[Decision, ...]:
@@ -98,21 +106,29 @@ def prune(
     with writing(folder):
         empty_trash(folder)
     for item in items:
-        if item.action != "keep" and _is_rewritten(item, precision):
-            decisions[item] = replace(decisions[item], action="keep", reason="written to since the plan", bytes=0)
-        elif item.action != "keep":
-            try:
-                removal.delete(item) if item.action == "delete" else removal.thin(item, precision, progress)
-            except (DamagedError, OutputError) as error:
-                decisions[item] = replace(decisions[item], action="keep", reason=error.summary, bytes=0)
+        if item.action != "keep":
+            decisions[item] = _carry_out(item, decisions[item], precision, progress)
     return _result(folder, decisions, done=True)
+
+
+def _carry_out(item: Assessment, planned: Decision, precision: DType, progress: Progress | None) -> Decision:
+    kept = replace(planned, action="keep", bytes=0, freed=0)
+    if _is_rewritten(item, precision):
+        return replace(kept, reason="written to since the plan")
+    before = contents.size_of([item.path])
+    try:
+        removal.delete(item) if item.action == "delete" else removal.thin(item, precision, progress)
+    except (DamagedError, OutputError) as error:
+        return replace(kept, reason=error.summary)
+    return replace(planned, freed=before - contents.size_of([item.path]))
 
 
 def _describe(item: Assessment, precision: DType) -> Decision:
     held = item.holdings() if item.action == "delete" else contents.Holdings([], [])
     going = item.shed(precision) if item.action == "thin" else held.ours
-    left = tuple(map(str, held.foreign))
-    return Decision(str(item.path), item.reports[0].step, item.action, item.reason, contents.size_of(going), left)
+    left, size = tuple(map(str, held.foreign)), contents.size_of(going)
+    freed = size - item.adds if item.action == "thin" else size
+    return Decision(str(item.path), item.reports[0].step, item.action, item.reason, size, left, freed)
 
 
 def _is_rewritten(item: Assessment, precision: DType) -> bool:
@@ -121,7 +137,8 @@ def _is_rewritten(item: Assessment, precision: DType) -> bool:
 
 
 def _result(folder: Path, decisions: dict[Assessment, Decision], done: bool) -> PruneResult:
-    return PruneResult(str(folder), done, tuple(decisions.values()), sum(each.bytes for each in decisions.values()))
+    each = tuple(decisions.values())
+    return PruneResult(str(folder), done, each, sum(one.bytes for one in each), sum(one.freed for one in each))
 
 
 def _check_unchanged(newest: list[Assessment]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
@@ -17,6 +18,8 @@ from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.commands.prune import marks
 from shardwright.commands.prune.thinning import plan_thinning
+from shardwright.commands.prune.weights import bytes_to_keep
+from shardwright.errors import ShardwrightError
 from shardwright.runs import contents
 from shardwright.runs.commit import unfinished
 from shardwright.runs.history import History, oldest_first, step_in
@@ -28,6 +31,7 @@ from shardwright.runs.validation.structure import validate
 from shardwright.storage.paths import local
 from shardwright.storage.scratch import require_removable
 from shardwright.tensors import FP32, DType, Shape
+from shardwright.text import format_size
 from shardwright.transfer.executor import Progress
 
 Action = Literal["keep", "delete", "thin"]
@@ -50,6 +54,7 @@ class Assessment:
         written: When a file of it was last written, as seen before it was judged.
         reason: Empty while it is not decided.
         counts: It is one of the newest whole ones, for whose sake the others may go.
+        adds: The bytes that thinning it would write.
     """
 
     saves: list[Save]
@@ -59,6 +64,7 @@ class Assessment:
     action: Action = "keep"
     reason: str = ""
     counts: bool = False
+    adds: int = 0
 
     def __post_init__(self) -> None:
         self.written = contents.last_written([self.path])
@@ -119,6 +125,9 @@ def decide(
     marked = marks.named_by_the_run(run, history.line, (report for item in newest for report in item.reports))
     for item in going:
         item.reason = marked.get(item.path.name) or _why_kept_older(item, kept[0], thin) or _milestone(item, every)
+        if thin and not item.reason and not item.has("thinned"):
+            item.adds = _bytes_added(item, thin)
+            item.reason = _why_no_gain(item, thin)
     _keep_the_doubtful([item for item in older if not item.reason and not item.has("thinned")], kept[0], keep)
     while True:  # a checkpoint that a link keeps may hold links itself
         targets = marks.link_targets(local(run), [item.path for item in items if item.reason])
@@ -134,6 +143,24 @@ def decide(
             if thin and thin != FP32 and plan_thinning(item.reports[0], thin).how == "drop":
                 item.reason += "; the files of its weights stay as they are"
     return items
+
+
+def _bytes_added(item: Assessment, dtype: DType) -> int:
+    added = 0
+    for report in item.reports:
+        thinning, save = plan_thinning(report, dtype), report.save
+        if thinning.going and thinning.how != "drop":
+            with contextlib.suppress(ShardwrightError):  # thinning will meet it too, and say so
+                added += bytes_to_keep(save, len(item.saves) == 1, bool(contents.weight_shards(save)), dtype)
+    return added
+
+
+def _why_no_gain(item: Assessment, dtype: DType) -> str:
+    """With LoRA the optimizer's state is small, and the file of the weights would repeat the frozen ones."""
+    removed = contents.size_of(item.shed(dtype))
+    if removed and item.adds >= removed:
+        return f"thinning would write {format_size(item.adds)} to remove {format_size(removed)}"
+    return ""
 
 
 def _milestone(item: Assessment, every: int | None) -> str:

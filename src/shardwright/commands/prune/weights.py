@@ -26,6 +26,7 @@ from shardwright.tensors import FP16, FP32, DType, Source, Tensor
 from shardwright.transfer.casts import cast
 from shardwright.transfer.executor import CopyItem, Progress, run
 from shardwright.transfer.outputs import write_outputs
+from shardwright.transfer.samples import not_rounded
 from shardwright.transfer.sources import Stored, Summed
 
 
@@ -39,7 +40,7 @@ def keep_weights(save: Save, alone: bool, replaces_shards: bool, dtype: DType, p
             except OutputError as error:
                 if error.code != "output-exists":
                     raise
-        if file.is_file() and not file.is_symlink() and _holds(LocalPath(file), source, dtype, progress):
+        if _is_regular(file) and _holds(LocalPath(file), source, dtype, progress):
             return Thinned(
                 file.name,
                 file.stat().st_size,
@@ -54,6 +55,18 @@ def keep_weights(save: Save, alone: bool, replaces_shards: bool, dtype: DType, p
             )
     advice = "Nothing of this checkpoint was removed. Move that file away, and prune again."
     raise OutputError(f"does not hold the weights of {save.folder}", file=file, advice=advice)
+
+
+def bytes_to_keep(save: Save, alone: bool, replaces_shards: bool, dtype: DType) -> int:
+    """What `keep_weights` or `rewrite` will write. Whether a file that is there will do is judged by samples."""
+    source = _open(save)
+    if local(save.path).is_file():
+        return _file_of(source, ".ckpt", dtype).size
+    for file in _candidates(source, alone, replaces_shards, dtype):
+        pairs = _pairs(LocalPath(file), source, dtype) if _is_regular(file) else None
+        if pairs and all(b.dtype.itemsize >= a.dtype.itemsize for a, b in pairs.values()) and not not_rounded(pairs):
+            return 0
+    return _file_of(source, ".safetensors", dtype).size
 
 
 def rewrite(save: Save, dtype: DType, progress: Progress | None) -> None:
@@ -104,20 +117,28 @@ def _candidates(source: ExportSource, alone: bool, replaces_shards: bool, dtype:
     yield folder / ("weights.safetensors" if alone else f"{source.save.tag}.safetensors")
 
 
-def _write(
-    source: ExportSource, file: Path, suffix: str, dtype: DType, progress: Progress | None, force: bool = False
-) -> None:
+def _is_regular(file: Path) -> bool:
+    return file.is_file() and not file.is_symlink()
+
+
+def _file_of(source: ExportSource, suffix: str, dtype: DType) -> Source:
     """A diverged save keeps its values, but none may be lost by an overflow of fp16."""
-
-    def check(staged: StoragePath) -> None:
-        if not _holds(staged, source, dtype, progress):
-            raise OutputError("was not read back as it was written", file=file, advice="Check the disk.")
-
     options = ExportOptions(
         suffix, dtype, tied="copy", allow_missing=True, weights="masters", allow_nonfinite=dtype != FP16
     )
     data = plan_export(options, source).weights
     assert isinstance(data, Source)
+    return data
+
+
+def _write(
+    source: ExportSource, file: Path, suffix: str, dtype: DType, progress: Progress | None, force: bool = False
+) -> None:
+    def check(staged: StoragePath) -> None:
+        if not _holds(staged, source, dtype, progress):
+            raise OutputError("was not read back as it was written", file=file, advice="Check the disk.")
+
+    data = _file_of(source, suffix, dtype)
     try:
         write_outputs({file: data}, force=force, progress=progress, mode=source.mode(), check=check if force else None)
     except ShardwrightError as error:
@@ -128,21 +149,25 @@ def _write(
 
 def _holds(file: StoragePath, source: ExportSource, dtype: DType, progress: Progress | None) -> bool:
     """Whether each weight is in the file, under one of its names at least: as it was saved, or rounded to `dtype`."""
+    pairs = _pairs(file, source, dtype)
+    return pairs is not None and not any(each.differing for each in compare(pairs, 0, 0, progress)[0])
+
+
+def _pairs(file: StoragePath, source: ExportSource, dtype: DType) -> dict[str, tuple[Tensor, Tensor]] | None:
+    """What each of the file's tensors should be, and that tensor. None if names or shapes rule the file out."""
     saved = _saved(source)
     try:
         found = read_weights(file)
     except ShardwrightError as error:
         if error.file != str(file):
             raise
-        return False  # such as the empty one that ZeRO-3 leaves
+        return None  # such as the empty one that ZeRO-3 leaves
     if not found.keys() <= saved.tensors.keys():
-        return False
+        return None
     if {saved.tied.get(name, name) for name in found} != {saved.tied.get(name, name) for name in saved.tensors}:
-        return False
+        return None
     pairs = {n: (cast(saved.tensors[n], dtype) if t.dtype == dtype else saved.tensors[n], t) for n, t in found.items()}
-    if any(a.shape != b.shape for a, b in pairs.values()):
-        return False
-    return not any(each.differing for each in compare(pairs, 0, 0, progress)[0])
+    return None if any(a.shape != b.shape for a, b in pairs.values()) else pairs
 
 
 def _crc(file: Path) -> int:

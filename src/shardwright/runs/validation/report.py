@@ -23,6 +23,7 @@ class ValidationReport:
         shards: What its format found.
         check: How its files compare with its manifest.
         thinned: Set if `prune --thin` has reduced it to its weights.
+        remains: What its shards still hold then.
     """
 
     save: Save
@@ -30,6 +31,7 @@ class ValidationReport:
     framework: Framework = ENGINE
     check: ManifestCheck = field(default_factory=ManifestCheck)
     thinned: Thinned | None = None
+    remains: CheckpointState | None = None
     findings: list[Finding] = field(default_factory=list)
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardwright.checkpoint.conventions import TRAINER_STATE
 from shardwright.checkpoint.findings import Finding, finding, from_error
 from shardwright.checkpoint.format import Depth
-from shardwright.checkpoint.manifest import ManifestCheck
+from shardwright.checkpoint.manifest import THINNED_NAME, ManifestCheck
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.runs import commit
@@ -63,8 +63,7 @@ def _fill(report: ValidationReport, depth: Depth, match_by_value: bool, auxiliar
     if shards.faults and depth < Depth.FILES:
         report.shards = shards = save.format.validate(save.folder, Depth.FILES, match_by_value=match_by_value)
     report.framework = framework_of(save, shards.header)
-    thinned = read_thinned(save) if shards.faults or not shards.partitioning.stage else None
-    if thinned and thinned.describes(save, bool(shards.faults)):
+    if thinned := _thinning(report):
         _describe_thinned(report, thinned)
         return
     if not shards.state and not save.format.list_files(save.folder):
@@ -115,9 +114,26 @@ def _frozen_doubts(state: CheckpointState | None) -> Iterator[Finding]:
         yield finding("frozen-not-saved", state.folder, cause, advice, fix)
 
 
+def _thinning(report: ValidationReport) -> Thinned | None:
+    """The note of `prune --thin`, if it is about the save that the folder now holds."""
+    save, shards, file = report.save, report.shards, report.save.folder / THINNED_NAME
+    if (shards.partitioning.stage and not shards.faults) or not file.is_file():
+        return None
+    note, faulty = read_thinned(save), bool(shards.faults)
+    state = (
+        None if faulty else shards.state or save.format.validate(save.folder, Depth.TENSORS, match_by_value=False).state
+    )
+    stateless = state is not None and save.format.tagged and not (state.optimizer.groups or state.optimizer.numbered)
+    if note is None and stateless:
+        advice = "It says where prune --thin put the masters. Copy it again, or use the .safetensors file itself."
+        raise DamagedError("cannot be read", file=file, advice=advice, code="file-corrupt")
+    return note if note and note.describes(save, faulty, stateless) else None
+
+
 def _describe_thinned(report: ValidationReport, thinned: Thinned) -> None:
     save, file = report.save, thinned.file(report.save)
-    report.thinned, report.check, report.shards.state = thinned, ManifestCheck(), None
+    report.thinned, report.check = thinned, ManifestCheck()
+    report.remains, report.shards.state = report.state, None
     rounded = f", rounded to {thinned.rounded_to}," if thinned.rounded_to else ""
     cause = f"was reduced to its weights{rounded} by prune --thin. They are in {file}"
     report.findings.append(finding("thinned", save.folder, cause, "Resume from a later save.", leaves="weights"))
