@@ -292,6 +292,17 @@ def test_what_is_freed_is_what_the_disk_gains(stage, dtype, tmp_path):
     assert plan.freed == done.freed + sum(note.stat().st_size for note in tmp_path.rglob("*thinned.json"))
 
 
+@pytest.mark.parametrize("thin", [False, True])
+def test_progress_runs_once_through_all_that_goes(thin, tmp_path):
+    damage.make_run(tmp_path, STAGES[3], [1, 2, 4])
+    seen = []
+    result = prune(
+        tmp_path, keep=1, thin=thin, confirm=lambda _: not seen.clear(), progress=lambda *at: seen.append(at)
+    )
+    assert seen == sorted(seen)
+    assert {total for _, total in seen} == {seen[-1][0]} == {result.bytes}
+
+
 def test_a_save_that_thinning_would_enlarge_stays_whole(tmp_path):
     made = damage.make_run(tmp_path, STAGES[2], [1, 2])
     for save in made.values():

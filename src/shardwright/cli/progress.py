@@ -54,7 +54,13 @@ def _bar(label: str) -> Iterator[Progress]:
     )
     with display:
         task = display.add_task(label, total=None)
-        yield lambda done, total: display.update(task, completed=done, total=total)
+
+        def update(done: int, total: int) -> None:
+            if done < display.tasks[0].completed:  # the next checkpoint
+                display.reset(task)
+            display.update(task, completed=done, total=total)
+
+        yield update
 
 
 class _Lines:
@@ -62,10 +68,14 @@ class _Lines:
         self._label = label
         self._start = time.monotonic()
         self._due = self._start + _FIRST_LINE
+        self._done, self._last = 0, self._start
 
     def __call__(self, done: int, total: int) -> None:
         now = time.monotonic()
-        if now >= self._due and done:
+        if done < self._done:  # the next checkpoint
+            self._start = self._last
+        self._done, self._last = done, now
+        if now >= self._due and done and now > self._start:
             self._due = now + _BETWEEN_LINES
             rate = done / (now - self._start)
             left = timedelta(seconds=round((total - done) / rate))

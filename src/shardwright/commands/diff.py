@@ -19,14 +19,14 @@ from shardwright.checkpoint.conventions import OPTIMIZER_FILE
 from shardwright.checkpoint.names import own_names
 from shardwright.commands.export.options import ExportOptions
 from shardwright.commands.export.plan import plan_export
-from shardwright.commands.export.source import ExportSource, open_source
+from shardwright.commands.export.source import ExportSource, open_source, read_some_weights
 from shardwright.commands.export.weights import model_state, rounding
 from shardwright.errors import MissingWeightsError, NotFoundError, UnsupportedError, UsageError
 from shardwright.huggingface.folder import WRAPPER_FILE
 from shardwright.runs.saves import format_of, holds_shards, save_in_file
 from shardwright.runs.selection import names_a_save
 from shardwright.serialization.safetensors import read_safetensors
-from shardwright.serialization.weights import read_weights, weight_files
+from shardwright.serialization.weights import weight_files
 from shardwright.storage.addresses import locate_once
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import Shape, Tensor
@@ -163,10 +163,7 @@ def _open(path: StoragePath, optimizer: bool, notes: list[str]) -> _Side:
         if source.state.folder not in source.files:
             return _open_checkpoint(source, optimizer, notes)
         path = source.state.folder
-    tensors, state = read_weights(path), {}
-    if not tensors:
-        advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
-        raise MissingWeightsError("holds no tensors", file=path, advice=advice)
+    tensors, state = read_some_weights(path), {}
     if path.is_dir() and (path / WRAPPER_FILE).is_file():
         tensors |= read_safetensors(path / WRAPPER_FILE)
     if optimizer and path.name != OPTIMIZER_FILE:

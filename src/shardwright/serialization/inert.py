@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,6 +80,17 @@ def dig(value: Any, *keys: str) -> Any:
     for key in keys:
         value = as_dict(value).get(key) if is_dict(value) else None
     return value
+
+
+def all_parts(value: Any) -> Iterator[Any]:
+    """The value and all that is inside it, each once."""
+    seen, left = set(), [value]
+    while left:
+        part = left.pop()
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            left += parts_of(part)
 
 
 def parts_of(value: Any) -> list[Any]:

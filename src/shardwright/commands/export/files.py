@@ -12,7 +12,7 @@ from shardwright.checkpoint.conventions import LIGHTNING_KEY
 from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.commands.export.selection import Selection
 from shardwright.errors import UnsupportedError
-from shardwright.serialization.inert import Call, Global, Storage, ordered_dict, parts_of
+from shardwright.serialization.inert import Call, Global, all_parts, ordered_dict
 from shardwright.serialization.pickled_tensors import pickled_tensor
 from shardwright.serialization.safetensors import safetensors_file
 from shardwright.serialization.torch_writer import torch_file
@@ -77,12 +77,5 @@ def optimizer_file(selection: Selection, contents: CheckpointState, allow_missin
 
 def _is_plain(value: Any) -> bool:
     """Whether `torch.load(weights_only=True)` is sure to take it."""
-    seen, left = set(), [value]
-    while left:
-        part = left.pop()
-        if isinstance(part, Global) and part.module not in ("collections", "torch", "torch._utils", "_codecs"):
-            return False
-        if not isinstance(part, Storage) and id(part) not in seen:
-            seen.add(id(part))
-            left += parts_of(part)
-    return True
+    allowed = ("collections", "torch", "torch._utils", "_codecs")
+    return all(part.module in allowed for part in all_parts(value) if isinstance(part, Global))

@@ -108,12 +108,16 @@ def open_weights_file(file: StoragePath) -> ExportSource:
     save = Save(file.parent, file.parent)
     if weight_files(file.parent) == [file]:
         return _open_model(file, Choice(save, _NO_SHARDS))
-    weights = Weights(read_weights(file), frozen_saved=True, buffers_known=False)
-    if not weights.tensors:
-        advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
-        raise MissingWeightsError("holds no tensors", file=file, advice=advice)
-    state = CheckpointState(file, Header(file), Partitioning(), weights, OptimizerState(state_problem=NO_STATE))
+    state = _weights_alone(file, read_some_weights(file), frozen_saved=True)
     return ExportSource(file, "named by its path", save, state, _around(save), files=[file])
+
+
+def read_some_weights(path: StoragePath) -> dict[str, Tensor]:
+    """A file's or a folder's tensors. It is an error if there are none."""
+    if tensors := read_weights(path):
+        return tensors
+    advice = "Under ZeRO-3 the weights are in the checkpoint's shards. Name that folder."
+    raise MissingWeightsError("holds no tensors", file=path, advice=advice)
 
 
 def thinned_contents(source: ExportSource) -> Contents:
@@ -148,12 +152,16 @@ def _around(save: Save) -> list[StoragePath]:
     return [save.folder, save.root, *([save.root.parent] if conventions.is_checkpoint_folder(save.root.name) else [])]
 
 
+def _weights_alone(path: StoragePath, tensors: dict[str, Tensor], *, frozen_saved: bool) -> CheckpointState:
+    weights = Weights(tensors, frozen_saved=frozen_saved, buffers_known=False)
+    return CheckpointState(path, Header(path), Partitioning(), weights, OptimizerState(state_problem=NO_STATE))
+
+
 def _open_model(given: StoragePath, choice: Choice) -> ExportSource:
     folder = choice.save.root
     files, save, wrapper = weight_files(folder), Save(folder, folder), folder / WRAPPER_FILE
     adapter = files[0].name.startswith("adapter_")
-    weights = Weights(read_model(folder), frozen_saved=not adapter, buffers_known=False)
-    state = CheckpointState(folder, Header(folder), Partitioning(), weights, OptimizerState(state_problem=NO_STATE))
+    state = _weights_alone(folder, read_model(folder), frozen_saved=not adapter)
     return ExportSource(
         given,
         choice.reason if choice.reason == _NO_SHARDS else f"{choice.reason}, {_NO_SHARDS}",

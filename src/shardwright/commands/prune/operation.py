@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -105,10 +106,33 @@ def prune(
     _check_unchanged([item for item in items if item.counts and plan.changes])
     with writing(folder):
         empty_trash(folder)
+    bar = _Overall(plan.bytes, progress)
     for item in items:
         if item.action != "keep":
-            decisions[item] = _carry_out(item, decisions[item], precision, progress)
+            with bar.part(decisions[item].bytes):
+                decisions[item] = _carry_out(item, decisions[item], precision, bar)
     return _result(folder, decisions, done=True)
+
+
+class _Overall:
+    """Progress through all that goes. Writing a checkpoint's weights is half of its part, and reading them the rest."""
+
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._total, self._progress = total, progress or (lambda _done, _total: None)
+        self._before = self._size = 0
+        self._passes, self._share = 0, 0.0
+
+    @contextlib.contextmanager
+    def part(self, size: int) -> Iterator[None]:
+        self._size, self._passes, self._share = size, 0, 0.0
+        yield
+        self._before += size
+        self._progress(self._before, self._total)
+
+    def __call__(self, done: int, total: int) -> None:
+        share = done / total if total else 1.0
+        self._passes, self._share = self._passes + (share < self._share), share
+        self._progress(self._before + int(self._size * min((self._passes + share) / 2, 1)), self._total)
 
 
 def _carry_out(item: Assessment, planned: Decision, precision: DType, progress: Progress | None) -> Decision:

@@ -151,7 +151,7 @@ def _bytes_added(item: Assessment, dtype: DType) -> int:
         thinning, save = plan_thinning(report, dtype), report.save
         if thinning.going and thinning.how != "drop":
             with contextlib.suppress(ShardwrightError):  # thinning will meet it too, and say so
-                added += bytes_to_keep(save, len(item.saves) == 1, bool(contents.weight_shards(save)), dtype)
+                added += bytes_to_keep(save, len(item.saves) == 1, dtype)
     return added
 
 

@@ -54,7 +54,7 @@ def _note_weights(report: ValidationReport, alone: bool, dtype: DType, progress:
     save = report.save
     if not report.thinned:
         try:
-            note = keep_weights(save, alone, bool(contents.weight_shards(save)), dtype, progress)
+            note = keep_weights(save, alone, dtype, progress)
             write_file(local(save.folder) / THINNED_NAME, note.encode())
             return
         except ShardwrightError:
@@ -77,5 +77,5 @@ def _remove(going: list[Path], checkpoint: Path) -> None:
 
 def _abandoned_exports(save: Save) -> list[Path]:
     """Once the note is written, nobody needs what a killed or slower process has staged."""
-    starts = tuple(f".{stem}.safetensors{SCRATCH_MARK}" for stem in ("model", "weights"))
+    starts = tuple(f".{stem}.safetensors{SCRATCH_MARK}" for stem in ("model", "weights", save.tag))
     return [entry for entry in contents.entries(local(save.path)) if entry.name.startswith(starts)]

@@ -11,7 +11,7 @@ from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.runs import contents
 from shardwright.runs.validation.report import ValidationReport
-from shardwright.serialization.inert import Storage, parts_of
+from shardwright.serialization.inert import all_parts
 from shardwright.serialization.pickled_tensors import as_view
 from shardwright.storage.paths import local
 from shardwright.tensors import FP32, DType
@@ -60,12 +60,5 @@ def _is_only_the_model(state: CheckpointState) -> bool:
 
 
 def _has_float_tensors(value: Any) -> bool:
-    seen, left = set(), [value]
-    while left:
-        part = left.pop()
-        if (view := as_view(part)) and view.dtype.is_float and any(size > 1 for size in view.shape):
-            return True
-        if not isinstance(part, Storage) and id(part) not in seen:
-            seen.add(id(part))
-            left += parts_of(part)
-    return False
+    views = filter(None, map(as_view, all_parts(value)))
+    return any(view.dtype.is_float and any(size > 1 for size in view.shape) for view in views)

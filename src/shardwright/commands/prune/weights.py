@@ -30,9 +30,10 @@ from shardwright.transfer.samples import not_rounded
 from shardwright.transfer.sources import Stored, Summed
 
 
-def keep_weights(save: Save, alone: bool, replaces_shards: bool, dtype: DType, progress: Progress | None) -> Thinned:
+def keep_weights(save: Save, alone: bool, dtype: DType, progress: Progress | None) -> Thinned:
     """The note for a file that has them. One that is there already is used if it has them, and is never replaced."""
     shards, source = fingerprints(save.shards()), _open(save)
+    replaces_shards = bool(contents.weight_shards(save))
     for file in _candidates(source, alone, replaces_shards, dtype):
         if not os.path.lexists(file):
             try:
@@ -57,12 +58,12 @@ def keep_weights(save: Save, alone: bool, replaces_shards: bool, dtype: DType, p
     raise OutputError(f"does not hold the weights of {save.folder}", file=file, advice=advice)
 
 
-def bytes_to_keep(save: Save, alone: bool, replaces_shards: bool, dtype: DType) -> int:
+def bytes_to_keep(save: Save, alone: bool, dtype: DType) -> int:
     """What `keep_weights` or `rewrite` will write. Whether a file that is there will do is judged by samples."""
     source = _open(save)
     if local(save.path).is_file():
         return _file_of(source, ".ckpt", dtype).size
-    for file in _candidates(source, alone, replaces_shards, dtype):
+    for file in _candidates(source, alone, bool(contents.weight_shards(save)), dtype):
         pairs = _pairs(LocalPath(file), source, dtype) if _is_regular(file) else None
         if pairs and all(b.dtype.itemsize >= a.dtype.itemsize for a, b in pairs.values()) and not not_rounded(pairs):
             return 0
