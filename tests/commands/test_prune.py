@@ -7,17 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwright import (
-    MissingWeightsError,
-    ShardwrightError,
-    diff,
-    export,
-    latest,
-    load_into,
-    open_checkpoint,
-    prune,
-    verify,
-)
+from shardwright import ShardwrightError, diff, export, latest, load_into, open_checkpoint, prune, verify
+from shardwright.errors import MissingWeightsError
 from shardwright.storage import disk
 from tests import damage
 from tests.cases import DATA, assert_identical, case, snapshot
