@@ -231,7 +231,9 @@ def test_an_old_note_is_not_for_a_later_save_of_stage_0(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_a_thinned_save_has_the_working_weights_that_it_had(dtype, tmp_path):
-    out, truth = tmp_path / "out.safetensors", case(STAGES[2]).weights(torch.bfloat16)
+    out, source = tmp_path / "out.safetensors", case(STAGES[2])
+    truth = source.weights(torch.bfloat16)
+    truth |= {name: source.truth[f"buffer/{name}"] for name in truth if f"buffer/{name}" in source.truth}
     old = {stage: damage.make_run(tmp_path / str(stage), STAGES[stage], [1, 2])[1] for stage in (2, 3)}
     for save in old.values():
         assert prune(save.parent, keep=1, thin=True, dtype=dtype).changes
