@@ -17,7 +17,6 @@ import torch
 from transformers import PreTrainedModel
 from transformers import trainer as library
 
-from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.facts import GATHER_METHOD
 from shardwright.backends.deepspeed.tensors import how_split, schedule_free_mode, why_unsupported
 from shardwright.distributed import job
@@ -76,8 +75,7 @@ def _save_model(inner: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if checkpoint and not (engine.zero_gather_16bit_weights_on_model_save() if partitioned else not resumable):
         return inner(trainer, *args, **kwargs)  # the shards hold the model, and no gather is to be spared
     own_save = functools.partial(inner, trainer, *args, **kwargs)
-    # Under AutoTP, Trainer has DeepSpeed join the slices.
-    if reason := why_unsupported(engine) or ("tensor-parallel" in split_by(engine) and how_split(engine)):
+    if reason := why_unsupported(engine):
         if partitioned:
             _warn(f"this model uses {reason}")
         return own_save()

@@ -60,13 +60,13 @@ def test_a_cut_that_the_files_cannot_foresee_only_an_attached_job_makes(jobs):
     jobs.run(resumed, 2, [("plain", PHI, None)], runs)
 
 
-def wrong_shapes(names):
+def wrong_slices(names):
     import deepspeed
     import transformers
 
     from tools.tiny import configs
 
-    wrong = []
+    wrong, section = [], {"autotp_size": 2, "tp": {"tp_grain_size": 7}}  # only a cut by heads stays even
     for name, tied in ((name, tied) for name in names for tied in (False, True)):
         forget_groups()
         kind = getattr(transformers, name)
@@ -76,29 +76,31 @@ def wrong_shapes(names):
         deepspeed.initialize(model=model, config=settings)[0].save_checkpoint("run", f"{name}-{tied}")
         dist.barrier()
         saved = read_state(LocalPath(Path("run", f"{name}-{tied}"))).native
-        slicings = tensor_cuts.as_planned(saved, model.config.to_dict() | {"architectures": [name]}, {}, 2)
-        deepspeed.initialize(model=model, config=settings | {"tensor_parallel": {"autotp_size": 2}})
+        slicings = tensor_cuts.as_planned(saved, model.config.to_dict() | {"architectures": [name]}, section, 2)
+        whole = {key: value.clone() for key, value in model.state_dict().items()}
+        deepspeed.initialize(model=model, config=settings | {"tensor_parallel": section})
         for key, value in model.state_dict().items():
-            shape = list(saved.weights.tensors[key].shape)
+            expected = whole[key]
             if slicing := slicings.get(saved.weights.tied.get(key, key)):
-                shape[slicing.axis] = slicing.widths[0][dist.get_rank()]
-            wrong += [(name, tied, key)] * (shape != list(value.shape))
+                axis, ranges = slicing.cut(dist.get_rank())
+                expected = torch.cat([expected.narrow(axis, start, stop - start) for start, stop in ranges], axis)
+            wrong += [(name, tied, key)] * (not torch.equal(value, expected))
     return wrong
 
 
 @pytest.mark.wide
 def test_the_plans_of_other_families_cut_as_deepspeed_does(jobs):
     names = ["Mistral", "Gemma2", "Gemma3", "Qwen3", "Phi", "GPTNeoX", "Starcoder2", "Cohere", "Qwen2Moe", "Lfm2"]
-    assert jobs.run(wrong_shapes, 2, [f"{name}ForCausalLM" for name in names], timeout=280) == [[], []]
+    assert jobs.run(wrong_slices, 2, [f"{name}ForCausalLM" for name in names], timeout=280) == [[], []]
 
 
-def train(degree, resume=None, attach=True):
+def train(degree, resume=None, attach=True, stage=2, **arguments):
     from transformers import Trainer, TrainingArguments
 
-    setup = AutoTP(stage=2, degree=degree)
-    config = setup.config(dist.get_world_size()) | {"train_batch_size": "auto", "gradient_clipping": 0.0}
+    setup = AutoTP(stage=stage, degree=degree)
+    config = setup.config(dist.get_world_size()) | ({"train_batch_size": "auto"} if stage < 3 else {})
     config |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-    arguments = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.01, "max_grad_norm": 0.0}
+    arguments |= {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.01, "max_grad_norm": 0.0}
     arguments |= {"per_device_train_batch_size": 4 * degree // dist.get_world_size(), "report_to": []}
     data = [{"input_ids": row, "labels": row} for step in range(2) for row in tokens(step)]
     torch.manual_seed(0)
@@ -117,6 +119,15 @@ def test_a_trainer_run_keeps_its_place_and_writes_its_model(jobs):
     assert shardwright.reshard(saved, jobs.folder / "plain", world_size=1).global_batch == 4
     for resume, attach in ((saved, True), (jobs.folder / "plain", False)):
         torch.testing.assert_close(jobs.run(train, 1, 1, str(resume), attach)[0], whole, atol=1e-3, rtol=0)
+    shardwright.reshard(jobs.folder / "plain", jobs.folder / "split", world_size=4, tensor_parallel=2, stage=3)
+    for resume in (jobs.folder / "split", jobs.folder / "plain"):
+        torch.testing.assert_close(jobs.run(train, 4, 2, str(resume), stage=3)[0], whole, atol=1e-3, rtol=0)
+
+
+@pytest.mark.wide
+def test_a_trainer_that_saves_only_the_model_saves_all_of_it(jobs):
+    whole = jobs.run(train, 2, 2, save_only_model=True)[0]
+    assert differences(load_file(jobs.folder / "run-2-True/checkpoint-4/model.safetensors"), whole) == []
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(2, None), pytest.param(4, ["a", "b"], marks=pytest.mark.wide)])

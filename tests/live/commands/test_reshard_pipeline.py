@@ -40,6 +40,13 @@ def test_other_precisions_and_settings(jobs):
 
 
 @pytest.mark.wide
+def test_a_bf16_pipeline_saved_at_stage_0_goes_on_at_stage_1(jobs):
+    runs = jobs.run(unbroken, 2, {"run": TWO.but(dtype="bf16", stage=0)})[0]
+    new = ONE.but(dtype="bf16", settings={"data_types": {"grad_accum_dtype": "fp32"}})
+    jobs.run(resumed, 2, [("run", new, cut(new))], runs)
+
+
+@pytest.mark.wide
 def test_what_the_files_leave_open_only_an_attached_job_can_do(jobs):
     function, three = TWO.but(middle=torch.tanh), (0, 2, 5, 7)
     runs = jobs.run(unbroken, 2, {"function": function, "one": ONE, "filed": ONE.but(forward_fn=False)})[0]
