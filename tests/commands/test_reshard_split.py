@@ -64,9 +64,17 @@ def test_any_chain_of_pipelines_gives_back_deepspeeds_own_files(chain):
                 assert all(ours[key] == theirs[key] for key in ("param_shapes", "lr_scheduler", "module"))
 
 
+@pytest.mark.parametrize(("source", "kind"), [(PIPE, "pipeline"), (AUTOTP, "tensor")])
+def test_the_old_job_and_the_new_are_both_counted_in_gpus(cli, tmp_path, source, kind):
+    printed = cli("reshard", source.checkpoint, tmp_path / "out", "--world-size", 2, f"--{kind}-parallel", 2).stdout
+    assert f"4 ranks, step 3, {kind} parallel 2" in printed
+    assert f"2 ranks, bf16, {kind} parallel 2" in printed
+
+
 def test_a_bf16_pipeline_at_stage_0_becomes_one_at_stage_1(tmp_path):
     result = shardwright.reshard(PIPE_0.checkpoint, tmp_path / "out", world_size=4)
     assert (result.stage, result.pipeline_parallel) == (1, 2)
+    assert "zero_optimization.stage: 1" in result.keep
     assert shardwright.diff(PIPE_0.checkpoint, tmp_path / "out", optimizer=True).same
 
 

@@ -89,16 +89,22 @@ def command(output: Output, **arguments: Any) -> None:
         output.note(note)
 
 
+def _degrees(expert: int, pipeline: int, tensor: int) -> str:
+    degrees = {"expert": expert, "pipeline": pipeline, "tensor": tensor}
+    return "".join(f", {name} parallel {degree}" for name, degree in degrees.items() if degree > 1)
+
+
 def _lines(result: ReshardResult, seconds: float) -> Iterator[str]:
-    old = job_line(result.source_stage, result.source_world_size, result.step)
+    gpus = (result.source_world_size or 0) * result.source_pipeline_parallel * result.source_tensor_parallel
+    old = job_line(result.source_stage, gpus, result.step)
+    old += _degrees(result.source_expert_parallel, result.source_pipeline_parallel, result.source_tensor_parallel)
     yield f"Read  {result.source} ({result.chosen}): {old}"
     new = "PyTorch Distributed Checkpoint"
     if result.format != "dcp" and result.world_size:
         new = f"FSDP, {pluralize(result.world_size, 'rank')}"
     if result.stage and result.world_size:
         new = f"ZeRO stage {result.stage}, {pluralize(result.world_size, 'rank')}, {result.dtype}"
-    degrees = {"expert": result.expert_parallel, "pipeline": result.pipeline_parallel, "tensor": result.tensor_parallel}
-    new += "".join(f", {name} parallel {degree}" for name, degree in degrees.items() if degree > 1)
+    new += _degrees(result.expert_parallel, result.pipeline_parallel, result.tensor_parallel)
     size = f"{pluralize(len(result.files), 'file')}, {format_size(result.bytes)}"
     if result.dry_run:
         yield f"Would write {result.output}: {new}, {size} of disk space"

@@ -48,6 +48,8 @@ class ReshardResult:
 
     Attributes:
         source: The tag folder that was read, and `chosen` says why that one.
+        source_world_size: The source's data-parallel ranks. Each had `source_pipeline_parallel` times
+            `source_tensor_parallel` GPUs, whereas `world_size` counts all of the new job's.
         stage: The new stage. It and `dtype` are None for FSDP's formats.
         files: Each file's size, by its path in the output. The manifest, a few kB, is not among them.
         samples: How many the run has consumed, if the checkpoint says.
@@ -84,6 +86,9 @@ class ReshardResult:
     expert_parallel: int = 1
     pipeline_parallel: int = 1
     tensor_parallel: int = 1
+    source_expert_parallel: int = 1
+    source_pipeline_parallel: int = 1
+    source_tensor_parallel: int = 1
 
 
 def reshard(
@@ -143,7 +148,7 @@ def reshard(
     if unchecked:
         notes.append(f"Data from {pluralize(len(unchecked), 'file')} is unchecked: {abbreviate(unchecked, 1)}.")
     chosen, batch = plan.chosen, plan.chosen.new_batch
-    parallel = chosen.expected.partitioning.parallel
+    before, parallel = state.partitioning.parallel, chosen.expected.partitioning.parallel
     position = recorded_position(save.manifest, save.folder)
     return ReshardResult(
         source=str(save.folder),
@@ -168,6 +173,9 @@ def reshard(
         expert_parallel=parallel.expert,
         pipeline_parallel=parallel.pipeline,
         tensor_parallel=parallel.tensor,
+        source_expert_parallel=before.expert,
+        source_pipeline_parallel=before.pipeline,
+        source_tensor_parallel=before.tensor,
         keep=tuple(chosen.keep),
         unchecked=tuple(unchecked),
         notes=tuple(notes),

@@ -30,7 +30,7 @@ _DENSE = "dense-params"
 
 
 def concerns_experts(contents: ZeroContents, request: WriteRequest) -> bool:
-    return bool(contents.experts) or (request.degrees.expert or 1) > 1 or _configures_autoep(request)
+    return "experts" in contents.kinds or (request.degrees.expert or 1) > 1 or _configures_autoep(request)
 
 
 def _configures_autoep(request: WriteRequest) -> bool:

@@ -78,9 +78,9 @@ class NativeFiles:
     def same_cut(self) -> bool:
         """Whether each rank gets the very elements that it had."""
         contents, job = self._contents, self._job
-        if job.world_size != contents.world_size or (job.stage == 3) != (contents.stage == 3) or contents.kinds:
+        if job.world_size != contents.world_size or (job.stage == 3) != (contents.stage == 3):
             return False
-        if self._placement.kinds:
+        if contents.kinds or self._placement.kinds:
             return False
         if job.stage == 3:  # each parameter is cut by itself
             return True

@@ -18,32 +18,22 @@ from shardwright.formats.deepspeed.writing.tensor_parallel import tensor_placeme
 def placement_for(
     contents: ZeroContents, groups: Sequence[ParameterGroup], job: TargetJob, request: WriteRequest
 ) -> Placement:
-    new = request.degrees.after(contents.parallel)
-    split = {
-        "expert": "experts" in contents.kinds or new.expert > 1,
-        "pipeline": "pipeline" in contents.kinds or new.pipeline > 1 or bool(request.degrees.parts),
-        "tensor": new.tensor > 1,
-    }
-    if (
-        [*filter(split.get, split)] in ([], ["expert"])
-        and contents.parallel.tensor == 1
-        and concerns_experts(contents, request)
-    ):
-        return expert_placement(contents, groups, job, request)
-    if [*filter(split.get, split)] == ["pipeline"] and contents.parallel.tensor == 1:
-        return pipeline_placement(contents, groups, job, request.degrees)
-    if [*filter(split.get, split)] == ["tensor"] and not concerns_experts(contents, request):
-        return tensor_placement(contents, groups, job, request)
-    split["expert"], split["tensor"] = (
-        concerns_experts(contents, request),
-        max(new.tensor, contents.parallel.tensor) > 1,
-    )
+    old, new = contents.parallel, request.degrees.after(contents.parallel)
+    experts = concerns_experts(contents, request)
+    pipeline = "pipeline" in contents.kinds or new.pipeline > 1 or bool(request.degrees.parts)
+    split = {"expert": experts, "pipeline": pipeline, "tensor": max(old.tensor, new.tensor) > 1}
     if len(ways := [name for name, asked in split.items() if asked]) > 1:
         raise UnsupportedError(
             f"cannot be resharded for {' and '.join(ways)} parallelism together",
             file=contents.model.path.parent,
             advice="Resume it on the ranks that wrote it, or take its weights with `shardwright export`.",
         )
+    if experts:
+        return expert_placement(contents, groups, job, request)
+    if pipeline:
+        return pipeline_placement(contents, groups, job, request.degrees)
+    if new.tensor > 1:
+        return tensor_placement(contents, groups, job, request)
     placement = Placement(contents, groups, job, new)
-    placement.keep = ["no longer tensor_parallel.autotp_size above 1"] * (contents.parallel.tensor > 1)
+    placement.keep = ["no longer tensor_parallel.autotp_size above 1"] * (old.tensor > 1)
     return placement

@@ -66,6 +66,8 @@ def plan_zero(source: CheckpointState, request: WriteRequest) -> WritePlan:
             notes += handovers(len(groups), saved, config, request.framework)
         job = target.new_job(contents, saved, round_robin, world_size, request.stage, config)
         job = target.with_config(job, config or saved, revision.new_batch)
+        if contents.stage == 0:  # recent releases cannot load these files at stage 0, not even their own
+            keep.append(f"zero_optimization.stage: {job.stage}")
         scaler, note = target.loss_scaler(contents, job, config or saved)
         if uses_muon(contents.optimizer.groups):
             factor = (1 if job.offloads else scale_of(scaler)) / (saved_scale(contents) or 1)

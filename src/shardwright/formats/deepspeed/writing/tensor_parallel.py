@@ -56,7 +56,8 @@ def tensor_placement(
     config, keep = job.config | {_SECTION: new | {"autotp_size": ranks}}, [f"{_SECTION}.autotp_size: {ranks}"]
     if type(total := config.get("train_batch_size")) is int and request.revision.new_batch:
         config["train_batch_size"] = total * ranks
-        keep.append(f"train_batch_size, if it is set: {total * ranks}, since DeepSpeed counts every rank of AutoTP")
+        counted = f"train_batch_size, if it is set: {total * ranks}, since DeepSpeed counts every rank of AutoTP"
+        keep.append(counted if job.stage < 3 else "no train_batch_size, which stage 3 counts in two ways under AutoTP")
     placement = TensorPlacement(contents, groups, replace(job, config=config), slicings, ranks)
     placement.keep = [*keep, f"the other settings of {_SECTION} as in {'the config' if request.config else 'the save'}"]
     return placement
