@@ -150,7 +150,8 @@ def test_a_private_run_folder_gives_private_weights(made, tmp_path, command):
     (tmp_path / "run").chmod(0o700)
     command(made[4], tmp_path / "out")
     weights = [file for file in (tmp_path / "out").rglob("*") if file.suffix in (".pt", ".safetensors", ".distcp")]
-    assert {mode(file) for file in weights} == {0o600}
+    manifests = (tmp_path / "out").rglob("shardwright.json")  # they can hold the model's config and code
+    assert {mode(file) for file in (*weights, *manifests)} == {0o600}
 
 
 def test_a_save_of_several_engines_is_one_save(tmp_path, cli):

@@ -112,7 +112,8 @@ def write_outputs(
         more = last() if last else {}
         with comm.together():
             if more and comm.rank == 0:
-                run(CopyItem(source, next(iter(stagings.values())).sink(name)) for name, source in more.items())
+                first = next(iter(stagings.values()))
+                run(CopyItem(source, first.sink(name, mode & source.mode)) for name, source in more.items())
             if check and comm.rank == 0:
                 check(next(iter(stagings.values())).reopen())
             stack.close()
