@@ -1,10 +1,13 @@
 """Masters and moments are copied after the save has returned. Nothing that happens meanwhile may get into it."""
 
 import copy
+import io
 import os
+import pickle
 import random
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -375,9 +378,98 @@ def test_what_can_be_reached_in_another_way_is_copied_at_once(jobs):
         before = check_manifest("run/tag")
         with pytest.raises(shardwright.ShardwrightError, match="changed before the save had copied it"):
             gate.save(run, unseen)
+        other = torch.empty(0)
+        for alias in (other.set_, partial(setattr, other, "data")):
+            with pytest.raises(shardwright.ShardwrightError, match="given to another tensor"):
+                gate.save(run, lambda run, alias=alias: (alias(moments(run)[0]), other.add_(1)))
+            other.set_()
         assert check_manifest("run/tag") == before
 
     jobs.run(run, 1)
+
+
+def habits(run):
+    """What scripts do between a save and the next step. Each gives a value, which must not depend on the save."""
+    inner, other = run.engine.basic_optimizer, build(LAYOUTS["stage 2"])
+    shardwright.attach(other.engine, background=True)
+    average = [each.detach().clone() for each in masters(run)]
+
+    def stored(value):
+        torch.save(value, stream := io.BytesIO())
+        return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
+
+    def evaluation():
+        sample = torch.utils.data.default_collate(run.dataset[: run.micro_batch])
+        with torch.no_grad():
+            loss = run.engine.eval()(**sample)["loss"]
+        run.engine.train()
+        return loss
+
+    def other_weights():
+        own = {parameter: parameter.data for parameter in run.model.parameters()}
+        for parameter, data in own.items():
+            parameter.data = torch.zeros_like(data)
+        for parameter, data in own.items():
+            parameter.data = data
+
+    def in_a_mode():
+        with torch.device("cpu"), torch.inference_mode():
+            return [each.mul_(0.5).norm() for each in moments(run)]
+
+    def new_moments():
+        for state in inner.state.values():
+            state["exp_avg"] = torch.zeros_like(state["exp_avg"])
+            state["exp_avg_sq"].data = state["exp_avg_sq"] * 2
+
+    def reloaded():
+        state = inner.state_dict()
+        inner.state.clear()
+        inner.load_state_dict(state)
+        torch._foreach_mul_(moments(run), 0.5)
+
+    return {
+        "deepcopy": lambda: copy.deepcopy(inner.state_dict()["state"]),
+        "copy": lambda: [copy.copy(each).mul_(0.5).clone() for each in moments(run)],
+        "pickle": lambda: pickle.loads(pickle.dumps(moments(run))),
+        "torch.save": lambda: stored(inner.state_dict()["state"]),
+        "state_dict": lambda: len(run.engine.optimizer.state_dict()),
+        "printing": lambda: [repr(each) for each in moments(run)],
+        "an average": lambda: torch._foreach_lerp_(average, [each.detach() for each in masters(run)], 0.1) and average,
+        "evaluation": evaluation,
+        "other weights": other_weights,
+        "zero_grad": lambda: (run.engine.zero_grad(), run.engine.optimizer.zero_grad(), inner.zero_grad()),
+        "a mode": in_a_mode,
+        "new moments": new_moments,
+        "a second engine": lambda: (other.train_step(), other.engine.save_checkpoint("other"), masters(other))[2],
+        "reloaded": reloaded,
+    }
+
+
+@pytest.mark.parametrize("name", ["stage 3", pytest.param("stage 2", marks=pytest.mark.wide)])
+def test_a_script_computes_the_same_with_a_save_pending_and_none_of_it_is_saved(jobs, name):
+    def outcomes(gate):
+        run, found = started(LAYOUTS[name]), {}
+        for what, habit in habits(run).items():
+
+            def use(_, what=what, habit=habit):
+                if gate and what == "a second engine":  # its save waits for the whole of ours
+                    gate.open.set()
+                found[what] = copy.deepcopy(habit())
+
+            if gate:
+                leaked, late, _ = gate.save(run, use)
+                assert (leaked, late > 0) == ([], True), what
+            else:
+                use(run)
+        run.train_step()
+        return found | {"at the end": masters(run) + moments(run)}
+
+    def run():
+        expected = outcomes(None)
+        shardwright.wait()
+        return differences(outcomes(Gate()), expected)
+
+    assert jobs.run(run, 1) == [[]]
 
 
 def test_skipped_steps_accumulation_forks_and_failed_saves(jobs):

@@ -2,6 +2,7 @@
 
 A held tensor's class is changed to one that overrides every torch function, so it does not matter how the script
 comes by it. A view that was made earlier would get past that, so memory is held only if no unknown view of it exists.
+torch asks no override when it makes a view by `other.data = held` or `other.set_(held)`, so such a view fails the save.
 """
 
 from __future__ import annotations
@@ -96,19 +97,27 @@ def _only_through(storage: Any, tensors: list[Any]) -> bool:
     return bool(private and _users(storage) == len(tensors) + len(_with_bases([storage])) + _overhead())
 
 
+def lent(storage: Any) -> Any:
+    """The same bytes, as one user of their memory however many views are made of the result."""
+    return storage.new_empty(0).set_(storage.untyped_storage()[:])
+
+
 class Hold:
     """Holds `tensors` for `work`, which runs in a thread once it is started or waited for.
 
-    `work` is given a function to call as soon as it has read all that it needs of them.
+    `work` reads them through `storages`, which are `lent`. It is given a function to call once it has read them all.
 
     Attributes:
         waited: The seconds for which it has held up other code.
     """
 
-    def __init__(self, tensors: Sequence[Any], work: Callable[[Callable[[], None]], None], shown: object) -> None:
+    def __init__(
+        self, tensors: Sequence[Any], storages: Iterable[Any], work: Callable[[Callable[[], None]], None], shown: object
+    ) -> None:
         self._work: Callable[[Callable[[], None]], None] | None = work
         self._shown, self.waited = shown, 0.0
-        self._before = [(tensor, _address(tensor), tensor._version) for tensor in tensors]
+        self._storages = list(storages)  # kept until the release, so that the number of users stays the same
+        self._before = [(tensor, _address(tensor), tensor._version, _users(tensor)) for tensor in tensors]
         self._held = [TensorWeakRef(tensor) for tensor in tensors]  # a script may delete its engine and build another
         self._starting = threading.Lock()
         self._released, self._done = threading.Event(), threading.Event()
@@ -151,17 +160,26 @@ class Hold:
             self._done.set()
 
     def _release(self) -> None:
-        before, self._before = self._before, []
-        with unheld():
-            changed = any(each._version != version and _address(each) == address for each, address, version in before)
-        if changed:  # by code that switches torch's overrides off
+        if not self._error and (what := self._disturbance()):
             self._error = ShardwrightError(
-                "the optimizer's state was changed before the save had copied it",
+                f"the optimizer's state was {what} before the save had copied it",
                 file=self._shown,
-                advice="Call shardwright.wait() before the code that changes it.",
+                advice="Call shardwright.wait() before the code that does that.",
                 code="state-changed",
             )
+        self._before, self._storages = [], []
         self._released.set()
+
+    def _disturbance(self) -> str | None:
+        """What code that got past the overrides has done."""
+        with unheld():
+            for tensor, address, version, users in self._before:
+                if _address(tensor) == address:
+                    if tensor._version != version:
+                        return "changed"
+                    if _users(tensor) > users:
+                        return "given to another tensor, as by `other.data = moment`,"
+        return None
 
     def _wait(self) -> None:
         if not self._released.is_set():

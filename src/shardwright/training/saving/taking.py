@@ -22,7 +22,7 @@ from shardwright.tensors import Source
 from shardwright.training.saving import files
 from shardwright.training.saving.buffers import Buffers, on_stream
 from shardwright.training.saving.committing import StagedSave
-from shardwright.training.saving.holds import Hold, holdable, unheld
+from shardwright.training.saving.holds import Hold, holdable, lent, unheld
 from shardwright.training.saving.memory import Need, spare_memory
 from shardwright.training.saving.snapshot import TensorBytes, take_apart
 from shardwright.transfer.reader import Reader
@@ -85,8 +85,10 @@ class Taking:
         kept = [tensor for each in held.values() for tensor in each]
         check = MasterCheck.among(self._engine, kept)
         self._checked |= check is not None
-        work = partial(self._finish, name, pickled, sources, {index: storages[index] for index in held}, check)
-        self._staged.holds.append(Hold(kept, work, self._shown))
+        late = {index: lent(storages[index]) for index in held}
+        storages.clear()  # the hold counts the users that are left
+        work = partial(self._finish, name, pickled, sources, late, check)
+        self._staged.holds.append(Hold(kept, late.values(), work, self._shown))
         return True
 
     def _finish(
