@@ -26,6 +26,10 @@ class Batch:
         """The samples that all ranks take at a time."""
         return self.micro * self.ranks
 
+    def deals_like(self, other: Batch) -> bool:
+        """Whether each rank gets the same micro-batches, however many make a step."""
+        return (self.ranks, self.micro) == (other.ranks, other.micro)
+
     def steps(self, samples: int, drop_last: bool = False) -> int:
         """How many it takes to go through that many samples. The last may be short."""
         batches = samples // self.width if drop_last else -(-samples // self.width)

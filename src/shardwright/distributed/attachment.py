@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.manifest import Lineage, Manifest
 from shardwright.checkpoint.position import UNCOUNTED, Position
-from shardwright.distributed import pending
+from shardwright.distributed import job, pending
+from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import DEFAULT_TIMEOUT, Disks
 from shardwright.errors import UsageError
 
@@ -129,3 +130,13 @@ class Attachment:
         pending.wait()
         for finish in self.on_wait:
             finish()
+
+
+def main_channel(attachment: Attachment) -> Channel:
+    """The training thread's channel, with the attachment's timeout."""
+    return job.current().channel("main", attachment.options.timeout)
+
+
+def wait_together(attachment: Attachment) -> None:
+    """Collective: `wait`, with one rank's error raised on all."""
+    main_channel(attachment).together(attachment.wait, "waiting for the last save")

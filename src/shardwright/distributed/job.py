@@ -134,6 +134,10 @@ class Job:
             self._nodes = channel.decide(node_name, _grouped, "finding the job's nodes")
         return self._nodes
 
+    def ranks_on_node(self, channel: Channel) -> int:
+        """How many this rank's node has."""
+        return next(len(ranks) for ranks in self.nodes(channel) if self.rank in ranks)
+
     def disks(self, folder: Path, channel: Channel) -> Disks:
         """Which ranks see the same `folder`. Creates it if need be, so it must be writable.
 

@@ -12,8 +12,7 @@ from typing import Any
 from accelerate import data_loader
 
 from shardwright.checkpoint.conventions import ACCELERATE, ACCELERATE_RUN
-from shardwright.distributed import job
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.distributed.wrapping import bind, require, wrap
 from shardwright.errors import UsageError
 from shardwright.integrations import accelerate_resume, engine
@@ -100,7 +99,7 @@ def _next_name(accelerator: Any, attachment: Attachment) -> Path:
         attachment.wait()
         return os.path.lexists(root) and not commit.is_torn(root)
 
-    job.current().channel("main", attachment.options.timeout).decide(look, judge, f"saving {root}")
+    main_channel(attachment).decide(look, judge, f"saving {root}")
     return root
 
 

@@ -104,7 +104,7 @@ class AcceleratePosition(SampleCounter):
         """Collective, around `load_state`. Yields the names of files that Accelerate must not load."""
         saved, batch = saved_position(union), batch_of(self._attachment.engine)
         schedules, places, repeated = [(each, Schedule(each)) for each in self.schedulers()], {}, 0
-        if saved and (saved.batch.ranks, saved.batch.micro) != (batch.ranks, batch.micro):
+        if saved and not saved.batch.deals_like(batch):
             places = union.channel.together(lambda: loader_places(union.path("")), "reading the loaders' states")
             if repeated := max(places.values(), default=0) * saved.batch.width:
                 obstacle = "its stateful loader keeps a place of its own, in the old ranks' batches"

@@ -55,7 +55,7 @@ def attach(
     Args:
         x: A DeepSpeed engine, a Hugging Face `Trainer`, an `Accelerator` or a Lightning `Trainer`, before or after it
             has built its engine.
-        background: Return from a save once the state is copied to host memory. Code that uses its files waits.
+        background: Copy and write a save while training goes on. Code that uses its state or its files waits.
         after_save: Called on every rank with a checkpoint's path once it is durable, by the thread that wrote it.
         save_on_signal: On SIGTERM or SIGUSR1, save at the end of the step and exit. A path says where.
         fresh_state: On resume, give new optimizer state to parameters for which none was saved.

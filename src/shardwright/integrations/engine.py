@@ -12,8 +12,7 @@ from shardwright import monitor
 from shardwright.backends.deepspeed.engine import DeepSpeedEngine
 from shardwright.backends.deepspeed.facts import trains
 from shardwright.backends.deepspeed.saving import can_save, probe_saving
-from shardwright.distributed import job
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.distributed.wrapping import wrap
 from shardwright.training import resuming, saving
 from shardwright.training.final_model import recording
@@ -40,7 +39,7 @@ def first_engine(*candidates: Any) -> Any:
 def install(engine: Any, attachment: Attachment) -> None:
     """Hook an engine. Each layer wraps the one before, so the watchdog sees a call first."""
     engine._shardwright, attachment.engine = attachment, first_engine(engine, attachment.engine)
-    job.current().channel("main", attachment.options.timeout)
+    main_channel(attachment)  # which joins the other ranks
     if can_save(engine):
         recording.install(engine, attachment)
         saving.install(engine, attachment)

@@ -15,7 +15,7 @@ import torch
 
 from shardwright.checkpoint.conventions import LIGHTNING_LOADERS
 from shardwright.distributed import job
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.distributed.wrapping import wrap
 from shardwright.training.resuming.loaders import Loader, digest
 
@@ -63,7 +63,7 @@ class LoaderStates:
             return states, self._order() | ({"first_batch": self._first_batch} if self._first_batch else {})
 
         if job.started() and "loops" in checkpoint:
-            ranks = job.current().channel("main", self._attachment.options.timeout).run(own, "saving the loaders")
+            ranks = main_channel(self._attachment).run(own, "saving the loaders")
             alike = not any(states for states, _ in ranks) and all(order == ranks[0][1] for _, order in ranks)
             checkpoint = checkpoint | {LIGHTNING_LOADERS: ranks[:1] if alike else ranks}
         return inner(checkpoint, *args, **kwargs)
@@ -74,7 +74,7 @@ class LoaderStates:
         states, order = ranks[job.current().rank % len(ranks)] if ranks else (stock, {})
         order = dict(order)
         self._first_batch = order.pop("first_batch", None)
-        channel = job.current().channel("main", self._attachment.options.timeout)
+        channel = main_channel(self._attachment)
         own_place = channel.decide(lambda: not states and self._moves_the_start(checkpoint), any, "reading the data")
         return SavedLoaders(states, bool(ranks), order, own_place, self._trainer.fit_loop._combined_loader is not None)
 

@@ -14,7 +14,7 @@ from shardwright.checkpoint.position import Measure, Position, lightning_positio
 from shardwright.checkpoint.state import Header
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.distributed.wrapping import require, wrap
 from shardwright.integrations.lightning_loaders import LoaderStates, SavedLoaders
 from shardwright.integrations.lightning_steps import Accumulation
@@ -159,13 +159,13 @@ class LightningPosition:
                 schedule.end_with_the_data(saved, trainer.max_epochs, total, left)
 
     def _obstacle(self, resume: _Resume, saved: Position, batch: Batch) -> str | None:
-        same = (saved.batch.ranks, saved.batch.micro) == (batch.ranks, batch.micro)
+        same = saved.batch.deals_like(batch)
         if resume.loaders.states or resume.loaders.own_place:
             whose = "DataModule" if resume.loaders.own_place else "loader"
             return None if same else f"its {whose} keeps a place of its own, in the old ranks' batches"
         if len(self._loaders) > 1:
             return None if same else "it combines several loaders"
-        return self._loaders[0].obstacle(saved, batch, job.current().channel("main", self._attachment.options.timeout))
+        return self._loaders[0].obstacle(saved, batch, main_channel(self._attachment))
 
     def _first_batch(self, start: Position, batch: Batch) -> int:
         """The count from which the rest of the epoch ends at Lightning's last batch, so that validation follows."""
@@ -222,7 +222,7 @@ class LightningPosition:
         if saved.offset:
             whose = ", where the DataModule's state starts its loader" if loaders.own_place else ""
             job.current().say(f"Going on after the first {saved.offset:,} samples of epoch {saved.epoch + 1:,}{whose}.")
-        same = (saved.batch.ranks, saved.batch.micro) == (batch.ranks, batch.micro)
+        same = saved.batch.deals_like(batch)
         streams = any(each.stream for each in self._loaders)
         restore = bool(loaders.states) and same and (loaders.own or not streams)
         if restore:

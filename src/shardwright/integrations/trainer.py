@@ -15,7 +15,7 @@ from transformers import trainer as library
 from shardwright import monitor
 from shardwright.checkpoint.conventions import TRAINER
 from shardwright.distributed import job, pending
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel, wait_together
 from shardwright.distributed.wrapping import bind, require, wrap, wrapped
 from shardwright.errors import UsageError
 from shardwright.integrations import accelerate, engine, trainer_model, trainer_resume
@@ -24,7 +24,6 @@ from shardwright.training import saving
 from shardwright.training.preemption import Preemption
 from shardwright.training.saving.transaction import SaveTransaction
 
-_RESUME = "resume_from_checkpoint"
 #: Each takes the checkpoint's folder first.
 _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
@@ -57,10 +56,14 @@ def engine_of(trainer: Any) -> Any:
 
 def install(trainer: Any, attachment: Attachment) -> None:
     def train(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        named = args[0] if args else kwargs.get(_RESUME)
+        named = args[0] if args else kwargs.get(trainer_resume.KEYWORD)
 
         def resume_from(checkpoint: bool | None) -> Any:
-            return inner(checkpoint, *args[1:], **kwargs) if args else inner(**kwargs | {_RESUME: checkpoint})
+            return (
+                inner(checkpoint, *args[1:], **kwargs)
+                if args
+                else inner(**kwargs | {trainer_resume.KEYWORD: checkpoint})
+            )
 
         if job.started() and _meets_torn_save(trainer, attachment, named):
             result = _resume_or_start(trainer, resume_from)
@@ -96,8 +99,8 @@ def install(trainer: Any, attachment: Attachment) -> None:
 
 def _meets_torn_save(trainer: Any, attachment: Attachment, named: Any) -> bool:
     """Collective: whether the script asks to resume because it found a `checkpoint-N` that a kill left unfinished."""
-    run, channel = Path(trainer.args.output_dir), job.current().channel("main", attachment.options.timeout)
-    channel.together(attachment.wait, "waiting for the last save")
+    run = Path(trainer.args.output_dir)
+    wait_together(attachment)
     given = [Path(named)] if named and isinstance(named, str | os.PathLike) else []
     folders = sorted(run.glob("checkpoint-*")) if named is True else given
     saving.recover_pending(attachment, folders)
@@ -113,7 +116,7 @@ def _meets_torn_save(trainer: Any, attachment: Attachment, named: Any) -> bool:
     def judge(looks: list[list[bool]]) -> bool:
         return any(looks) and all(map(all, looks))
 
-    return channel.decide(look, judge, "looking for an unfinished save")
+    return main_channel(attachment).decide(look, judge, "looking for an unfinished save")
 
 
 def _resume_or_start(trainer: Any, resume_from: Callable[[bool | None], Any]) -> Any:

@@ -15,7 +15,7 @@ from shardwright.checkpoint.schedules import regroup_next_load
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
-from shardwright.distributed.wrapping import require, wrap
+from shardwright.distributed.wrapping import wrap
 from shardwright.errors import UsageError
 from shardwright.integrations.trainer_position import Resume, TrainerPosition
 from shardwright.runs.candidates import ResumeRequest
@@ -25,17 +25,16 @@ from shardwright.training.resuming.framework_folder import framework_folder
 from shardwright.training.resuming.loading import pinned
 from shardwright.training.resuming.rates import Schedule
 
-_KEYWORD = "resume_from_checkpoint"
+KEYWORD = "resume_from_checkpoint"
 
 
 def install(trainer: Any, attachment: Attachment) -> None:
-    require(trainer, "transformers", "_load_best_model")
     attachment.tracker = tracker = TrainerPosition(trainer, attachment)
 
     def train(inner: Any, *args: Any, **kwargs: Any) -> Any:
         if not job.started():
             return inner(*args, **kwargs)
-        resume, output = args[0] if args else kwargs.get(_KEYWORD), Path(trainer.args.output_dir)
+        resume, output = args[0] if args else kwargs.get(KEYWORD), Path(trainer.args.output_dir)
         request = ResumeRequest(output, TRAINER.folder, needs=(TRAINER_STATE,)) if resume is True else None
         if resume and isinstance(resume, str | os.PathLike):
             request = named(resume, needs=(TRAINER_STATE,))
@@ -46,8 +45,8 @@ def install(trainer: Any, attachment: Attachment) -> None:
             path = with_whole_save(attachment, request, lambda union, last: open_save(union, last, stack))
             if path is None:
                 cause = f"No valid checkpoint found in output directory ({output}), on any node"
-                raise UsageError(cause, advice=f"Start a new run without {_KEYWORD}.", code="not-found")
-            return inner(path, *args[1:], **kwargs) if args else inner(**kwargs | {_KEYWORD: path})
+                raise UsageError(cause, advice=f"Start a new run without {KEYWORD}.", code="not-found")
+            return inner(path, *args[1:], **kwargs) if args else inner(**kwargs | {KEYWORD: path})
 
     def open_save(union: DistributedSave, last: bool, stack: contextlib.ExitStack) -> str:
         if not last:  # once Trainer has read its own files it is too late to go on to another save

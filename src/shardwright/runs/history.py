@@ -47,6 +47,11 @@ class Ranked(Protocol):
 S = TypeVar("S", bound=Ranked)
 
 
+def with_any_numbers(name: str) -> re.Pattern[str]:
+    """The pattern of the names that differ from this one only in their numbers."""
+    return re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", name))))
+
+
 def number_in(name: str) -> int | None:
     """The number in a save's name, which is usually the step. `name` is its folder and its tag, or either."""
     for part in reversed(name.split("/")):

@@ -30,7 +30,7 @@ def report(folder: Path, device: Any, parameters: float, say: Callable[[str], No
     """Collective. Says what the speeds imply for a model of this size, and returns the speeds."""
     job = jobs.current()
     channel, file = job.channel(), folder / f"speed-{job.rank}"
-    ranks_here = next(len(ranks) for ranks in job.nodes(channel) if job.rank in ranks)
+    ranks_on_node = job.ranks_on_node(channel)
 
     def rate(work: Callable[[], object]) -> float:
         def timed() -> float:
@@ -46,7 +46,7 @@ def report(folder: Path, device: Any, parameters: float, say: Callable[[str], No
 
     def copy() -> None:
         buffers.reset()
-        buffers.allow(spare_memory() // ranks_here)
+        buffers.allow(spare_memory() // ranks_on_node)
         copies[:] = buffers.copy([data]) or [TensorBytes(data)]
 
     def forget() -> None:

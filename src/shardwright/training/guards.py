@@ -7,7 +7,6 @@ import contextlib
 import functools
 import inspect
 import os
-import re
 import select
 import signal
 import sys
@@ -21,6 +20,7 @@ from shardwright import formats
 from shardwright.checkpoint.conventions import LATEST
 from shardwright.distributed import pending
 from shardwright.distributed.job import log
+from shardwright.runs.history import with_any_numbers
 from shardwright.storage.scratch import SCRATCH_MARK
 from shardwright.training import interception
 from shardwright.training.interception import Use
@@ -68,7 +68,7 @@ class FolderGuard:
         self._checkpoint, self._root = (Path(os.path.realpath(path)) for path in (checkpoint, root))
         self._staging, self._new = staging, not root.exists()
         self._names = {LATEST, *(Path(tag).parts[0] for tag in tags)}
-        self._rotated = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", checkpoint.name)))) if rotates else None
+        self._rotated = with_any_numbers(checkpoint.name) if rotates else None
         #: Paths that steps after the save will change.
         self._later = {Path(os.path.realpath(root / tag)) for tag in tags if (root / tag).is_symlink()}
         self._process, self._thread = os.getpid(), threading.get_ident()

@@ -19,15 +19,14 @@ from shardwright.distributed import phases
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.files import TagFolder, mixed
 from shardwright.formats.deepspeed.header import header_of
+from shardwright.formats.deepspeed.model_file import FRAGMENTS
 from shardwright.formats.deepspeed.shares import as_reader
-from shardwright.serialization.inert import as_dict
 from shardwright.text import abbreviate, pluralize
 from shardwright.transfer.communicator import Communicator, reduce_checksums
 from shardwright.transfer.verifier import ChecksumVerifier
 
 #: Up to this many ranks add up their partial checksums. What they exchange grows with the square of their number.
 _MAX_TO_SETTLE = 64
-_FRAGMENTS = "frozen_param_fragments"
 _SPARSE = "sparse_tensor_module_names"  # older releases keep it for themselves
 _CONSUMED = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd")
 
@@ -100,13 +99,13 @@ def _prepare(
     planner.fill_masters(plan)
     inner = planner.fill_optimizer(plan) if wanted.optimizer and adapter.shapes else lambda: None
     unread = {"module", *["optimizer"] * wanted.load_optimizer_states}
-    if as_dict(planner.model.state.get(_FRAGMENTS)):  # they go straight into place
-        unread.add(_FRAGMENTS)
+    if planner.model.fragments:  # they go straight into place
+        unread.add(FRAGMENTS)
     rest = plan.revive({key: value for key, value in planner.model.state.items() if key not in unread})
 
     def apply() -> dict[str, Any]:
         state: dict[str, Any] = rest()
-        empty = {_FRAGMENTS: state.pop(_FRAGMENTS)} if _FRAGMENTS in state else {}  # the engine would look in it
+        empty = {FRAGMENTS: state.pop(FRAGMENTS)} if FRAGMENTS in state else {}  # the engine would look in it
         module.finish(state)
         state |= empty
         adapter.make_masters(module.unmastered)

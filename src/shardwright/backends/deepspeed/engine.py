@@ -1,4 +1,4 @@
-"""A running engine as a resume sees it. All of DeepSpeed's private names that resuming needs are in this module."""
+"""A running engine: how it is split, and where each parameter lies in its flat buffers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine as DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 
-from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline
+from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, whole_shape
 from shardwright.backends.deepspeed.muon import keeps_whole_matrices
 from shardwright.checkpoint.batches import Batch
 from shardwright.distributed.wrapping import require
@@ -201,8 +201,7 @@ class EngineAdapter:
         return offset, segments
 
     def shape(self, name: str) -> Shape:
-        param = self.parameters[name]
-        return tuple(param.ds_shape if is_partitioned(param) else param.shape)
+        return whole_shape(self.parameters[name])
 
     def storage(self, name: str) -> tuple[Any, int]:
         """The tensor that holds this rank's part of a parameter, and the element of the whole at which it starts."""

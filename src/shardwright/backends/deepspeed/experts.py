@@ -21,7 +21,7 @@ from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.formats.deepspeed.replacing import with_autoep, with_own_blocks
 from shardwright.huggingface.moe_blocks import MoeBlocks
 from shardwright.huggingface.names import without_torch_wrappers
-from shardwright.serialization.inert import as_dict, is_dict
+from shardwright.serialization.inert import is_dict
 
 
 class LiveLayer(NamedTuple):
@@ -112,7 +112,7 @@ class LiveExperts:
 
         A config that was passed as a path hides the order of the ranks. And all ranks get rank 0's frozen experts.
         """
-        frozen = map(self.of, map(str, as_dict(model.state.get("frozen_param_fragments"))))
+        frozen = map(self.of, map(str, model.fragments))
         hidden = self._order_matters and not is_dict(model.state.get("ds_config"))
         return hidden or any(live and not live.layer.stacked and live.layer.degree > 1 for live in frozen)
 

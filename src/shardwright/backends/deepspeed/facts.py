@@ -14,6 +14,10 @@ def is_pipeline(module: Any) -> bool:
     return any(kind.__name__ == "PipelineModule" for kind in type(module).__mro__)
 
 
+def is_stage_1_or_2(optimizer: Any) -> bool:
+    return hasattr(optimizer, "single_partition_of_fp32_groups")
+
+
 #: The engine's method that gathers a ZeRO-3 model on one rank.
 GATHER_METHOD = "_zero3_consolidated_16bit_state_dict"
 

@@ -62,7 +62,7 @@ class ModuleLoad:
             for name in trained:
                 planner.fill_parameter(plan, name, sources[name])
         settled = {key for name in trained if not copies for key in keys[name]}
-        only_placeholders, unsaved = adapter.partitioned or planner.model.path.name.startswith("zero_pp"), []
+        only_placeholders, unsaved = adapter.partitioned or planner.model.partitioned, []
         for name in sorted(keys.keys() - set(trained)):
             if copies and sources[name] and not only_placeholders:
                 continue

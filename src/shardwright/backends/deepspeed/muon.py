@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from shardwright.backends.deepspeed.facts import is_stage_1_or_2
 from shardwright.formats.deepspeed.muon import MOMENTUM, is_muon
 
 
@@ -18,7 +19,7 @@ def offloads(engine: Any) -> bool:
 
 
 def keeps_whole_matrices(engine: Any) -> bool:
-    return hasattr(engine.optimizer, "single_partition_of_fp32_groups") and not offloads(engine)
+    return is_stage_1_or_2(engine.optimizer) and not offloads(engine)
 
 
 def momentum_scale(engine: Any, saved: float | None) -> float:

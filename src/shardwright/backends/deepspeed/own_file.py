@@ -66,9 +66,8 @@ def own_file(adapter: EngineAdapter, tag: TagFolder) -> OwnFilePlanner | None:
 
 def _same_buffers(adapter: EngineAdapter, model: ModelFile) -> bool:
     """ZeRO-3 cuts a frozen parameter and keeps a buffer whole, so the save must agree on which is which."""
-    fragments = as_dict(model.state.get("frozen_param_fragments"))
     buffers = (name for name, _ in adapter.engine.module.named_buffers())
-    pairs = (model.buffer_names, adapter.parameters), (fragments, buffers)
+    pairs = (model.buffer_names, adapter.parameters), (model.fragments, buffers)
     return all({*map(without_compile, saved)}.isdisjoint(map(without_compile, own)) for saved, own in pairs)
 
 
@@ -99,7 +98,6 @@ class OwnFilePlanner(LoadPlanner):
         self.model, self.keys, self.wrapper = model, model.module, file.wrapper
         self.origins, self.notes = [*range(len(adapter.groups))], []
         self.path, self.facts = file.path, {"step": model.step} | file.fingerprint()
-        self._fragments = as_dict(model.state.get("frozen_param_fragments"))
 
     def fill_masters(self, plan: LoadPlan) -> None:
         for master, saved in zip(self._adapter.masters, self._file.masters, strict=True):
@@ -111,7 +109,7 @@ class OwnFilePlanner(LoadPlanner):
     def fill_parameter(self, plan: LoadPlan, name: str, keys: list[str]) -> bool:
         adapter, shape = self._adapter, self._adapter.shape(name)
         if adapter.partitioned:
-            view = as_view(self._fragments.get(name))
+            view = as_view(self.model.fragments.get(name))
             saved_shape = (
                 shapes_of({name: as_dict(self.model.state["frozen_param_shapes"])[name]})[name] if view else ()
             )
@@ -119,7 +117,7 @@ class OwnFilePlanner(LoadPlanner):
             return False  # a quantized one, say, which its own module must load
         else:
             views = (self.model.views[key] for key in keys if key in self.model.views)
-            view = next(views, None) or as_view(self._fragments.get(name))
+            view = next(views, None) or as_view(self.model.fragments.get(name))
             saved_shape = view.shape if view else ()
         if view is None:
             return False

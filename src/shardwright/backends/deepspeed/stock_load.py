@@ -21,7 +21,7 @@ from shardwright.cluster.scratch_folder import ScratchFolder, scratch_view
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import phases
 from shardwright.errors import DamagedError, UnsupportedError
-from shardwright.formats.deepspeed.files import TagFolder
+from shardwright.formats.deepspeed.files import SWAP_FOLDER, TagFolder
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
 from shardwright.tensors import Shape
 from shardwright.text import pluralize
@@ -91,7 +91,7 @@ def layout_difference(engine: Any, union: DistributedSave, wanted: LoadOptions) 
         difference = None
     elif model.world_size != engine.seq_dp_world_size or model.state.get("mp_world_size", 1) != engine.mp_world_size:
         difference = f"it was saved by {pluralize(ranks, 'rank')}, {model.world_size} of them data-parallel"
-    elif path.name.startswith("zero_pp") != bool(engine.zero_optimization_partition_weights()):
+    elif model.partitioned != bool(engine.zero_optimization_partition_weights()):
         difference = "it was saved at another ZeRO stage"
     elif _other_names(model, live) and not is_renamed(engine, model):
         difference = "its optimizer has other parameters, or has them in another order"
@@ -116,7 +116,7 @@ def is_renamed(engine: Any, model: ModelFile) -> bool:
     if not (has_own_loading(engine) and _other_names(model, live)) or model.world_size != engine.seq_dp_world_size:
         return False
     saved = [shapes_of(each) for each in model.state["param_shapes"]]
-    if model.path.name.startswith("zero_pp") != bool(engine.zero_optimization_partition_weights()):
+    if model.partitioned != bool(engine.zero_optimization_partition_weights()):
         return False
     if [[*each.values()] for each in saved] != [[*each.values()] for each in live]:
         return False
@@ -158,6 +158,6 @@ def _reading_through(engine: Any, view: ScratchFolder, union: DistributedSave, s
 
 
 def _is_own_swap_file(engine: Any, name: str) -> bool:
-    folder = name.partition("/offloaded_tensors/")[2].partition("/")[0]
+    folder = name.partition(f"/{SWAP_FOLDER}/")[2].partition("/")[0]
     number = folder.removeprefix("rank")
     return bool(folder) and (not number.isdigit() or int(number) == engine.global_rank)

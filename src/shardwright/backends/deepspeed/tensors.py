@@ -14,7 +14,7 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
 from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
-from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, whole_numel, whole_shape
+from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, is_stage_1_or_2, whole_numel, whole_shape
 from shardwright.backends.deepspeed.pipeline import LiveStage
 from shardwright.backends.deepspeed.tensor_parallel import LiveSlices
 from shardwright.distributed.wrapping import require
@@ -307,7 +307,7 @@ def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
         try:
             pair = _local_pair(engine, parameter)
         except UnsupportedError:
-            return not _is_stage_1_or_2(engine.optimizer)  # there, its memory was replaced by the script
+            return not is_stage_1_or_2(engine.optimizer)  # there, its memory was replaced by the script
         if pair is None:
             continue
         master, working = (each[:: max(len(pair[0]) // _SAMPLE, 1)] if sample else each for each in pair)
@@ -326,11 +326,11 @@ def _local_pair(engine: Any, parameter: Any) -> tuple[Any, Any] | None:
             return None
         working = _stripe(parameter, parameter.ds_tensor).values
         return safe_get_local_fp32_param(parameter).detach().reshape(-1)[: len(working)], working
-    if hasattr(parameter, "_hp_mapping") and not _is_stage_1_or_2(engine.optimizer):
+    if hasattr(parameter, "_hp_mapping") and not is_stage_1_or_2(engine.optimizer):
         mapping = parameter._hp_mapping
         held = mapping and LocalShard(mapping.lp_fragment_address.start, mapping.hp_fragment.detach())
     else:
-        held = _master(engine, parameter)[0] if _is_stage_1_or_2(engine.optimizer) else None
+        held = _master(engine, parameter)[0] if is_stage_1_or_2(engine.optimizer) else None
     return held and (held.values, parameter.detach().reshape(-1)[held.start :][: len(held.values)])
 
 
@@ -377,10 +377,10 @@ def gathered(parameter: Any) -> Iterator[Any]:
 
 def _master(engine: Any, parameter: Any, holders: Any = None) -> tuple[LocalShard | None, Callable[[], Any]]:
     zero = engine.optimizer
-    if hasattr(parameter, "_z3_optimizer") or (hasattr(parameter, "_hp_mapping") and not _is_stage_1_or_2(zero)):
+    if hasattr(parameter, "_z3_optimizer") or (hasattr(parameter, "_hp_mapping") and not is_stage_1_or_2(zero)):
         return None, lambda: contextlib.nullcontext(safe_get_full_fp32_param(parameter).detach().reshape(-1))
     # By address, since with round_robin_gradients DeepSpeed's own lookup returns another parameter's values.
-    for index, flat in enumerate(zero.bit16_groups_flat if _is_stage_1_or_2(zero) else ()):
+    for index, flat in enumerate(zero.bit16_groups_flat if is_stage_1_or_2(zero) else ()):
         first = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size()
         if 0 <= first <= flat.numel() - parameter.numel():
             group, masters = zero.real_dp_process_group[index], zero.single_partition_of_fp32_groups[index].detach()
@@ -391,10 +391,6 @@ def _master(engine: Any, parameter: Any, holders: Any = None) -> tuple[LocalShar
     if any(parameter is member for group in groups for member in group):
         raise UnsupportedError(f"the fp32 weights of {type(zero).__name__} cannot be read", advice="Leave dtype out.")
     return _access(engine, parameter, holders)  # the optimizer does not train it, so it has no master
-
-
-def _is_stage_1_or_2(optimizer: Any) -> bool:
-    return hasattr(optimizer, "single_partition_of_fp32_groups")
 
 
 def _spread(held: LocalShard, count: int, group: Any, device: Any) -> tuple[LocalShard, Callable[[], Any]]:

@@ -24,6 +24,7 @@ ENGINE_KEYS = frozenset(
         *("checkpoint_parallel_dimensions", "universal_checkpoint_info", "ds_autoep_layers"),
     )
 )
+FRAGMENTS = "frozen_param_fragments"
 
 
 class ModelFile:
@@ -61,6 +62,16 @@ class ModelFile:
     @cached_property
     def buffer_names(self) -> set[str]:
         return set(self.state.get("buffer_names") or ())
+
+    @property
+    def fragments(self) -> dict[Any, Any]:
+        """The frozen parameters, or at stage 3 this rank's piece of each."""
+        return as_dict(self.state.get(FRAGMENTS))
+
+    @property
+    def partitioned(self) -> bool:
+        """Whether it is one rank's at stage 3, and so has only placeholders for the parameters."""
+        return self.path.name.startswith("zero_pp")
 
     @property
     def client_state(self) -> dict[Any, Any]:

@@ -14,7 +14,6 @@ from shardwright.formats.deepspeed.files import mixed
 from shardwright.formats.deepspeed.model_file import ModelFile, shapes_of
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFiles
 from shardwright.formats.deepspeed.shares import is_mine
-from shardwright.serialization.inert import as_dict
 from shardwright.serialization.pickled_tensors import as_tensor
 from shardwright.serialization.torch_reader import interpreting
 from shardwright.storage.parallel import opening_ahead
@@ -99,7 +98,7 @@ def read_zero3(files: OptimizerFiles, shapes: Sequence[Mapping[str, Shape]]) -> 
 def read_frozen(first: ModelFile, paths: Sequence[StoragePath]) -> dict[str, Tensor]:
     """Frozen parameters, of which each rank's model file has a piece. `places` are those files, by rank."""
     shapes = shapes_of(first.state.get("frozen_param_shapes"))
-    dtypes = {name: as_tensor(value).dtype for name, value in _fragments(first).items()}
+    dtypes = {name: as_tensor(value).dtype for name, value in first.fragments.items()}
     mine = (path for rank, path in enumerate(paths) if rank and is_mine(rank, len(paths)))
     opened = opening_ahead(ModelFile, mine, 16)  # their pickles are long
 
@@ -110,7 +109,7 @@ def read_frozen(first: ModelFile, paths: Sequence[StoragePath]) -> dict[str, Ten
         if model.step != first.step:
             raise mixed(path, "step", model.step, first.step, first.path)
         with interpreting(path):
-            fragments = _fragments(model)
+            fragments = model.fragments
             for name, found in pieces.items():
                 fragment = as_tensor(fragments[name])
                 here = (fragment.dtype.name, fragment.numel)
@@ -129,10 +128,6 @@ def read_frozen(first: ModelFile, paths: Sequence[StoragePath]) -> dict[str, Ten
         stripe = piece_numel(shape, len(paths)) * width
         tensors[name] = Tensor(dtypes[name], shape, Striped(found, 0, stripe, math.prod(shape) * width))
     return tensors
-
-
-def _fragments(model: ModelFile) -> dict[str, object]:
-    return as_dict(model.state.get("frozen_param_fragments"))
 
 
 class _Pieces(Sequence[Source]):

@@ -89,11 +89,12 @@ class Writer:
         self._team = next(ranks for ranks in machines if rank in ranks)
         self._place = self._team.index(rank)
         self._mine = list(files)[machines.index(self._team) :: len(machines)]
+        self._led = self._mine[self._place :: len(self._team)]  # this rank creates and syncs them
         self.not_finite: set[str] = set()
         self.written = 0
 
     def create(self) -> None:
-        for name in self._mine[self._place :: len(self._team)]:
+        for name in self._led:
             with writing(self._shown / name):
                 self._folder.mkdir(exist_ok=True)
                 descriptor = disk.create(self._folder / name)
@@ -108,7 +109,7 @@ class Writer:
         direct = [live for live in where if one_machine and live.held is not None]
         rest = where.keys() - set(direct)
         moves = [move for live in direct if live.held for move in self._moves(live, live.held, where[live])]
-        for name in self._mine[self._place :: len(self._team)]:
+        for name in self._led:
             headers = (piece for piece in pieces(self._files[name]) if not _leaves(piece.source))
             moves += [CopyItem(Slice(p.source, p.start, p.size), self._range(name, p.offset)) for p in headers]
         errors: list[Exception] = []
@@ -137,7 +138,7 @@ class Writer:
             raise errors[0]
 
     def sync(self) -> None:
-        for name in self._mine[self._place :: len(self._team)]:
+        for name in self._led:
             with writing(self._shown / name):
                 disk.sync_file(self._folder / name)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +13,10 @@ from shardwright.cluster.assembly import INCOMPLETE, assemble
 from shardwright.cluster.discovery import list_candidates
 from shardwright.cluster.union import DistributedSave, verify_checksums
 from shardwright.distributed import job as jobs
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.errors import DamagedError, NotFoundError, UsageError
 from shardwright.runs.candidates import ResumeRequest
+from shardwright.runs.history import with_any_numbers
 from shardwright.text import abbreviate
 from shardwright.training.resuming.converting import in_deepspeeds_format
 from shardwright.training.resuming.divergence import refuse_marked
@@ -29,8 +29,7 @@ def agree(attachment: Attachment, request: ResumeRequest | None, default: Path |
 
     A rank that asks for none follows the others, and looks in `default` or else where they do.
     """
-    job = jobs.current()
-    channel = job.channel("main", attachment.options.timeout)
+    job, channel = jobs.current(), main_channel(attachment)
 
     def distinct(requests: list[ResumeRequest | None]) -> list[ResumeRequest]:
         return list({(each.root, each.tag): each for each in reversed(requests) if each}.values())
@@ -42,7 +41,7 @@ def agree(attachment: Attachment, request: ResumeRequest | None, default: Path |
     if len(asked) == 1:
         return request
     names = sorted(each.path.name for each in asked)
-    families = {r"\d+".join(map(re.escape, re.split(r"\d+", name))) for name in names}
+    families = set(map(with_any_numbers, names))
     if len(families) > 1 or not all(each.named for each in asked):
         raise UsageError(
             f"the ranks ask for different saves: {abbreviate(names)}", advice="Give all ranks the same one."
@@ -52,7 +51,7 @@ def agree(attachment: Attachment, request: ResumeRequest | None, default: Path |
         "The script must take its step from the engine, and not from the name.",
         logging.WARNING,
     )
-    return replace(request, tag=None) if request.root is None else replace(request, root=re.compile(families.pop()))
+    return replace(request, tag=None) if request.root is None else replace(request, root=families.pop())
 
 
 def named(path: str | os.PathLike[str], tag: str | None = None, needs: tuple[str, ...] = ()) -> ResumeRequest:
@@ -69,8 +68,7 @@ def with_whole_save(
 
     `use` must raise on all ranks or on none. `last` tells it that there is no other save to go on to.
     """
-    job, options = jobs.current(), attachment.options
-    channel = job.channel("main", options.timeout)
+    job, channel, options = jobs.current(), main_channel(attachment), attachment.options
     request = in_deepspeeds_format(attachment, request)
     candidates, notes, expected = list_candidates(job, channel, request, options.mirror)
     for note in notes:

@@ -15,7 +15,7 @@ from pathlib import Path
 from shardwright.commands.latest import latest
 from shardwright.commands.reshard import reshard
 from shardwright.distributed import job as jobs
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.errors import DamagedError
 from shardwright.runs.candidates import ResumeRequest
 from shardwright.runs.history import trace
@@ -29,8 +29,7 @@ _PREFIX = f"{SCRATCH_MARK}0-converted-"  # Accelerate resumes from the name with
 
 def in_deepspeeds_format(attachment: Attachment, request: ResumeRequest) -> ResumeRequest:
     """Collective. The request itself, unless the first rank's disk has an FSDP save where it points."""
-    job = jobs.current()
-    channel = job.channel("main", attachment.options.timeout)
+    job, channel = jobs.current(), main_channel(attachment)
 
     def convert() -> Path | None:
         try:

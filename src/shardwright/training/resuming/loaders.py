@@ -123,7 +123,7 @@ class Loader:
     def obstacle(self, saved: Position, batch: Batch, channel: Channel) -> str | None:
         """Collective. Why this loader cannot go on from the middle of that epoch, as in "cannot, because ..."."""
         old = saved.batch
-        same_batches = replace(old, accumulation=batch.accumulation) == batch and saved.offset % batch.width == 0
+        same_batches = old.deals_like(batch) and saved.offset % batch.width == 0
         same_ranks = old.ranks == batch.ranks and saved.offset % batch.ranks == 0
         if self.sampler is not None:
             name, drawn = type(self.sampler).__name__, "generator" in saved.order

@@ -21,7 +21,7 @@ from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.position import UNCOUNTED
 from shardwright.cluster.union import DistributedSave
 from shardwright.distributed import job as jobs
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.distributed.wrapping import bind
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.runs.candidates import ResumeRequest, is_plain_tag
@@ -111,8 +111,7 @@ def _untidy_latest(attachment: Attachment, folder: str) -> str | None:
                 return tag
         return None
 
-    job = jobs.current()
-    channel = job.channel("main", attachment.options.timeout)
+    job, channel = jobs.current(), main_channel(attachment)
     return channel.decide(lambda: look() if job.rank == 0 else None, lambda tags: tags[0], "reading latest")
 
 

@@ -14,7 +14,7 @@ from shardwright.backends.deepspeed.saving import sets_tag_validation
 from shardwright.backends.deepspeed.stock_errors import stock_classes
 from shardwright.checkpoint.conventions import LIGHTNING
 from shardwright.distributed import job
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel, wait_together
 from shardwright.distributed.wrapping import bind, wrap
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.runs.candidates import is_plain_tag
@@ -66,9 +66,7 @@ def prepare_early(engine: Any, attachment: Attachment, warm_up: Callable[[Any], 
     """
     if not trains(engine):
         return
-    this = job.current()
-    nodes = this.nodes(this.channel("main", attachment.options.timeout))
-    ranks_on_node = next(len(ranks) for ranks in nodes if this.rank in ranks)
+    ranks_on_node = job.current().ranks_on_node(main_channel(attachment))
     done = False
 
     def allocate() -> None:
@@ -86,7 +84,7 @@ def _leads_outside(attachment: Attachment, tag: object) -> bool:
     """Such a tag, as "" or "../best", has no folder of its own below `latest` that a commit could replace."""
     if tag is None or is_plain_tag(PurePosixPath(str(tag)).as_posix()):
         return False
-    job.current().channel("main", attachment.options.timeout).together(attachment.wait, "waiting for the last save")
+    wait_together(attachment)
     job.current().say(
         f"The tag {tag!r} is no folder inside save_dir, so DeepSpeed saves by itself, with no commit.", logging.WARNING
     )
@@ -95,9 +93,8 @@ def _leads_outside(attachment: Attachment, tag: object) -> bool:
 
 def _tags_differ(attachment: Attachment, tag: object) -> bool:
     """Then there is no one checkpoint to commit. DeepSpeed writes or refuses it, as its config says."""
-    channel = job.current().channel("main", attachment.options.timeout)
-    channel.together(attachment.wait, "waiting for the last save")
-    differ = channel.decide(lambda: str(tag), lambda tags: len(set(tags)) > 1, "comparing the tags")
+    wait_together(attachment)
+    differ = main_channel(attachment).decide(lambda: str(tag), lambda tags: len(set(tags)) > 1, "comparing the tags")
     if differ:
         job.current().say(
             "The ranks give different tags, so DeepSpeed saves by itself, with no commit.", logging.WARNING
@@ -107,10 +104,9 @@ def _tags_differ(attachment: Attachment, tag: object) -> bool:
 
 def recover_pending(attachment: Attachment, roots: Iterable[str | os.PathLike[str]]) -> None:
     """Before a load, on every rank: finish this job's pending save, and commits into `roots` that a crash cut short."""
-    channel = job.current().channel("main", attachment.options.timeout)
-    channel.together(attachment.wait, "waiting for the last save")
+    wait_together(attachment)
     try:
-        recover([Path(os.path.expanduser(root)) for root in roots], channel)
+        recover([Path(os.path.expanduser(root)) for root in roots], main_channel(attachment))
     except ShardwrightError as error:
         if error.code in ("ranks-lost", "ranks-late"):
             raise

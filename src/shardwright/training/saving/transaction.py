@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from shardwright.checkpoint.manifest import Lineage, key_of
 from shardwright.distributed import job
-from shardwright.distributed.attachment import Attachment, Committed
+from shardwright.distributed.attachment import Attachment, Committed, main_channel
 from shardwright.distributed.job import Disks
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.runs import commit, history, owners
@@ -45,7 +45,7 @@ class SaveTransaction:
     def __init__(self, attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> None:
         self._attachment, self._kind, self._given = attachment, kind, Path(root)
         self._job = job.current()
-        self._channel = self._job.channel("main", attachment.options.timeout)
+        self._channel = main_channel(attachment)
         self._what = f"saving {root}"
         self._background = attachment.options.background and not _open  # there is one set of buffers
         #: Runs on one rank for each disk, once the save is durable on all.
