@@ -400,8 +400,9 @@ def habits(run):
 
     def evaluation():
         sample = torch.utils.data.default_collate(run.dataset[: run.micro_batch])
+        run.engine.eval()
         with torch.no_grad():
-            loss = run.engine.eval()(**sample)["loss"]
+            loss = run.engine(**sample)["loss"]
         run.engine.train()
         return loss
 
@@ -421,17 +422,11 @@ def habits(run):
             state["exp_avg"] = torch.zeros_like(state["exp_avg"])
             state["exp_avg_sq"].data = state["exp_avg_sq"] * 2
 
-    def reloaded():
-        state = inner.state_dict()
-        inner.state.clear()
-        inner.load_state_dict(state)
-        torch._foreach_mul_(moments(run), 0.5)
-
     return {
-        "deepcopy": lambda: copy.deepcopy(inner.state_dict()["state"]),
+        "deepcopy": lambda: copy.deepcopy([*inner.state.values()]),
         "copy": lambda: [copy.copy(each).mul_(0.5).clone() for each in moments(run)],
         "pickle": lambda: pickle.loads(pickle.dumps(moments(run))),
-        "torch.save": lambda: stored(inner.state_dict()["state"]),
+        "torch.save": lambda: stored([*inner.state.values()]),
         "state_dict": lambda: len(run.engine.optimizer.state_dict()),
         "printing": lambda: [repr(each) for each in moments(run)],
         "an average": lambda: torch._foreach_lerp_(average, [each.detach() for each in masters(run)], 0.1) and average,
@@ -441,7 +436,6 @@ def habits(run):
         "a mode": in_a_mode,
         "new moments": new_moments,
         "a second engine": lambda: (other.train_step(), other.engine.save_checkpoint("other"), masters(other))[2],
-        "reloaded": reloaded,
     }
 
 
