@@ -299,11 +299,13 @@ def _holders(functions: dict[int, _StandIn]) -> Iterator[tuple[Any, str]]:
     for title, loaded in sys.modules.copy().items():
         if type(loaded) is ModuleType and title not in _LEFT_ALONE:  # a lazy module would load if it were touched
             names = vars(loaded)
-            if title == "__main__" or _searched.get(title, (-1,))[0] != len(names):
+            count, held = _searched.get(title) or (-1, [])
+            if count != len(names) or title == "__main__":
                 now = names.copy()
                 held = [key for key, value in now.items() if id(value) in functions or id(type(value)) in _KINDS]
                 _searched[title] = len(now), held
-            yield from ((loaded, name) for name in _searched[title][1])
+            for name in held:
+                yield loaded, name
     for module, title in _CLASSES:
         if kind := getattr(sys.modules.get(module), title, None):
             yield from ((kind, name) for name in list(vars(kind)))

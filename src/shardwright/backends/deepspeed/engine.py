@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -124,11 +125,38 @@ def _place(group: Any) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-def _piece(shape: Shape, rank: int, ranks: int) -> tuple[int, int]:
-    """The first element of a rank's piece of a ZeRO-3 parameter, and how many it has without the padding."""
-    size = piece_numel(shape, ranks)
-    start = min(rank * size, math.prod(shape))
-    return start, min(size, math.prod(shape) - start)
+def _piece(numel: int, size: int, rank: int) -> tuple[int, int]:
+    """The first element of a rank's piece of a ZeRO-3 parameter, and how many of its `size` are not padding."""
+    start = min(rank * size, numel)
+    return start, min(size, numel - start)
+
+
+def own_piece(parameter: Any) -> tuple[int, int]:
+    """The same for this rank and a live parameter."""
+    return _piece(parameter.ds_numel, parameter.ds_tensor.ds_numel, dist.get_rank(parameter.ds_process_group))
+
+
+class MasterPiece(NamedTuple):
+    """This rank's `numel` elements of a ZeRO-3 parameter's master lie at `offset` in `flat`."""
+
+    parameter: Any
+    flat: Any
+    offset: int
+    numel: int
+
+    def values(self) -> Any:
+        return self.flat.detach()[self.offset : self.offset + self.numel]
+
+
+def master_pieces(zero: Any) -> Iterator[MasterPiece]:
+    """DeepSpeed's own lookup would copy each offloaded master to the device."""
+    rank_in = functools.cache(dist.get_rank)
+    for flat, parameters in zip(masters_of(zero), zero.fp16_groups, strict=True):
+        offset = 0
+        for each in parameters:
+            size = each.ds_tensor.ds_numel
+            yield MasterPiece(each, flat, offset, _piece(each.ds_numel, size, rank_in(each.ds_process_group))[1])
+            offset += size
 
 
 class EngineAdapter:
@@ -182,8 +210,9 @@ class EngineAdapter:
         layout, rank, offset = self._layout(index), self.place(index)[0], 0
         for name, shape in layout.shapes.items():
             if isinstance(layout, SubGroup):
-                yield Segment(name, *_piece(shape, rank, layout.world_size), offset)
-                offset += piece_numel(shape, layout.world_size)
+                size = piece_numel(shape, layout.world_size)
+                yield Segment(name, *_piece(math.prod(shape), size, rank), offset)
+                offset += size
             else:
                 at = layout.offsets[name] - rank * layout.partition
                 start = min(max(-at, 0), math.prod(shape))
@@ -208,7 +237,7 @@ class EngineAdapter:
         param = self.parameters[name]
         if not is_partitioned(param):
             return param.detach(), 0
-        start, numel = _piece(self.shape(name), *_place(param.ds_process_group))
+        start, numel = own_piece(param)
         return param.ds_tensor.detach()[:numel], start
 
     def begin(self) -> None:

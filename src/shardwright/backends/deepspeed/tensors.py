@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
-from shardwright.backends.deepspeed.engine import split_by
+from shardwright.backends.deepspeed.engine import master_pieces, masters_of, split_by
 from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
 from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, is_stage_1_or_2, whole_numel, whole_shape
 from shardwright.backends.deepspeed.pipeline import LiveStage
@@ -25,7 +25,7 @@ from shardwright.tensors import DTYPES, PRECISIONS, DType, Shape, Source, Tensor
 from shardwright.transfer.reader import Reader
 
 _WAYS = {"experts": "expert parallelism", "pipeline": "pipeline parallelism", "tensor-parallel": "tensor parallelism"}
-_SAMPLE = 1024  # elements
+_RUNS, _RUN = 16, 64  # the runs in a sample, and the elements in each
 _BLOCK = 4 << 20  # elements that are compared at a time
 
 
@@ -303,20 +303,37 @@ def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
     """Whether this rank's part of each trained parameter is its master, rounded. An average copied in is not."""
     if sample and getattr(engine.optimizer, "swap_optimizer", False):
         return True  # it would read all of them from NVMe
-    for parameter in (each for each in engine.module.parameters() if each.requires_grad):
-        try:
-            pair = _local_pair(engine, parameter)
-        except UnsupportedError:
-            return not is_stage_1_or_2(engine.optimizer)  # there, its memory was replaced by the script
-        if pair is None:
-            continue
-        master, working = (each[:: max(len(pair[0]) // _SAMPLE, 1)] if sample else each for each in pair)
-        for start in range(0, len(master), _BLOCK):
-            own = working[start : start + _BLOCK]
-            rounded = master[start : start + _BLOCK].to(own.device, own.dtype)
-            if not torch.equal(rounded, own) and not ((rounded == own) | (rounded.isnan() & own.isnan())).all():
+    try:
+        for pair in _local_pairs(engine):
+            masters, workings = ([_sample(each)] if sample else each.split(_BLOCK) for each in pair)
+            if not all(map(_rounds_to, masters, workings)):
                 return False
+    except UnsupportedError:
+        return not is_stage_1_or_2(engine.optimizer)  # there, its memory was replaced by the script
     return True
+
+
+def _rounds_to(master: Any, working: Any) -> bool:
+    rounded = master.to(working.device, working.dtype)
+    return bool(torch.equal(rounded, working) or ((rounded == working) | (rounded.isnan() & working.isnan())).all())
+
+
+def _sample(flat: Any) -> Any:
+    """Short runs, spread evenly. Single elements would each cost a cache miss."""
+    return flat.unfold(0, _RUN, flat.numel() // _RUNS) if flat.numel() > _RUN * _RUNS else flat
+
+
+def _local_pairs(engine: Any) -> Iterator[tuple[Any, Any]]:
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() == 3 and masters_of(zero) and not zero.swap_optimizer:
+        for piece in master_pieces(zero):
+            parameter = piece.parameter
+            if parameter.requires_grad and _in_memory(parameter) and parameter.ds_tensor.numel():
+                yield piece.values(), parameter.ds_tensor.detach()[: piece.numel]
+    else:
+        yield from filter(
+            None, (_local_pair(engine, each) for each in engine.module.parameters() if each.requires_grad)
+        )
 
 
 def _local_pair(engine: Any, parameter: Any) -> tuple[Any, Any] | None:

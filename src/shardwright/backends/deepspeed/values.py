@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from shardwright.backends.deepspeed.engine import masters_of, own_layout_only, split_by
+from shardwright.backends.deepspeed.engine import (
+    MasterPiece,
+    master_pieces,
+    masters_of,
+    own_layout_only,
+    own_piece,
+    split_by,
+)
 from shardwright.backends.deepspeed.facts import is_partitioned
 
 
@@ -29,14 +36,7 @@ def _own_part(parameter: Any, replicated: bool) -> Any:
         whole, share = parameter.detach(), replicated and parameter.is_contiguous()
         each = -(-whole.numel() // dist.get_world_size())
         return whole.view(-1)[dist.get_rank() * each :][:each] if share else whole
-    return parameter.ds_tensor.detach()[: _unpadded(parameter)]
-
-
-def _unpadded(parameter: Any) -> int:
-    """The elements of this rank's piece of a ZeRO-3 parameter."""
-    size = parameter.ds_tensor.numel()
-    start = dist.get_rank(getattr(parameter, "ds_process_group", None)) * size
-    return int(min(max(parameter.ds_numel - start, 0), size))
+    return parameter.ds_tensor.detach()[: own_piece(parameter)[1]]
 
 
 class MasterCheck(NamedTuple):
@@ -45,10 +45,10 @@ class MasterCheck(NamedTuple):
     That is for weights in host memory, which take about as long to read as the rest of a save's call.
 
     Attributes:
-        spans: A flat buffer, where a parameter's piece starts and stops in it, and the type that it is trained in.
+        pieces: Each with the type that its parameter is trained in.
     """
 
-    spans: list[tuple[Any, int, int, Any]]
+    pieces: list[tuple[MasterPiece, Any]]
 
     @classmethod
     def among(cls, engine: Any, unchanging: Iterable[Any]) -> MasterCheck | None:
@@ -58,17 +58,12 @@ class MasterCheck(NamedTuple):
             return None
         if any(id(master) not in kept or master.device.type != "cpu" for master in masters):
             return None
-        spans = []
-        for master, parameters in zip(masters, engine.optimizer.fp16_groups, strict=True):
-            start = 0
-            for parameter in parameters:
-                if parameter.ds_tensor.device.type != "cpu" or not parameter.ds_tensor.numel():
-                    return None
-                if count := _unpadded(parameter):
-                    spans.append((master, start, start + count, parameter.dtype))
-                start += parameter.ds_tensor.numel()
-        return cls(spans)
+        pieces = list(master_pieces(engine.optimizer))
+        stripes = [piece.parameter.ds_tensor for piece in pieces]
+        if not all(stripe.is_cpu and stripe.numel() for stripe in stripes):
+            return None
+        return cls([(piece, piece.parameter.dtype) for piece in pieces if piece.numel])
 
     def run(self) -> bool:
-        extremes = (torch.stack(torch.aminmax(flat.detach()[a:b])).to(dtype) for flat, a, b, dtype in self.spans)
+        extremes = (torch.stack(torch.aminmax(piece.values())).to(dtype) for piece, dtype in self.pieces)
         return all(bool(pair.isfinite().all()) for pair in extremes)

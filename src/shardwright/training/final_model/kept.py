@@ -42,7 +42,7 @@ def frozen_but_needed(engine: Any, model: Any) -> Kept:
         needed |= {id(parameter) for parameter in optimized(engine) if not parameter.requires_grad}
         if named:
             needed |= _started_afresh(base, start) | (set() if start else _embeddings(base))
-    every = engine.module.named_parameters(remove_duplicate=False)
+    every = engine.module.named_parameters(remove_duplicate=False) if needed else ()
     return Kept(start is not None, [name for name, value in every if id(value) in needed and not PART.fullmatch(name)])
 
 

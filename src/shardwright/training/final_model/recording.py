@@ -74,7 +74,7 @@ def _record(engine: Any) -> dict[str, Any]:
         adapters=models.adapter_configs(model),
         tied={} if split else tied,
         untrained=None if split else tuple(untrained),
-        resized=tuple(_resized(engine)),
+        resized=tuple(frozen_but_needed(engine, model).names),
         merged=tuple(models.merged_layers(engine.module)),
         masters_differ=not split and not tensors.holds_its_masters(engine, sample=True),
         problem=tensors.why_scrambled(engine),

@@ -152,6 +152,7 @@ class SaveTransaction:
         path = PurePosixPath(name)
 
         need: Need | None = None
+        made: dict[str, Any] = {}
 
         def check() -> tuple[str, Need | None]:
             nonlocal need
@@ -161,6 +162,7 @@ class SaveTransaction:
                 raise UsageError(f"the tag {name!r} is saved twice in one checkpoint", advice="Use two tags.")
             with writing(self._given):
                 commit.stage_tag(staged.staging, self.root, str(path), staged.id)
+            made.update((topic, recorder(engine)) for topic, recorder in self._attachment.recorders.items())
             need = taking.need_of(engine) if self._background else None
             return name, need
 
@@ -168,15 +170,11 @@ class SaveTransaction:
             _same_tag([tag for tag, _ in checked])
             return share_out([each for _, each in checked if each])
 
-        def record() -> dict[str, Any]:
-            made = {topic: recorder(engine) for topic, recorder in self._attachment.recorders.items()}
-            return {topic: value for topic, value in made.items() if value is not None}
-
         shares = self._channel.decide(check, choose, self._what)
         if need:
             taking.buffers.allow(shares.of(need))
         staged.steps[str(path)] = engine.global_steps
-        staged.recorded[str(path)] = self.together(record)
+        staged.recorded[str(path)] = {topic: value for topic, value in made.items() if value is not None}
         staged.latest = name if save_latest else staged.latest
         state = taking.Taking(engine, staged, str(path), self._given, background=self._background)
         self.together(lambda: state.run(lambda: write(str(staged.staging), name)))
