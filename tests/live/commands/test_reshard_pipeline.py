@@ -68,6 +68,12 @@ def test_copies_that_each_stage_trained_for_itself_stay_apart(jobs):
     assert "each trained tied_modules.embed.bias for themselves" in outcome.error
 
 
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.wide)])
+def test_at_its_own_layout_an_attached_job_restores_a_tied_head_that_has_no_file(jobs, ranks):
+    biased = TWO.but(biased=True)
+    jobs.run(lambda: resumed([("run", biased, None)], unbroken({"run": biased})), ranks)
+
+
 @pytest.mark.wide
 def test_without_zero_the_ranks_may_change_and_the_stages_only_for_the_weights(jobs):
     plain = TWO.but(stage=0, frozen=None)

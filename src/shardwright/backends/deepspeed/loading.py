@@ -9,6 +9,7 @@ from shardwright.backends.deepspeed.direct_load import load_directly
 from shardwright.backends.deepspeed.engine import flat_shapes, has_own_loading, own_layout_only, split_by
 from shardwright.backends.deepspeed.experts import LiveExperts
 from shardwright.backends.deepspeed.muon import offloads, relink_momentum, runs_muon
+from shardwright.backends.deepspeed.pipeline import restore_tied_modules
 from shardwright.backends.deepspeed.planner import Loaded, LoadOptions
 from shardwright.backends.deepspeed.stock_load import is_renamed, layout_difference, load_with_deepspeed
 from shardwright.cluster.union import DistributedSave
@@ -24,6 +25,8 @@ def load_save(
     tag = TagFolder.scan(union.folder)
     if reason := _needs_deepspeed(engine, union, tag, wanted) or _renames(engine, union, tag):
         loaded = load_with_deepspeed(engine, union, wanted, inner, reason)
+        if "pipeline" in split_by(engine) and not wanted.load_module_only:
+            union.channel.together(lambda: restore_tied_modules(engine), f"loading {union.folder}")
     else:
         loaded = load_directly(engine, union, wanted, fresh_state)
     relink_momentum(engine)

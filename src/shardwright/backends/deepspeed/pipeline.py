@@ -14,6 +14,16 @@ from shardwright.formats.deepspeed.holdings import Holding, Holdings
 from shardwright.formats.deepspeed.stages import TIED, key_of, layer_of, one_copy, within_layer
 
 
+def restore_tied_modules(engine: Any) -> None:
+    """Take the weights from the masters, after DeepSpeed's own load. Collective among a stage's ranks.
+
+    DeepSpeed takes them from the layers' files, and a tied layer with a `forward_fn` has none. Its stage gets only
+    `tied_weight_attr`, from the first stage, and would make one step with the rest as they were initialized.
+    """
+    if engine.module.tied_modules and hasattr(engine.optimizer, "update_lp_params"):
+        engine.optimizer.update_lp_params()
+
+
 class LiveStage:
     """An engine's `PipelineModule`.
 
