@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -181,7 +182,8 @@ def test_stalled_steps_are_grouped_by_stack(jobs, cli):
     assert line("the rest") in rank_line(report, "ranks 0, 2")
     assert "look here" not in rank_line(report, "ranks 0, 2")
     if hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
-        assert "Flight recorder, ranks 0, 2: group 0: entered" in report, report
+        # gloo may be late to count a collective as finished, and then ranks 0 and 2 get a line each
+        assert re.search(r"Flight recorder, (rank 0|ranks 0, 2): group 0: entered", report), report
     job.wait_until(lambda: shardwright.status(jobs.folder / "logs").report)
     assert line("the odd one") in cli("status", jobs.folder / "logs", status=1).stdout
 

@@ -38,11 +38,14 @@ def _with_stock_class(error: ShardwrightError) -> ShardwrightError:
     elif isinstance(cause, Exception) and error.code == ShardwrightError.code:
         other, fields = type(cause), vars(cause) | fields
     if other and not isinstance(error, other):
-        with contextlib.suppress(
-            TypeError, AttributeError
-        ):  # a class that cannot be mixed in, or wants other arguments
-            # A class that is made here has no name to be pickled by, so another process gets the plain error.
-            body = {"__module__": errors.__name__, "__reduce__": lambda _: error.__reduce__()}
+        borrowed = fields.keys() - vars(error).keys()
+
+        def as_plain(self: ShardwrightError) -> tuple[object, ...]:
+            """A class that is made here has no name to be pickled by, so another process gets our own."""
+            return own, (self.cause,), {name: value for name, value in vars(self).items() if name not in borrowed}
+
+        with contextlib.suppress(TypeError, AttributeError):  # it cannot be mixed in, or wants other arguments
+            body = {"__module__": errors.__name__, "__reduce__": as_plain}
             mixed: ShardwrightError = type(own.__name__, (own, other), body)(error.cause)
             for name, value in fields.items():
                 setattr(mixed, name, value)
