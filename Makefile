@@ -50,7 +50,7 @@ GPU_TESTS ?= tests/live/test_accelerated.py tests/live/training/test_saving_buff
 	tests/live/test_selftest.py::test_with_the_users_config_on_private_disks
 GPU_WORKERS ?= $(if $(filter cpu,$(DEVICE)),2,4)
 
-.PHONY: demo test test-fast test-wide test-compiled test-mics test-cluster lint sweep architectures bench matrix stacks
+.PHONY: demo test test-fast test-slow test-wide test-compiled test-mics test-cluster lint sweep architectures bench matrix stacks
 .PHONY: setup gpu-kit gpu-test gpu-bench
 .PRECIOUS: $(RELEASES)/%/.installed $(STACK_HOME)/%/.installed
 
@@ -63,6 +63,9 @@ test: setup
 
 test-fast: setup
 	$(DEV)/bin/python -m pytest -n 2 --no-torch $(ARGS)
+
+test-slow: setup
+	$(DEV)/bin/python -m pytest -n 2 -m "slow and not wide" $(ARGS)
 
 test-wide: setup
 	$(DEV)/bin/python -m pytest -n 2 -m wide $(ARGS)
@@ -130,7 +133,7 @@ stack-%: setup $(STACK_HOME)/%/.installed
 # pytest must not look for plug-ins: it would find those of the releases that are hidden.
 matrix-%: setup $$(foreach release,$$(subst +, ,$$*),$(RELEASES)/$$(release)/.installed)
 	PYTHONPATH=$(abspath $(RELEASES))/$(subst +,:$(abspath $(RELEASES))/,$*) \
-		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(DEV)/bin/python -m pytest -p xdist -n 2 $(MATRIX_TESTS) $(ARGS)
+		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(DEV)/bin/python -m pytest -p xdist -n 2 -m "not wide" $(MATRIX_TESTS) $(ARGS)
 
 setup: $(DEV)/.installed
 

@@ -1,5 +1,6 @@
 import re
 import sys
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,6 +33,19 @@ def pytest_configure(config):
         raise pytest.UsageError(obstacle)
     if devices.KIND != "cpu" and not find_spec("deepspeed"):
         raise pytest.UsageError(f"{devices.SWITCH} is {devices.KIND}, but DeepSpeed is not installed.")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    cases = defaultdict(list)
+    for item in items:
+        if (sample := item.get_closest_marker("sample")) and not item.get_closest_marker("wide"):
+            cases[item.function, sample.args[0]].append(item)
+    for (_, count), group in cases.items():
+        kept = {turn * (len(group) - 1) // max(count - 1, 1) for turn in range(count)}
+        for index, item in enumerate(group):
+            if index not in kept:
+                item.add_marker("slow")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,4 +1,4 @@
-"""Export, check, reshard and resume DeepSpeed ZeRO checkpoints.
+"""Export, check, reshard and resume DeepSpeed ZeRO and FSDP checkpoints.
 
 The names in `__all__` are the whole public API. They load on first use, so importing the package costs nothing.
 """

@@ -46,6 +46,7 @@ def stopped_prunes(start, monkeypatch):
 
 
 @each_case([TRAINER, VERL])
+@pytest.mark.sample(1)
 def test_it_can_be_stopped_at_any_call_and_run_again(case, tmp_path, monkeypatch):
     old, new = (each.name for each in a_run(case, tmp_path / "start", (3, 6)))
     for run in stopped_prunes(tmp_path / "start", monkeypatch):

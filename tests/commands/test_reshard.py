@@ -383,6 +383,7 @@ def test_torchs_own_converter_reads_dcp(name, tmp_path):
     assert_identical(state, case(name).state())
 
 
+@pytest.mark.slow
 def test_neither_format_needs_torch(tmp_path):
     script = """import sys, shardwright
 shardwright.reshard(sys.argv[1], sys.argv[2] + "/native", world_size=2, stage=2)

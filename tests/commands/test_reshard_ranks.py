@@ -29,6 +29,7 @@ def model_file(root, rank):
     ],
     ids=["none", "alike", "one has some", "one has none", "in tensors"],
 )
+@pytest.mark.sample(4)
 def test_client_state_stays_with_its_rank(tmp_path, monkeypatch, state_of, most, zipped):
     old, new = tmp_path / "old", tmp_path / "new"
     shardwright.reshard(case("ds0.20-z3-bf16-w4-tinygroup").checkpoint, old, world_size=RANKS)

@@ -155,6 +155,7 @@ def test_the_runs_other_files_can_imply_another_world_size(trainer):
     assert result.ok
 
 
+@pytest.mark.slow
 def test_an_earlier_save_with_more_ranks_is_a_sign_too(tmp_path):
     damage.make_run(tmp_path, STAGES[2], [1])
     damage.make_run(tmp_path, "ds0.20-z3-bf16-w2-wrapped", [2])

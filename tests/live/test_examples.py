@@ -81,6 +81,7 @@ def run_example(example, model, *flags, die_in_step=None):
 
 
 @pytest.mark.parametrize("example", REAL)
+@pytest.mark.sample(1)
 def test_from_a_kill_to_a_model_that_generates(jobs, cli, tmp_path, example):
     base, lightning = pretrained(example, tmp_path / "base"), example == "with_lightning"
     if lightning:

@@ -107,6 +107,7 @@ def test_asking_for_a_gpu_that_is_not_there_is_an_error():
     assert "finds no GPU" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_runs_forked_and_under_torchrun(jobs):
     script = jobs.folder / "train.py"
     script.write_text(SCRIPT)

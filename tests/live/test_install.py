@@ -49,6 +49,7 @@ def git_url(repository):
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])
+@pytest.mark.sample(1)
 def test_an_install_with_no_torch_exports(jobs, repository, tmp_path, source):
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)

@@ -7,6 +7,7 @@ from tests.live.runs import train
 
 
 @pytest.mark.parametrize(("framework", "stage"), list(zip(FRAMEWORKS, (3, 2, 1, 3), strict=True)))
+@pytest.mark.sample(2)
 def test_a_run_repeats_after_a_stock_resume_and_at_another_world_size(jobs, framework, stage):
     recipe = Recipe(framework, stage, steps=4, epoch_steps=2, micro_batch=6, save_at=(2,))
     unbroken = jobs.run(train, 2, recipe)[0]

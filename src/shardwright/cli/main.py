@@ -50,7 +50,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="shardwright")
 def cli() -> None:
-    """Work with DeepSpeed ZeRO checkpoints, with no torch and in constant memory."""
+    """Work with DeepSpeed ZeRO and FSDP checkpoints, with no torch and in constant memory."""
 
 
 def main() -> None:

@@ -38,6 +38,7 @@ CASES = [*((name, stage) for name in ("engine", "trainer", "lightning") for stag
 
 
 @pytest.mark.parametrize(("framework", "stage"), CASES)  # Accelerate at stage 1 is under torchrun, below
+@pytest.mark.sample(3)
 def test_nodes_come_back_in_order_swapped_behind_wiped_or_fewer(jobs, framework, stage):
     features = ("tied", "frozen", *("dropout",) * (framework in ("trainer", "accelerate")))
     recipe = Recipe(framework, stage, "bf16", features=features, micro_batch=6, steps=4, save_at=(2, 3))
@@ -102,6 +103,7 @@ def counting(turn):
     return run
 
 
+@pytest.mark.slow
 def test_in_the_unchanged_case_no_shard_crosses_and_newcomers_get_their_ranges(jobs):
     recipes = [Recipe(stage=stage, out=f"stage{stage}", steps=1, save_at=(1,)) for stage in (2, 3)]
     again = [counting(attached(recipe.but(resume=True))) for recipe in recipes]
@@ -201,6 +203,7 @@ def test_rotation_and_the_best_model_work_on_every_node_after_one_was_replaced(j
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.sample(1)
 def test_a_node_that_dies_or_falls_silent_in_mid_transfer_is_one_error_in_bounded_time(jobs, fault):
     recipe = Recipe(stage=3, steps=1, save_at=(1,))
 
@@ -303,6 +306,7 @@ Path("losses.json").write_text(json.dumps({out: run.losses for out, run in zip(o
 """
 
 
+@pytest.mark.slow
 def test_accelerate_at_zero_1_in_bf16_under_one_torchrun_for_each_node(jobs):
     (jobs.folder / "train.py").write_text(SCRIPT)
     a, b = jobs.folder / "a", jobs.folder / "b"

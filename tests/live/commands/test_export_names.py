@@ -24,6 +24,7 @@ current = pytest.mark.skipif(
 
 
 @current
+@pytest.mark.slow
 def test_varied_families_are_written_as_save_pretrained_writes_them(jobs):
     def script():
         from tools.sweep import sweep
@@ -37,6 +38,7 @@ def test_varied_families_are_written_as_save_pretrained_writes_them(jobs):
 
 @current
 @pytest.mark.parametrize("place", [{}, {"nodes": ["a", "b"]}])
+@pytest.mark.sample(1)
 def test_save_model_writes_tensors_whose_elements_change_places(jobs, place):
     def script():
         from tools.sweep import families

@@ -183,6 +183,7 @@ def test_a_base_is_renamed_as_transformers_renames_it(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "stage", "trained"), [("mixtral", 3, "."), ("gpt2", 3, r"\.1\."), ("t5", 2, r"\.1\.")]
 )
+@pytest.mark.sample(1)
 def test_a_trainer_run_exports_to_a_folder_that_loads(jobs, kind, stage, trained):
     model = build(kind)
     model.save_pretrained(jobs.folder / "base")

@@ -57,6 +57,7 @@ def carry_over(jobs, moves, ignore=()):
     return resumed
 
 
+@pytest.mark.slow
 def test_every_pair_of_stages_growing_and_shrinking(jobs):
     old_ranks = dict(zip(KINDS, (2, 3, 3, 2), strict=True))
     moves = {}
@@ -66,6 +67,7 @@ def test_every_pair_of_stages_growing_and_shrinking(jobs):
     carry_over(jobs, moves)
 
 
+@pytest.mark.slow
 def test_settings_that_move_elements(jobs):
     two, three = KINDS["2"], KINDS["3"]
     sgd = {"optimizer": "SGD", "optimizer_options": {"momentum": 0.9}}
@@ -175,6 +177,7 @@ def test_saved_cases(jobs, ranks, stages):
 
 
 @pytest.mark.parametrize(("framework", "stages"), [("trainer", (3, 2)), ("accelerate", (2, 3)), ("lightning", (2, 3))])
+@pytest.mark.sample(1)
 def test_a_framework_follows_the_unbroken_run(jobs, framework, stages):
     from tests.live.runs import train
 

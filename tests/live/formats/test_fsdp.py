@@ -85,6 +85,7 @@ def save_by_rank(folder, model, optimizer):
     torch.save(optimizer.state_dict(), folder / f"optim_{tail}")
 
 
+@pytest.mark.slow
 def test_per_rank_files_under_tensor_parallelism_and_replicas(jobs):
     def save(folder):
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -150,6 +151,7 @@ def samples_seen(run):
     ("framework", "form"),
     [("trainer", "FULL_STATE_DICT"), ("accelerate", "SHARDED_STATE_DICT"), ("lightning", "SHARDED_STATE_DICT")],
 )
+@pytest.mark.sample(1)
 def test_a_run_moves_to_fsdp_and_back(jobs, framework, form):
     features = ("tied",) if framework == "trainer" else ("tied", "frozen")
     recipe = Recipe(framework, stage=3, steps=6, epoch_steps=2, save_at=(2,), micro_batch=3, features=features)

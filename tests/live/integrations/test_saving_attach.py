@@ -37,6 +37,7 @@ def test_run_attaches_to_an_unchanged_script(jobs, framework):
     assert check_manifest(jobs.folder / tag_folder(Recipe(framework), 1))["framework"] == framework
 
 
+@pytest.mark.slow
 def test_run_under_torchrun_lets_the_script_import_torch_first(jobs):
     script = """
 import sys

@@ -90,6 +90,7 @@ FURTHER = [
     ("old", "new", "ranks", "options"),
     [(PLAIN, QWEN, 2, {"expert_parallel": 2}), *(pytest.param(*each, marks=pytest.mark.wide) for each in FURTHER)],
 )
+@pytest.mark.slow
 def test_a_run_goes_on_and_gives_the_original_model(jobs, old, new, ranks, options):
     unbroken = jobs.run(trained, 2, old, "run")[0]
     end = jobs.run(goes_on, ranks, new, options, unbroken)[0]

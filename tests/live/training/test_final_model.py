@@ -72,6 +72,7 @@ def hidden(folder):
         (3, {}, TWO_NODES),
     ],
 )
+@pytest.mark.sample(2)
 def test_every_tensor_is_exact_on_every_disk(jobs, stage, zero, place):
     def script():
         run = trained(Recipe(stage=stage, dtype="bf16", zero=zero, features=("tied", "frozen", "scalar")), attach=False)

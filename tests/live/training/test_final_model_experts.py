@@ -47,6 +47,7 @@ def writes_the_original(setup, attach=False):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_each_preset_of_autoep_gives_the_original_model(jobs):
     def script():
         for number, model_type in enumerate(FAMILIES):

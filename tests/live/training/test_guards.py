@@ -207,6 +207,7 @@ def test_a_script_that_saves_and_ends_itself_keeps_the_save(jobs, ending):
 
 
 @pytest.mark.parametrize(("torn", "asks"), [(1, "last"), (1, True), (2, "last")])
+@pytest.mark.sample(1)
 def test_trainer_restarts_after_a_kill_in_a_save(jobs, torn, asks):
     recipe = Recipe("trainer", 2, model="gpt2", steps=3, save_at=(1, 2))
 

@@ -10,6 +10,7 @@ DTYPES = {1: "bf16", 2: "fp16", 3: "fp32"}
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sample(4)
 def test_a_run_that_saves_stops_and_resumes_is_the_unbroken_run(jobs, framework, stage):
     """The save is in mid-epoch, where Lightning alone would feed the epoch's first samples again.
 
@@ -26,6 +27,7 @@ def test_a_run_that_saves_stops_and_resumes_is_the_unbroken_run(jobs, framework,
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.sample(1)
 def test_three_ranks_at_stage_3_resume_on_two_at_stage_2(jobs, framework):
     """Accumulation keeps the global batch, so the later steps see the same samples at the same rates."""
     recipe = Recipe(framework, 3, features=("tied", "frozen"), micro_batch=2, steps=6, save_at=(2,))

@@ -26,6 +26,7 @@ from tests.live.resuming import (
 @pytest.mark.parametrize(
     ("framework", "saver"), [*zip(FRAMEWORKS, (attached, stock) * 2, strict=True), ("engine", stock)]
 )
+@pytest.mark.sample(2)
 def test_an_automatic_resume_falls_back_and_a_named_one_fails(jobs, framework, saver):
     recipe = Recipe(framework, steps=5, save_at=(2, 3, 4, 5), automatic_names=framework == "accelerate")
     folder = {step: Path(recipe.checkpoint(step)) for step in recipe.save_at}
@@ -148,6 +149,7 @@ def test_trainer_skips_checkpoints_whose_own_files_are_torn(jobs):
 
 
 @pytest.mark.parametrize("framework", ["trainer", "accelerate"])
+@pytest.mark.sample(1)
 def test_random_generators_are_restored_at_another_world_size_and_the_save_is_not_changed(jobs, framework):
     """Stock passes over a missing file in silence, and one process looks for it under another name."""
     recipe = Recipe(framework, features=("tied", "dropout"), micro_batch=4, global_batch=24, steps=2, save_at=(2,))
