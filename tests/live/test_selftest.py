@@ -18,6 +18,7 @@ def selftest(*flags):
 
 
 @pytest.mark.on_cpu
+@pytest.mark.slow
 def test_under_torchrun_with_no_shim(jobs):
     (outcome,) = jobs.torchrun(["-m", "shardwright.selftest", "scratch/trial", "--parameters", "70e9"], 2).wait()
     assert outcome.status == 0, outcome.stdout + outcome.stderr

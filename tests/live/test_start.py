@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import pytest
 import tokenizers
 import torch
 import transformers as hf
@@ -23,6 +24,7 @@ def small_model(folder):
     hf.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_the_start_ends_with_a_model_that_generates(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     variables = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "0"}

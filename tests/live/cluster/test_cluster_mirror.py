@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 import shardwright
 from tests.live.recipe import Recipe
 from tests.live.resuming import assert_continues, attached, in_turn, on, on_rank_0, the_error
@@ -11,6 +13,7 @@ from tests.servers import free_port, s3_environment
 AB = ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_job_with_empty_disks_resumes_from_the_mirror(jobs, bucket):
     recipes = [
         Recipe(name, stage, out=name, steps=4, save_at=(2, 3)) for name, stage in (("engine", 3), ("trainer", 2))

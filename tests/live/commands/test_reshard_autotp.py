@@ -24,6 +24,7 @@ PHI = AutoTP(kind="phi3", section={"partition_config": {"use_default_specs": Fal
 CONFIG = {"config": True}
 
 
+@pytest.mark.slow
 def test_autotp_goes_on_at_fewer_ranks_more_ranks_and_another_degree(jobs):
     runs = jobs.run(unbroken, 2, {"llama": LLAMA, "plain": QWEN.but(degree=1)})[0]
     more = [("llama", LLAMA, {"tensor_parallel": 2}), ("plain", QWEN, CONFIG)]

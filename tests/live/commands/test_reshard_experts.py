@@ -44,6 +44,7 @@ def resumed(moves, runs):
             assert experts.train(engine, 2) == close, (folder, setup)
 
 
+@pytest.mark.slow
 def test_deepspeeds_own_experts_and_autoeps_go_on_at_fewer_ranks_more_ranks_and_another_degree(jobs):
     setups = {"moe": MOE, "autoep": MIXTRAL.but(stage=3), "plain": MIXTRAL.but(degree=None)}
     runs = jobs.run(unbroken, 2, setups)[0]

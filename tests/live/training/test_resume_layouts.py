@@ -34,6 +34,7 @@ def known(layouts):
     return {name: layout for name, layout in layouts.items() if layout.get("zero", {}).keys() <= settings}
 
 
+@pytest.mark.slow
 def test_every_layout_loads_into_others(jobs):
     """Stock DeepSpeed scrambles some of these pairs without a word, and refuses the rest."""
     base = Recipe(dtype="bf16", features=ODD, groups=3, steps=2, save_at=(2,))
