@@ -214,6 +214,13 @@ class _DistributedPath(StoragePath):
             and self._union.open(self._path).distant
         )
 
+    @property
+    def buffers_replies(self) -> bool:
+        return self._union.open(self._path).buffers_replies
+
+    def view(self, offset: int, size: int) -> memoryview:
+        return self._union.open(self._path).view(offset, size)
+
     def read_into(self, offset: int, out: memoryview) -> None:
         self._union.open(self._path).read_into(offset, out)
 

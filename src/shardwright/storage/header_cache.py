@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable
 from operator import itemgetter
 
 _BLOCK = 16 << 10  # what is fetched for a small read
-_SMALL = _BLOCK // 2
+#: Reads of up to so many bytes are kept.
+SMALL = _BLOCK // 2
 _LEAST_KEPT = 512  # from a zip member's header on, this takes in a step count
 _END = 4 << 10  # of a file, where a zip has its directory
 _MAX_KEPT = 24 << 20
@@ -46,7 +47,7 @@ class HeaderCache:
         self, file: Hashable, size: int, offset: int, out: memoryview, fetch: Callable[[int, memoryview], None]
     ) -> None:
         """Fill `out` from a file of `size` bytes. `file` is its `identity`."""
-        if len(out) > _SMALL:
+        if len(out) > SMALL:
             fetch(offset, out)
             if offset + len(out) == size:
                 self._keep(file, size - _END, bytes(out[-_END:]))

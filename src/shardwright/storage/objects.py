@@ -33,8 +33,6 @@ class _StoreDeniedError(UnreachableError, DeniedError):
 class ObjectPath(RemotePath):
     """Its text never holds the login or the query of the URL that it came from."""
 
-    buffers_replies = True
-
     def __init__(self, url: str) -> None:
         parts = _URL.fullmatch(url)
         assert parts is not None
@@ -52,6 +50,10 @@ class ObjectPath(RemotePath):
             advice = "Check the URL. Object stores need fsspec and its driver: for S3, install Shardwright's s3 extra."
             raise ShardwrightError(self._describe(error), file=shown, advice=advice, code="store-failed") from None
         super().__init__(path.rstrip("/"))
+
+    @property
+    def buffers_replies(self) -> bool:
+        return True
 
     def _shown(self) -> str:
         return self._redact(f"{self._scheme}://{self.path.partition('?')[0].split('://')[-1]}", in_text=False)

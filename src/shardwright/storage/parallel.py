@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import resource
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
+
+from shardwright.errors import ShardwrightError
+from shardwright.storage.header_cache import SMALL
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -76,3 +81,20 @@ def opening_ahead(
     files = list(files)
     sample = files[:: len(files) // 8 + 1]  # a union may have some here and some on other hosts
     return ahead(open, files, most) if any(file.distant for file in sample) else open
+
+
+def prefetch_ends(files: Iterable[StoragePath]) -> None:
+    """Fetch both ends of distant files in one round trip, where opening them in turn would wait for each.
+
+    It takes the first files, as far as one round goes. Their faults are left for whoever opens them.
+    """
+
+    def fetch(end: tuple[StoragePath, bool]) -> None:
+        file, last = end
+        with contextlib.suppress(ShardwrightError):
+            if (size := file.size()) > 2 * SMALL:
+                file.read(size - SMALL if last else 0, SMALL)
+
+    first = itertools.islice(files, _share.requests // 2)
+    ends = [(file, last) for file in itertools.takewhile(lambda file: file.distant, first) for last in (False, True)]
+    list(map(ahead(fetch, ends), ends))

@@ -45,9 +45,6 @@ class StoragePath(ABC):
     Failures are ShardwrightErrors. Two paths are equal if their `str` is.
     """
 
-    #: Whether a driver gives replies memory of their own, so that `view` costs no more than `read_into`.
-    buffers_replies = False
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StoragePath) and str(self) == str(other)
 
@@ -85,6 +82,11 @@ class StoragePath(ABC):
     @property
     def distant(self) -> bool:
         """Whether each request waits, so that it pays to make few and large ones, and many at once."""
+        return False
+
+    @property
+    def buffers_replies(self) -> bool:
+        """Whether a driver gives replies memory of their own, so that `view` costs no more than `read_into`."""
         return False
 
     @property

@@ -28,6 +28,10 @@ WINDOW = 2 << 20
 _MIN_THREADS = 4  # more threads than cores keep a slow disk busy
 _ORDERED_LANES = 4
 _LEAST_COST = 1 << 20  # of a thread that needs no buffer
+_FIRST_LOOK, _LOOK = (
+    0.005,
+    0.05,
+)  # seconds between looks at the threads. The first reads show whether storage is distant.
 _BUSY = 0.5  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
 
 #: Called with the bytes done and the bytes in all, on the thread that started the work.
@@ -169,7 +173,7 @@ class _Transfer:
 
     def _run_threads(self, progress: Progress | None) -> None:
         """Threads that outnumber the cores only queue for the GIL, so those start once the others are seen to wait."""
-        count = _cores()
+        count, pause = _cores(), _FIRST_LOOK
         try:
             while True:
                 wanted = most_threads(max(count, REQUESTS) if self._distant else count)
@@ -177,10 +181,11 @@ class _Transfer:
                     self._start_thread()
                 clock, spent = time.monotonic(), time.process_time()
                 with self._ended:
-                    if self._ended.wait_for(lambda: self._is_over and not self._running, 0.05):
+                    if self._ended.wait_for(lambda: self._is_over and not self._running, pause):
                         break
-                if time.process_time() - spent < _BUSY * count * (time.monotonic() - clock):
+                if pause == _LOOK and time.process_time() - spent < _BUSY * count * (time.monotonic() - clock):
                     count = max(count, _MIN_THREADS)
+                pause = _LOOK
                 if progress:
                     progress(self._done, self._total)
         finally:

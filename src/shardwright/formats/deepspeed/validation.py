@@ -18,6 +18,7 @@ from shardwright.checksums import crc32
 from shardwright.errors import ShardwrightError
 from shardwright.formats.deepspeed.files import (
     MAX_RANKS,
+    Shards,
     TagFolder,
     check_name,
     is_shard_name,
@@ -32,10 +33,11 @@ from shardwright.formats.deepspeed.header import any_model_file, header_of
 from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.formats.deepspeed.optimizer_files import OptimizerFile
 from shardwright.formats.deepspeed.reader import read_contents, read_state
+from shardwright.formats.deepspeed.shares import is_mine
 from shardwright.serialization.inert import as_int, dig
 from shardwright.serialization.pickled_tensors import as_number
 from shardwright.serialization.torch_reader import Outliner, interpreting
-from shardwright.storage.parallel import opening_ahead
+from shardwright.storage.parallel import opening_ahead, prefetch_ends
 from shardwright.storage.paths import StoragePath
 from shardwright.tensors import BF16
 from shardwright.text import abbreviate, pluralize
@@ -45,6 +47,8 @@ _OPTIMIZER_FILE = FileRole(shard=True, optimizer=True)
 
 def validate(folder: StoragePath, depth: Depth, match_by_value: bool) -> ShardReport:
     tag, report = TagFolder.scan(folder), ShardReport()
+    if depth >= Depth.TENSORS and tag.plain and tag.groups:
+        prefetch_ends(_in_order_of_use(tag.groups[0]))
     model = any_model_file(tag)
     report.header = header_of(model) if model else None
     report.weights_apart = model is not None and not tag.stage_3
@@ -64,6 +68,14 @@ def validate(folder: StoragePath, depth: Depth, match_by_value: bool) -> ShardRe
     if depth == Depth.FILES:
         _check_files(tag, model, ranks, report)
     return report
+
+
+def _in_order_of_use(shards: Shards) -> Iterator[StoragePath]:
+    """The files that reading a group will open."""
+    yield from filter(None, [shards.model])
+    by_rank = (shards.rank_models, *shards.optimizers.values())
+    ranks = sorted(set().union(*by_rank))
+    yield from (files[rank] for rank in ranks if is_mine(rank, ranks[-1] + 1) for files in by_rank if rank in files)
 
 
 def identify(shard: StoragePath) -> Hashable:
