@@ -7,11 +7,12 @@ Nobody blocks inside the store, so Ctrl-C works and a shared connection is never
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import pickle
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardwright import errors
@@ -49,6 +50,27 @@ class Channel:
         self._store, self._rank, self._world_size = store, rank, world_size
         self.timeout = timeout
         self._round = 0
+        self._hurried = False
+        self._left: list[str] = []
+
+    @contextlib.contextmanager
+    def hurried(self) -> Iterator[None]:
+        """A block in which a rank goes on as soon as it has an answer, and leaves its keys in the store.
+
+        The ranks must meet again afterwards, on any channel, since rank 0 may host the store. Then they call `tidy`.
+        """
+        before, self._hurried = self._hurried, True
+        try:
+            yield
+        finally:
+            self._hurried = before
+
+    def tidy(self) -> None:
+        """Delete what `hurried` has left. Any thread may, while no other is in such a block."""
+        left, self._left = self._left, []
+        with contextlib.suppress(RuntimeError):  # the next call reports a store that is gone
+            for key in left:
+                self._store.delete_key(key)
 
     def gather(self, value: T, what: str) -> list[T]:
         """Each rank's value, by rank. `what` names the step in errors, as in "writing run/checkpoint-4"."""
@@ -100,33 +122,42 @@ class Channel:
         self, base: str, posted: bytes, choose: Callable[..., Any], what: str, own: Exception | None, listens: bool
     ) -> bytes:
         store, awaited = self._store, base + ("go" if self._rank == 0 else "verdict")
-        self._post(f"{base}{self._rank}", posted)
+        mine = self._post(f"{base}{self._rank}", posted)
         if store.add(f"{base}posted", 1) == self._world_size:
             store.set(f"{base}go", "1")
         if own and self.timeout > _OWN_UP_AFTER and not self._await(awaited, _OWN_UP_AFTER):
             # The others may be in a collective that this rank has left, and NCCL's timeout would end them unexplained.
             text = "Rank %d failed while %s, and waits to tell the others: %s"
             logging.getLogger("shardwright").error(text, self._rank, what, own, exc_info=own)
+        proposed, verdict, common = "", "", []
         if not self._await(awaited, self.timeout):
             self._give_up(base, what)
         elif self._rank == 0 and not store.check([f"{base}verdict"]):
-            values = self._fetch([f"{base}{rank}" for rank in range(self._world_size)])
-            name, data = _answer(values, choose)
-            self._post(base + name, data)
-            store.compare_set(f"{base}verdict", "", name)
-        verdict = store.get(f"{base}verdict").decode()
-        deaf = verdict == "choice" and not listens and self._rank > 0
-        (answer,) = [pickle.dumps((None, None))] if deaf else self._fetch([base + verdict])
-        if in_time := not verdict.startswith("late"):  # after a timeout the keys stay, for the ranks that are late
-            self._delete(f"{base}{self._rank}", posted)
+            proposed, answer = _answer(self._fetch([f"{base}{rank}" for rank in range(self._world_size)]), choose)
+            common = self._post(base + proposed, answer)
+            verdict = store.compare_set(f"{base}verdict", "", proposed).decode()
+        verdict = verdict or store.get(f"{base}verdict").decode()
+        if verdict != proposed:
+            deaf = verdict == "choice" and not listens
+            (answer,) = [pickle.dumps((None, None))] if deaf else self._fetch([base + verdict])
+        common += [base + name for name in ("posted", "go", "verdict") if self._rank == 0]
+        if self._hurried and verdict == "choice":
+            self._left += mine + common
+        else:
+            self._part(base, verdict, mine, common)
+        return answer
+
+    def _part(self, base: str, verdict: str, mine: list[str], common: list[str]) -> None:
+        """Delete a round's keys. After a timeout they stay, for the ranks that are late."""
+        store, in_time = self._store, not verdict.startswith("late")
+        for key in mine if in_time else ():
+            store.delete_key(key)
         if store.add(f"{base}read", 1) == self._world_size:
             store.set(f"{base}over", "1")
         # Rank 0 may host the store, so it leaves last.
         if self._rank == 0 and self._await(f"{base}over", self.timeout if in_time else 1):
-            self._delete(base + verdict, answer)
-            for name in ("posted", "go", "verdict", "read", "over"):
-                store.delete_key(base + name)
-        return answer
+            for key in {*common, base + verdict, f"{base}read", f"{base}over"}:
+                store.delete_key(key)
 
     def _give_up(self, base: str, what: str) -> None:
         """Propose a timeout as the answer. The first proposal stands, so all ranks fail alike or none does."""
@@ -156,11 +187,13 @@ class Channel:
                 return False
             time.sleep(nap(waited, self._world_size if self._rank else 1))
 
-    def _post(self, key: str, data: bytes) -> None:
-        starts = range(_PIECE, len(data), _PIECE)
-        for index, start in enumerate(starts):
-            self._store.set(f"{key}+{index}", data[start : start + _PIECE])
-        self._store.set(key, len(starts).to_bytes(4, "big") + data[:_PIECE])
+    def _post(self, key: str, data: bytes) -> list[str]:
+        """Returns the keys that it takes."""
+        more = {f"{key}+{index}": start for index, start in enumerate(range(_PIECE, len(data), _PIECE))}
+        for name, start in more.items():
+            self._store.set(name, data[start : start + _PIECE])
+        self._store.set(key, len(more).to_bytes(4, "big") + data[:_PIECE])
+        return [key, *more]
 
     def _fetch(self, keys: list[str]) -> list[bytes]:
         values = []
@@ -168,11 +201,6 @@ class Channel:
             more = range(int.from_bytes(first[:4], "big"))
             values.append(b"".join([first[4:], *(self._store.get(f"{key}+{index}") for index in more)]))
         return values
-
-    def _delete(self, key: str, data: bytes) -> None:
-        self._store.delete_key(key)
-        for index in range((len(data) - 1) // _PIECE):
-            self._store.delete_key(f"{key}+{index}")
 
 
 _Failure = tuple[type[ShardwrightError], str, dict[str, Any]]

@@ -11,7 +11,7 @@ import os
 import socket
 import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,8 +138,8 @@ class Job:
         """How many this rank's node has."""
         return next(len(ranks) for ranks in self.nodes(channel) if self.rank in ranks)
 
-    def disks(self, folder: Path, channel: Channel) -> Disks:
-        """Which ranks see the same `folder`. Creates it if need be, so it must be writable.
+    def disks(self, folder: Path, channel: Channel, make: Callable[[], None] = lambda: None) -> Disks:
+        """Which ranks see the same `folder`. It must be writable, and is created unless `make` does that.
 
         Each rank leaves a token and looks for the lowest-numbered one. A token that a network filesystem is slow to
         list is still found, because it is looked up by name.
@@ -147,6 +147,7 @@ class Job:
         what = f"testing whether {folder} is shared"
 
         def recall() -> str:
+            make()
             return self._probed[1] if self._probed[0] == _identity(folder) else ""
 
         def choose(recalled: list[str]) -> tuple[bool, str]:

@@ -10,7 +10,9 @@ import contextlib
 import enum
 import errno
 import functools
+import itertools
 import multiprocessing.connection
+import operator
 import os
 import pickletools
 import re
@@ -20,7 +22,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 
 class Use(enum.Enum):
@@ -92,8 +94,6 @@ _observer: Observer | None = None
 _observing_process = 0
 _filter: Filter | None = None
 _lock = threading.RLock()
-#: By module: how many names it had when it was searched, and those that held one of the functions.
-_searched: dict[str, tuple[int, list[str]]] = {}
 
 
 class _StandIn:
@@ -262,6 +262,12 @@ def filter_listings(rule: Filter | None) -> None:
         _arrange()
 
 
+def warm_up() -> None:
+    """Search the loaded modules now, so that the first `observe` need not."""
+    with _lock:
+        _arrange()
+
+
 def _arrange() -> None:
     """Put the stand-ins that are needed now in place, and the real functions back elsewhere.
 
@@ -291,21 +297,52 @@ def _real(value: Any) -> Any:
     return value.real if _is_stand_in(value) else value
 
 
+class _Modules:
+    """The loaded modules, which number thousands. One is searched again only if it has grown."""
+
+    def __init__(self) -> None:
+        self._loaded: list[Any] = []
+        self._modules: list[ModuleType] = []
+        self._spaces: list[dict[str, Any]] = []
+        self._sizes: list[int] = []
+        #: By the id of each module that holds one of the functions: the module, and those names.
+        self._holding: dict[int, tuple[ModuleType, list[str]]] = {}
+
+    def holders(self, functions: dict[int, _StandIn]) -> list[tuple[ModuleType, str]]:
+        self._follow(sys.modules.copy())
+        sizes = list(map(len, self._spaces))
+        grown = list(itertools.compress(self._modules, map(operator.ne, sizes, self._sizes)))
+        self._sizes = sizes
+        for module in (*grown, *filter(_is_plain, [sys.modules.get("__main__")])):
+            held = [
+                key for key, value in vars(module).copy().items() if id(value) in functions or id(type(value)) in _KINDS
+            ]
+            self._holding.pop(id(module), None)
+            if held:
+                self._holding[id(module)] = module, held
+        return [(module, name) for module, names in self._holding.values() for name in names]
+
+    def _follow(self, loaded: dict[str, Any]) -> None:
+        if len(loaded) != len(self._loaded) or not all(map(operator.is_, loaded.values(), self._loaded)):
+            known = dict(zip(map(id, self._modules), self._sizes, strict=True))
+            modules = [module for title, module in loaded.items() if _is_plain(module) and title not in _LEFT_ALONE]
+            self._sizes = [known.get(id(module), -1) for module in modules]
+            self._loaded, self._modules, self._spaces = list(loaded.values()), modules, list(map(vars, modules))
+
+
+def _is_plain(module: object) -> TypeGuard[ModuleType]:
+    return type(module) is ModuleType  # a lazy one would load if it were touched
+
+
+_modules = _Modules()
+
+
 def _holders(functions: dict[int, _StandIn]) -> Iterator[tuple[Any, str]]:
-    """Where the functions or their stand-ins may be bound. A module is searched again only if it has grown."""
+    """Where the functions or their stand-ins may be bound."""
     for module, name in _CALLS:
         if module in sys.modules:
             yield sys.modules[module], name
-    for title, loaded in sys.modules.copy().items():
-        if type(loaded) is ModuleType and title not in _LEFT_ALONE:  # a lazy module would load if it were touched
-            names = vars(loaded)
-            count, held = _searched.get(title) or (-1, [])
-            if count != len(names) or title == "__main__":
-                now = names.copy()
-                held = [key for key, value in now.items() if id(value) in functions or id(type(value)) in _KINDS]
-                _searched[title] = len(now), held
-            for name in held:
-                yield loaded, name
+    yield from _modules.holders(functions)
     for module, title in _CLASSES:
         if kind := getattr(sys.modules.get(module), title, None):
             yield from ((kind, name) for name in list(vars(kind)))

@@ -38,6 +38,15 @@ def test_values_errors_and_lateness_reach_every_rank_alike(jobs):
 
         with pytest.raises(DamagedError) as damaged:
             channel.together(lambda: channel.together(fail, "reading"), "loading")
+        with channel.hurried():
+            assert channel.gather(bytes([this.rank]) * (5 << 20), "testing") == [
+                bytes([n]) * (5 << 20) for n in range(3)
+            ]
+            with pytest.raises(DamagedError):
+                channel.together(fail, "reading")
+            assert channel.gather(this.rank, "testing") == [0, 1, 2]
+        dist.barrier()
+        channel.tidy()
         for _ in range(2):
             assert this.disks(Path("out"), channel).groups == ((0, 2), (1,))
         assert this.disks(Path("../shared"), channel).shared

@@ -145,7 +145,7 @@ class MasterPiece(NamedTuple):
     numel: int
 
     def values(self) -> Any:
-        return self.flat.detach()[self.offset : self.offset + self.numel]
+        return self.flat.detach().narrow(0, self.offset, self.numel)
 
 
 def master_pieces(zero: Any) -> Iterator[MasterPiece]:

@@ -80,7 +80,7 @@ def has_stepped(engine: Any) -> bool:
 
 def saved_sizes(engine: Any) -> Sizes:
     zero, partitioned = engine.optimizer, engine.zero_optimization_partition_weights()
-    parameters = list(engine.module.parameters())
+    parameters = list(engine.param_names)
     trained = _bytes(each for each in parameters if each.requires_grad and not partitioned)
     frozen = _bytes(each for each in parameters if not each.requires_grad)
     masters = masters_of(zero) or [

@@ -12,11 +12,13 @@ import torch
 from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
+from shardwright.backends.deepspeed import persistent
 from shardwright.distributed.wrapping import require, wrapped
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.files import SWAP_FOLDER
 
-_EPILOGUE = "checkpoint_event_epilogue"
+_PROLOGUE, _EPILOGUE = "checkpoint_event_prologue", "checkpoint_event_epilogue"
+_TAG_VALIDATION = "_checkpoint_tag_validation"
 
 
 def can_save(engine: Any) -> bool:
@@ -32,7 +34,7 @@ def sets_tag_validation(engine: Any) -> bool:
 def probe_saving(engine: Any) -> None:
     """Refuse a release, or a configured writer, that we cannot stand in for. `engine` may be the class."""
     require(engine, "deepspeed", "save_checkpoint", "load_checkpoint", "_save_checkpoint", "_save_zero_checkpoint")
-    require(engine, "deepspeed", "_take_model_step")
+    require(engine, "deepspeed", "_take_model_step", _TAG_VALIDATION)
     require(engine_module, "deepspeed", "dist")
     require(torch.storage.TypedStorage, "torch", "_pickle_storage_type", "_size")
     require(torch.UntypedStorage, "torch", "_cdata")
@@ -105,13 +107,40 @@ def _through_the_epilogue(optimizer: Any) -> Iterator[None]:
             raise
 
 
-def collect_files(engine: Any, save: Callable[[], object], take: Callable[[Any, Path], None]) -> None:
-    """Call `save`, and hand `take` each object that it would write, with its path. The tensors in it are live."""
+@contextlib.contextmanager
+def _keeping_gathered(engine: Any) -> Iterator[None]:
+    zero = engine.optimizer
+    with contextlib.ExitStack() as put_aside:
+
+        def prologue(inner: Any) -> None:
+            put_aside.enter_context(persistent.aside(zero))
+            if not persistent.all_dropped(engine):
+                inner()
+
+        def epilogue(inner: Any) -> None:
+            put_aside.close()
+            inner()
+
+        with wrapped(zero, _PROLOGUE, prologue), wrapped(zero, _EPILOGUE, epilogue):
+            yield
+
+
+def collect_files(
+    engine: Any, save: Callable[[], object], take: Callable[[Any, Path], None], *, keep_gathered: bool = False
+) -> None:
+    """Call `save`, and hand `take` each object that it would write, with its path. The tensors in it are live.
+
+    The ranks must have compared their tags, and for `keep_gathered` have the same `persistent.checksum`.
+    """
     stock, comm = engine.checkpoint_engine, engine_module.dist
     collector = _Collector(stock, take)
     engine.checkpoint_engine, engine_module.dist = collector, _WithoutBarriers(comm)
     try:
-        with _through_the_epilogue(engine.optimizer):
+        with (
+            wrapped(engine, _TAG_VALIDATION, lambda *_: None),
+            _keeping_gathered(engine) if keep_gathered else contextlib.nullcontext(),
+            _through_the_epilogue(engine.optimizer),
+        ):
             save()
     finally:
         engine.checkpoint_engine, engine_module.dist = stock, comm

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +16,13 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
 from shardwright.backends.deepspeed.engine import master_pieces, masters_of, split_by
 from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
-from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, is_stage_1_or_2, whole_numel, whole_shape
+from shardwright.backends.deepspeed.facts import (
+    is_partitioned,
+    is_pipeline,
+    is_stage_1_or_2,
+    whole_numel,
+    whole_shape,
+)
 from shardwright.backends.deepspeed.pipeline import LiveStage
 from shardwright.backends.deepspeed.tensor_parallel import LiveSlices
 from shardwright.distributed.wrapping import require
@@ -304,13 +312,14 @@ def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
     if sample and getattr(engine.optimizer, "swap_optimizer", False):
         return True  # it would read all of them from NVMe
     try:
-        for pair in _local_pairs(engine):
-            masters, workings = ([_sample(each)] if sample else each.split(_BLOCK) for each in pair)
-            if not all(map(_rounds_to, masters, workings)):
-                return False
+        pairs = _local_pairs(engine)
+        blocks = (
+            each for master, working in pairs for each in zip(master.split(_BLOCK), working.split(_BLOCK), strict=True)
+        )
+        with torch.no_grad():
+            return all(itertools.starmap(_rounds_to, _samples(pairs) if sample else blocks))
     except UnsupportedError:
         return not is_stage_1_or_2(engine.optimizer)  # there, its memory was replaced by the script
-    return True
 
 
 def _rounds_to(master: Any, working: Any) -> bool:
@@ -318,18 +327,25 @@ def _rounds_to(master: Any, working: Any) -> bool:
     return bool(torch.equal(rounded, working) or ((rounded == working) | (rounded.isnan() & working.isnan())).all())
 
 
-def _sample(flat: Any) -> Any:
-    """Short runs, spread evenly. Single elements would each cost a cache miss."""
-    return flat.unfold(0, _RUN, flat.numel() // _RUNS) if flat.numel() > _RUN * _RUNS else flat
+def _samples(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+    """Short runs, spread evenly over each pair. They are joined, so that a device is waited for once."""
+    runs: dict[tuple[Any, ...], list[tuple[Any, Any]]] = defaultdict(list)
+    for master, working in pairs:
+        if spread := (count := master.numel()) > _RUN * _RUNS:
+            master, working = master.unfold(0, _RUN, count // _RUNS), working.unfold(0, _RUN, count // _RUNS)
+        runs[spread, master.device, working.device, working.dtype].append((master, working))
+    for alike in runs.values():
+        masters, workings = zip(*alike, strict=True)
+        yield torch.cat(masters), torch.cat(workings)
 
 
 def _local_pairs(engine: Any) -> Iterator[tuple[Any, Any]]:
     zero = engine.optimizer
     if engine.zero_optimization_stage() == 3 and masters_of(zero) and not zero.swap_optimizer:
         for piece in master_pieces(zero):
-            parameter = piece.parameter
-            if parameter.requires_grad and _in_memory(parameter) and parameter.ds_tensor.numel():
-                yield piece.values(), parameter.ds_tensor.detach()[: piece.numel]
+            parameter, stripe = piece.parameter, piece.parameter.ds_tensor
+            if parameter.requires_grad and _in_memory(parameter) and (size := stripe.numel()):
+                yield piece.values(), stripe if size == piece.numel else stripe.narrow(0, 0, piece.numel)
     else:
         yield from filter(
             None, (_local_pair(engine, each) for each in engine.module.parameters() if each.requires_grad)

@@ -18,6 +18,7 @@ from shardwright.distributed.attachment import Attachment, main_channel, wait_to
 from shardwright.distributed.wrapping import bind, wrap
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.runs.candidates import is_plain_tag
+from shardwright.training import interception
 from shardwright.training.saving import holds, taking
 from shardwright.training.saving.committing import recover
 from shardwright.training.saving.transaction import open_save, saving, saving_now
@@ -74,6 +75,7 @@ def prepare_early(engine: Any, attachment: Attachment, warm_up: Callable[[Any], 
         if not done and attachment.options.background and has_stepped(engine):
             done = True
             warm_up(engine)
+            interception.warm_up()
             taking.prepare(engine, ranks_on_node)
 
     allocate()

@@ -23,7 +23,7 @@ PINNED_BLOCK = 64 << 20
 BLOCK = 1 << 30
 _PIECE = 256 << 20  # the least to cut off, because the C library bypasses the caches only for large copies
 _THREADS = 2  # so that a rank with less to copy leaves its core to one with more
-_AHEAD = 16 << 20  # allocated at a time ahead of the first save, which may have to wait for that much
+_AHEAD = 4 << 20  # allocated at a time ahead of the first save, which may have to wait for that much
 _ALIGNMENT = 64
 
 
@@ -71,15 +71,19 @@ class Buffers:
 
     def copy(self, tensors: Sequence[Any]) -> list[Source] | None:
         """Copies of flat uint8 tensors, complete on return. None if host memory is too short."""
-        cuda = next((tensor.device for tensor in tensors if tensor.device.type == "cuda"), None)
+        cuda = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        sizes = [tensor.numel() for tensor in tensors]
         with self._lock:
-            needed = self.used + sum(tensor.numel() + -tensor.numel() % _ALIGNMENT for tensor in tensors)
+            needed = self.used + sum(size + -size % _ALIGNMENT for size in sizes)
             if needed > self._limit or not self._grow(needed):
                 return None
             self.held = max(self.held, needed)
             plan: list[CopyItem] = []
             with self._side_stream(cuda):
-                copies = [self._copy(tensor, plan, queue=tensor.device == cuda) for tensor in tensors]
+                copies = [
+                    self._copy(tensor, plan, queue=tensor.device == cuda) if size else Chain([])
+                    for tensor, size in zip(tensors, sizes, strict=True)
+                ]
                 run(plan, threads=_THREADS, window=2 * _PIECE)
         return copies
 

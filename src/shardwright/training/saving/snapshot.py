@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
 import pickle
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 
 from shardwright.tensors import Source
 from shardwright.transfer.reader import Reader
+
+_STORAGES = torch.storage.TypedStorage, torch.UntypedStorage
 
 
 class TensorBytes(Source):
@@ -43,6 +46,13 @@ def take_apart(value: Any) -> tuple[bytes, list[Any]]:
     return stream.getvalue(), pickler.storages
 
 
+@functools.cache
+def _no_bytes(device: Any) -> Any:
+    """At stage 3, the module's tensors are all empty."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.uint8, device=device)
+
+
 class _StoragePickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, protocol=2)
@@ -50,16 +60,16 @@ class _StoragePickler(pickle.Pickler):
         self._seen: dict[int, tuple[str, Any]] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, torch.storage.TypedStorage):
-            # TypedStorage's public methods all warn that the class is deprecated, yet tensors pickle as one.
-            raw, kind, count = value._untyped_storage, getattr(torch, value._pickle_storage_type()), value._size()
-        elif isinstance(value, torch.UntypedStorage):
+        if not isinstance(value, _STORAGES):  # it is asked of every object
+            return None
+        if isinstance(value, torch.UntypedStorage):
             raw, kind, count = value, torch.UntypedStorage, value.nbytes()
         else:
-            return None
+            # TypedStorage's public methods all warn that the class is deprecated, yet tensors pickle as one.
+            raw, kind, count = value._untyped_storage, getattr(torch, value._pickle_storage_type()), value._size()
         if raw._cdata not in self._seen:
             self._seen[raw._cdata] = str(len(self.storages)), kind
-            self.storages.append(torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw))
+            self.storages.append(_no_bytes(raw.device).new_empty(0).set_(raw) if count else _no_bytes(raw.device))
         key, first_kind = self._seen[raw._cdata]
         if kind is not first_kind and count:
             raise ValueError("two tensors view the same memory as different types, which torch.save cannot store")

@@ -53,9 +53,9 @@ class Taking:
         self._engine, self._staged, self._tag, self._shown, self._background = engine, staged, tag, shown, background
         self._checked = False
 
-    def run(self, save: Callable[[], object]) -> None:
+    def run(self, save: Callable[[], object], *, keep_gathered: bool) -> None:
         """`save` calls DeepSpeed's own."""
-        collect_files(self._engine, save, self._take)
+        collect_files(self._engine, save, self._take, keep_gathered=keep_gathered)
         if not self._checked:
             self._staged.finite[self._tag] = weights_are_finite(self._engine)
 

@@ -7,11 +7,12 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
 
+from shardwright.backends.deepspeed import persistent
 from shardwright.checkpoint.manifest import Lineage, key_of
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment, Committed, main_channel
@@ -91,8 +92,7 @@ class SaveTransaction:
         in_place = self._kind == "visible" and not used
         staging = commit.staged_whole(root) if hidden else root / commit.staging_name(save_id)
         home = root.parent if hidden or (in_place and not exists) else root
-        self.together(lambda: self._make(home))
-        disks = self._attachment.disks = self._job.disks(home, channel)
+        disks = self._attachment.disks = self._job.disks(home, channel, make=partial(self._make, home))
 
         def stage() -> None:
             with writing(self._given):
@@ -154,7 +154,7 @@ class SaveTransaction:
         need: Need | None = None
         made: dict[str, Any] = {}
 
-        def check() -> tuple[str, Need | None]:
+        def check() -> tuple[str, Need | None, int | None]:
             nonlocal need
             if path.is_absolute() or ".." in path.parts or not path.parts:
                 raise UsageError(f"the tag {name!r} is not a folder's name", advice="Give a tag such as 'step100'.")
@@ -164,20 +164,21 @@ class SaveTransaction:
                 commit.stage_tag(staged.staging, self.root, str(path), staged.id)
             made.update((topic, recorder(engine)) for topic, recorder in self._attachment.recorders.items())
             need = taking.need_of(engine) if self._background else None
-            return name, need
+            return name, need, persistent.checksum(engine)
 
-        def choose(checked: list[tuple[str, Need | None]]) -> Shares:
-            _same_tag([tag for tag, _ in checked])
-            return share_out([each for _, each in checked if each])
+        def choose(checked: list[tuple[str, Need | None, int | None]]) -> tuple[Shares, bool]:
+            tags, needs, checksums = zip(*checked, strict=True)
+            _same_tag(tags)
+            return share_out([each for each in needs if each]), checksums[0] is not None and len(set(checksums)) == 1
 
-        shares = self._channel.decide(check, choose, self._what)
+        shares, keep_gathered = self._channel.decide(check, choose, self._what)
         if need:
             taking.buffers.allow(shares.of(need))
         staged.steps[str(path)] = engine.global_steps
         staged.recorded[str(path)] = {topic: value for topic, value in made.items() if value is not None}
         staged.latest = name if save_latest else staged.latest
         state = taking.Taking(engine, staged, str(path), self._given, background=self._background)
-        self.together(lambda: state.run(lambda: write(str(staged.staging), name)))
+        self.together(lambda: state.run(lambda: write(str(staged.staging), name), keep_gathered=keep_gathered))
 
     def discard(self) -> None:
         self._staged.discard()
@@ -216,6 +217,7 @@ class SaveTransaction:
                 staged.release()
             job.look_again(self.root)
             guard.published()
+            self._channel.tidy()
             size = sum(entry.size for content in manifests.values() for entry in content.files.values())
             lost = stall + sum(hold.waited for hold in staged.holds)
             waited = f"; training waited {lost:.2f} s" if background else ""
@@ -232,7 +234,7 @@ class SaveTransaction:
         return partial(guard.run, finish) if background else finish
 
 
-def _same_tag(tags: list[str]) -> None:
+def _same_tag(tags: Sequence[str]) -> None:
     if other := next((rank for rank, tag in enumerate(tags) if tag != tags[0]), None):
         cause = f"rank 0 saves with the tag {tags[0]!r} and rank {other} with {tags[other]!r}"
         raise UsageError(cause, advice="Give every rank the same tag.")
@@ -251,14 +253,15 @@ def saving_now() -> bool:
 @contextlib.contextmanager
 def saving(attachment: Attachment, root: str | os.PathLike[str], kind: Kind) -> Iterator[SaveTransaction]:
     """Make all that the block saves into `root` one commit. The block must end with `Save.add` or `Save.together`."""
-    save = SaveTransaction(attachment, root, kind)
-    _open.append(save)
-    try:
-        yield save
-        finish = save.seal()
-    except Exception:
-        save.discard()
-        raise
-    finally:
-        _open.remove(save)
+    with main_channel(attachment).hurried():
+        save = SaveTransaction(attachment, root, kind)
+        _open.append(save)
+        try:
+            yield save
+            finish = save.seal()
+        except Exception:
+            save.discard()
+            raise
+        finally:
+            _open.remove(save)
     finish()
