@@ -218,6 +218,10 @@ class _DistributedPath(StoragePath):
     def buffers_replies(self) -> bool:
         return self._union.open(self._path).buffers_replies
 
+    @property
+    def costly_requests(self) -> bool:
+        return self._union.open(self._path).costly_requests
+
     def view(self, offset: int, size: int) -> memoryview:
         return self._union.open(self._path).view(offset, size)
 

@@ -55,6 +55,10 @@ class ObjectPath(RemotePath):
     def buffers_replies(self) -> bool:
         return True
 
+    @property
+    def costly_requests(self) -> bool:
+        return bool(self.fs.async_impl)
+
     def _shown(self) -> str:
         return self._redact(f"{self._scheme}://{self.path.partition('?')[0].split('://')[-1]}", in_text=False)
 

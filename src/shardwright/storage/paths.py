@@ -90,6 +90,11 @@ class StoragePath(ABC):
         return False
 
     @property
+    def costly_requests(self) -> bool:
+        """Whether one thread of a driver's serves all requests, and spends milliseconds on each."""
+        return False
+
+    @property
     def layers(self) -> list[StoragePath]:
         """The paths that this one is made of: itself, unless it is a union."""
         return [self]

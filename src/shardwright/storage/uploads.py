@@ -87,7 +87,7 @@ class _S3Upload(_Upload):
             self._file = self.path.call(lambda: _Multipart(self.path))
         else:
             super().open(size)
-        self.distant, self.overhead = True, 2 * min(size, self._part)  # the client copies what it sends
+        self.distant, self.overhead = True, 3 * min(size, self._part)  # the client and its socket each copy a part
 
     def write(self, offset: int, data: memoryview) -> None:
         while data:

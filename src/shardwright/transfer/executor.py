@@ -176,6 +176,7 @@ class _Transfer:
         count, pause = _cores(), _FIRST_LOOK
         try:
             while True:
+                self._fit_requests()
                 wanted = most_threads(max(count, REQUESTS) if self._distant else count)
                 while self._wants_a_thread(wanted):
                     self._start_thread()
@@ -194,6 +195,14 @@ class _Transfer:
                 self._ended.wait_for(lambda: not self._readers)
         if self._errors:
             raise next((error for error in self._errors if not isinstance(error, StoppedError)), self._errors[0])
+
+    def _fit_requests(self) -> None:
+        """A window that is smaller than a request may be would multiply the requests."""
+        with self._counting:
+            while (
+                not self._fixed and 2 * self._window <= self._shared.scheduler.largest and self._room(2) >= _MIN_THREADS
+            ):
+                self._window, self._widest, self._scratch = 2 * self._window, 2 * self._widest, 2 * self._scratch
 
     def _wants_a_thread(self, wanted: int) -> bool:
         if not self._done and not self._distant:  # nothing has shown yet what a thread costs

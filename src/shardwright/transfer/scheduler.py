@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from operator import itemgetter
 from queue import Empty, Queue
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from shardwright.transfer.pieces import BLOCK, Blocks, Piece, joined, scatter
 from shardwright.transfer.verifier import ChecksumVerifier, Record
 
 _GAP = 64 << 10  # reading through a gap this short beats another request
-_LARGE_REQUESTS = 24  # that are in flight when all are as large as they may be
+_LARGE_REQUESTS, _COSTLY_REQUESTS = 24, 9  # that are in flight when all are as large as they may be
 _PATIENCE = 0.1  # seconds between looks at whether the transfer has stopped
 _IDLE = 0.2  # seconds after which a thread without work ends
 
@@ -49,11 +49,12 @@ class Scheduler:
 
     Attributes:
         memory: The part of the budget that replies take on their way in. It is 0 until something has been read.
+        largest: The most bytes in one request.
     """
 
     def __init__(self, verifier: ChecksumVerifier, blocks: Blocks, stop: threading.Event | None) -> None:
         self._verifier, self._blocks, self._stop = verifier, blocks, stop
-        self.memory = 0
+        self.memory = self.largest = 0
         self._lock = threading.Lock()
         self._waiting: dict[int, list[Piece]] = {}  # by the id of the file, the longest wait first
         self._batches: dict[int, _Batch] = {}  # by the id of the piece
@@ -63,17 +64,15 @@ class Scheduler:
         self._flying = self._flying_bytes = self._threads = self._most = 0
         self._error: BaseException | None = None
 
-    @property
-    def _largest(self) -> int:
-        return max(self.memory // _LARGE_REQUESTS, 256 << 10)
-
-    def read(self, by_file: Iterable[list[Piece]]) -> None:
+    def read(self, by_file: Sequence[list[Piece]]) -> None:
         """Returns, or raises, once nothing more will be written to these pieces' targets."""
         batch = _Batch()
         with self._lock:
             if not self.memory:
                 self.memory, self._most = memory_budget(distant=True) * 2 // 5 + 1, most_threads(REQUESTS)
-            largest = self._largest
+                requests = _COSTLY_REQUESTS if by_file[0][0][1].file.costly_requests else _LARGE_REQUESTS
+                self.largest = max(self.memory // requests, 256 << 10)
+            largest = self.largest
             for pieces in by_file:
                 queue = self._waiting.setdefault(id(pieces[0][1].file), [])
                 for position, record, out in pieces:
@@ -129,7 +128,7 @@ class Scheduler:
             return None
         if not self._ready and self._waiting:
             pieces = sorted(self._waiting.pop(next(iter(self._waiting))), key=itemgetter(0))
-            self._ready.extend(_Request(run, end - run[0][0]) for run, end in joined(pieces, _GAP, self._largest))
+            self._ready.extend(_Request(run, end - run[0][0]) for run, end in joined(pieces, _GAP, self.largest))
         if not self._ready:
             return None
         full = self._flying and self._flying_bytes + self._ready[0].size > self.memory
