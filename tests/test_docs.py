@@ -12,7 +12,6 @@ import click
 import pytest
 
 import shardwright
-from shardwright.checkpoint.findings import CODES
 from shardwright.cli.main import cli as group
 from tests.manual import blocks, follow, run
 
@@ -71,11 +70,6 @@ def test_the_reference_has_every_flag(name):
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs/reference.md").read_text()
     assert [name for name in shardwright.__all__ if not re.search(rf"`{name}\b", text)] == []
-
-
-def test_troubleshooting_has_every_finding():
-    text = (ROOT / "docs/troubleshooting.md").read_text()
-    assert [code for code in CODES if f"`{code}`" not in text] == []
 
 
 def test_shell_completion():

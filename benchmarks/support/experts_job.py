@@ -1,14 +1,13 @@
 """A Mixtral in bf16 under AutoEP. Under torchrun: ``-m benchmarks.support.experts_job STAGE``."""
 
-import sys
+from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from benchmarks.support import shape
-from tests.live import devices
+from benchmarks.support.job import save_a_step
 
 CONFIG = MixtralConfig(
     **shape.MIXTRAL,
@@ -20,8 +19,7 @@ CONFIG = MixtralConfig(
 )
 
 
-def main(stage: int) -> None:
-    devices.start(frameworks=False, timeout=1200)
+def make_engine(stage: int) -> Any:
     torch.manual_seed(0)
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -30,15 +28,8 @@ def main(stage: int) -> None:
         "expert_parallel": {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False},
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True}},
     }
-    engine = deepspeed.initialize(model=MixtralForCausalLM(CONFIG), config=config)[0]
-    tokens = torch.randint(CONFIG.vocab_size, (1, 4), generator=torch.Generator().manual_seed(dist.get_rank()))
-    engine.backward(engine(input_ids=tokens, labels=tokens).loss)
-    engine.step()
-    engine.save_checkpoint(".")
-    if dist.get_rank() == 0:
-        CONFIG.save_pretrained(".")
-    dist.destroy_process_group()
+    return deepspeed.initialize(model=MixtralForCausalLM(CONFIG), config=config)[0]
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    save_a_step(make_engine, CONFIG)

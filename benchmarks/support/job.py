@@ -1,6 +1,7 @@
 """The benchmarks' training job: a Llama in bf16. Under torchrun: ``-m benchmarks.support.job STAGE``."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import deepspeed
@@ -40,20 +41,21 @@ def make_engine(stage: int) -> Any:
 
 def step(engine: Any) -> None:
     generator = torch.Generator().manual_seed(100 * engine.global_steps + dist.get_rank())
-    tokens = torch.randint(CONFIG.vocab_size, (1, 4), generator=generator)
+    tokens = torch.randint(engine.module.config.vocab_size, (1, 4), generator=generator)
     engine.backward(engine(input_ids=tokens, labels=tokens).loss)
     engine.step()
 
 
-def main(stage: int) -> None:
+def save_a_step(make: Callable[[int], Any], config: Any) -> None:
+    """The whole of a job that is given its stage, and leaves a checkpoint in its folder."""
     devices.start(frameworks=False, timeout=1200)
-    engine = make_engine(stage)
+    engine = make(int(sys.argv[1]))
     step(engine)
     engine.save_checkpoint(".")
     if dist.get_rank() == 0:
-        CONFIG.save_pretrained(".")
+        config.save_pretrained(".")
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    save_a_step(make_engine, CONFIG)

@@ -104,9 +104,13 @@ def measure(stage: int, repeats: int) -> dict[str, list[float]]:
     return times
 
 
-if __name__ == "__main__":
+def main(measure: Callable[[int, int], dict[str, list[float]]]) -> None:
     devices.start(frameworks=False, timeout=1200)
     figures = measure(*map(int, sys.argv[1:]))
     if dist.get_rank() == 0:
         Path("times.json").write_text(json.dumps(figures))
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(measure)

@@ -1,16 +1,13 @@
 """Times saves between steps that only sleep. Under torchrun: ``-m benchmarks.support.stall_job STAGE REPEATS``."""
 
 import itertools
-import json
 import statistics
-import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -20,7 +17,7 @@ import torch.distributed as dist
 import shardwright
 from benchmarks import stall
 from benchmarks.support.job import make_engine, step
-from benchmarks.support.saving_job import OUT, check_last, clear, on_any_rank, plain_copies, saved_bytes, timed
+from benchmarks.support.saving_job import OUT, check_last, clear, main, on_any_rank, plain_copies, saved_bytes, timed
 from shardwright.backends.deepspeed.resting import Resting
 from shardwright.backends.deepspeed.saving import collect_files
 from shardwright.training.saving import taking
@@ -88,8 +85,4 @@ def measure(stage: int, repeats: int) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    devices.start(frameworks=False, timeout=1200)
-    figures = measure(*map(int, sys.argv[1:]))
-    if dist.get_rank() == 0:
-        Path("times.json").write_text(json.dumps(figures))
-    dist.destroy_process_group()
+    main(measure)

@@ -5,8 +5,6 @@ import os
 import shutil
 import socket
 import subprocess
-import threading
-import time
 import uuid
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,11 +13,10 @@ import fsspec
 import pytest
 
 import shardwright
-from shardwright.errors import OutputError
 from shardwright.storage import leases
 from shardwright.storage.addresses import target
 from shardwright.storage.commit import write_file
-from tests.storage.test_uploads import NEW, OLD, write
+from tests.storage.test_uploads import NEW, OLD, winners_of_a_race, write, write_while_another_tries
 
 pytestmark = [
     pytest.mark.wide,
@@ -103,31 +100,13 @@ def test_a_link_that_is_lost_during_force_leaves_no_index_over_a_mixture(url, mo
 
 
 def test_a_second_writer_is_refused_and_changes_nothing(url):
-    def second():
-        with pytest.raises(OutputError, match="another process"):
-            write(url, NEW, force=True)
-
-    write(url, OLD, second)
+    write_while_another_tries(url)
     assert contents(url) == OLD
 
 
 @pytest.mark.parametrize("force", [False, True])
 def test_of_writers_that_start_together_one_succeeds(url, force):
-    won, start = [], threading.Barrier(2)
-
-    def race(files):
-        start.wait()
-        try:
-            write(url, files, lambda: time.sleep(1), force=force)
-        except OutputError:
-            return
-        won.append(files)
-
-    threads = [threading.Thread(target=race, args=(files,)) for files in (OLD, NEW)]
-    for step in ("start", "join"):
-        for thread in threads:
-            getattr(thread, step)()
-    assert won == [contents(url)]
+    assert winners_of_a_race(url, 1, force=force) == [contents(url)]
 
 
 def test_a_name_that_begins_another_is_not_replaced_with_it(url):

@@ -76,22 +76,21 @@ def test_a_driver_that_publishes_on_closing_replaces_all_or_nothing(blobs):
     assert blobs() == NEW
 
 
-def test_a_second_writer_is_refused_and_changes_nothing(bucket):
+def write_while_another_tries(url):
     def second():
         with pytest.raises(OutputError, match="another process"):
-            write(f"{bucket.url}/model", NEW, force=True)
+            write(url, NEW, force=True)
 
-    write(f"{bucket.url}/model", OLD, second)
-    assert bucket.contents("model") == OLD
+    write(url, OLD, second)
 
 
-def test_of_writers_that_start_together_one_succeeds(bucket):
+def winners_of_a_race(url, seconds, **options):
     won, start = [], threading.Barrier(2)
 
     def race(files):
         start.wait()
         try:
-            write(f"{bucket.url}/model", files, lambda: time.sleep(0.2))
+            write(url, files, lambda: time.sleep(seconds), **options)
         except OutputError:
             return
         won.append(files)
@@ -100,7 +99,16 @@ def test_of_writers_that_start_together_one_succeeds(bucket):
     for step in ("start", "join"):
         for thread in threads:
             getattr(thread, step)()
-    assert won == [bucket.contents("model")]
+    return won
+
+
+def test_a_second_writer_is_refused_and_changes_nothing(bucket):
+    write_while_another_tries(f"{bucket.url}/model")
+    assert bucket.contents("model") == OLD
+
+
+def test_of_writers_that_start_together_one_succeeds(bucket):
+    assert winners_of_a_race(f"{bucket.url}/model", 0.2) == [bucket.contents("model")]
 
 
 def test_a_stalled_writer_loses_its_lease_and_leaves_the_next_ones_output_alone(bucket, monkeypatch):
