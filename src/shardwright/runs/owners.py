@@ -19,6 +19,7 @@ from shardwright.storage.scratch import SCRATCH_MARK, files_in
 #: Where locks may not reach other nodes, a save that another host has written to this recently may be under way.
 QUIET_SECONDS = 15 * 60
 _SUFFIX = ".owner"
+_started = time.time()
 
 
 class Claim(NamedTuple):
@@ -76,8 +77,20 @@ def may_be_owned(staging: Path) -> bool:
     with contextlib.suppress(OSError):
         file = staging.with_name(staging.name + _SUFFIX)
         if file.read_bytes() not in (b"", os.fsencode(os.uname().nodename)):
-            return time.time() - max(path.stat().st_mtime for path in (file, *files_in(staging))) < QUIET_SECONDS
+            return time.time() - max(file.stat().st_mtime, _last_write(staging)) < QUIET_SECONDS
     return False
+
+
+def may_be_under_way(folder: Path) -> bool:
+    """For a save that takes no lock: whether it was written to lately, and since this process began."""
+    try:
+        return max(folder.stat().st_mtime, _last_write(folder)) > max(_started, time.time() - QUIET_SECONDS)
+    except OSError:  # its files are being renamed
+        return True
+
+
+def _last_write(folder: Path) -> float:
+    return max((path.stat().st_mtime for path in files_in(folder)), default=0)
 
 
 def sweep(root: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.finiteness import recorded_finite
 from shardwright.errors import ShardwrightError
+from shardwright.runs import owners
 from shardwright.runs.commit import NEW, is_torn, name_of_staged
 from shardwright.runs.history import trace
 from shardwright.runs.saves import Save, find_saves, one_each
@@ -42,7 +43,7 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
     for path in numbered:
         try:
             if os.path.realpath(path) not in safe and (is_torn(path) or not any(path.iterdir())):
-                try_to_delete(path)
+                _delete_unfinished(path)
             elif found := one_each(find_saves(LocalPath(path), levels=1)):
                 saves[path] = found[0]
         except (OSError, ShardwrightError) as error:
@@ -62,7 +63,13 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
         )
     for leftover in folder.glob(f"{NEW}*"):
         if framework.number_of(name_of_staged(leftover)) is not None:
-            try_to_delete(leftover)
+            _delete_unfinished(leftover)
+
+
+def _delete_unfinished(path: Path) -> None:
+    """Another job may be saving in the same folder."""
+    if not owners.may_be_under_way(path):
+        try_to_delete(path)
 
 
 def rotate_out(path: Path, framework: Framework) -> None:
