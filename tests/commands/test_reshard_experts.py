@@ -3,6 +3,7 @@
 import json
 import math
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,13 @@ def test_any_chain_gives_back_the_same_tensors_in_deepspeeds_order(source, chain
                 config["expert_parallel"] = {"enabled": degree > 1 or not through_plain, "autoep_size": degree}
             out = Path(scratch, str(index))
             shardwright.reshard(
-                folder, out, world_size=copies * degree, expert_parallel=degree, config=config, schedule="steps"
+                folder,
+                out,
+                world_size=copies * degree,
+                expert_parallel=degree,
+                config=config,
+                schedule="steps",
+                model_parameters="generator",
             )
             folder = out
         assert_holds(folder, source)
@@ -122,7 +129,11 @@ def test_the_size_limit_makes_more_groups_at_a_lower_degree_and_the_schedule_fol
     schedule = load(next(tmp_path.glob("low/*/mp_rank*")))["lr_scheduler"]
     assert len(before) < len(low) == len(schedule["base_lrs"]) == len(schedule["lr_lambdas"])
 
-    shardwright.reshard(tmp_path / "low", tmp_path / "back", world_size=ranks, expert_parallel=2)
+    back = partial(shardwright.reshard, tmp_path / "low", tmp_path / "back", world_size=ranks, expert_parallel=2)
+    if source is AUTOEP:
+        with pytest.raises(shardwright.ShardwrightError, match="whether the script gives DeepSpeed a list"):
+            back()
+    back(model_parameters="generator")
     assert layout(tmp_path / "back") == before
     assert_holds(tmp_path / "back", source)
 

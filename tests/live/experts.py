@@ -43,8 +43,8 @@ FAMILIES = {
 class Setup:
     """One job. `model` is "moe" for DeepSpeed's own layers, or a model type, which has no AutoEP without a `degree`.
 
-    `optimizer` is "config", "listed" for that with a list of parameters, or "script". `layers` has the arguments of
-    each of DeepSpeed's own layers, where they are not the usual ones.
+    `optimizer` is "config", "flat" or "listed" for that with a list of parameters or of groups, or "script". `layers`
+    has the arguments of each of DeepSpeed's own layers, where they are not the usual ones.
     """
 
     model: str
@@ -135,6 +135,8 @@ def start(setup, seed=0):
     given = {}
     if setup.optimizer == "script":
         given["optimizer"] = torch.optim.AdamW(_by_decay(model), lr=0.01, eps=1e-4)
+    elif setup.optimizer == "flat":
+        given["model_parameters"] = list(model.parameters())
     elif setup.optimizer == "listed":
         given["model_parameters"] = _by_decay(model)
     return deepspeed.initialize(

@@ -126,6 +126,7 @@ class WriteRequest:
         world_size: All of its GPUs, however `degrees` split the model among them.
         model_config: Finds the model's config.json, which says how DeepSpeed will split it. None if there is none.
         micro_batch: The old job's, where its framework recorded it.
+        lists_parameters: Whether its script gives DeepSpeed a list of them, and not a generator, if the user has said.
     """
 
     framework: Framework
@@ -136,6 +137,7 @@ class WriteRequest:
     revision: Revision = field(default_factory=Revision)
     degrees: Degrees = field(default_factory=Degrees)
     model_config: Callable[[], Mapping[str, Any] | None] = lambda: None
+    lists_parameters: bool | None = None
 
     def data_ranks(self, source: CheckpointState) -> int:
         """The new job's number of data-parallel ranks."""

@@ -9,6 +9,7 @@ from tests.live.experts import FAMILIES, Setup
 
 MOE, MIXTRAL = Setup("moe", 2, 2), Setup("mixtral", 1, 2)
 ROUND_ROBIN = {"round_robin_gradients": True}
+GAINING = {"expert_parallel": 2, "model_parameters": "generator"}
 DATA_FIRST = {"use_data_before_expert_parallelism": True}
 
 
@@ -53,9 +54,12 @@ def test_deepspeeds_own_experts_and_autoeps_go_on_at_fewer_ranks_more_ranks_and_
         ("moe", MOE.but(degree=4), {"expert_parallel": 4}),
         ("autoep", MIXTRAL.but(stage=3), {}),
         ("autoep", MIXTRAL.but(degree=4), None),
-        ("plain", MIXTRAL, {"expert_parallel": 2}),
+        ("plain", MIXTRAL, GAINING),
+        ("plain", MIXTRAL.but(optimizer="flat"), GAINING | {"model_parameters": "list"}),
     ]
     jobs.run(resumed, 4, more, runs)
+    with pytest.raises(shardwright.ShardwrightError, match="--model-parameters list"):
+        shardwright.reshard(jobs.folder / "plain", jobs.folder / "out", world_size=2, expert_parallel=2)
     fewer = [
         ("moe", MOE.but(degree=1), {"expert_parallel": 1}),
         ("autoep", MIXTRAL.but(stage=3, degree=1), None),
@@ -113,7 +117,7 @@ def test_each_preset_goes_to_plain_zero_and_back(jobs):
     setups = {f"{model}-{degree}": Setup(model, 2, degree) for model in FAMILIES for degree in (2, None)}
     runs = jobs.run(unbroken, 2, setups)[0]
     moves = [
-        (name, setup.but(degree=None if setup.degree else 2), {"expert_parallel": 1 if setup.degree else 2})
+        (name, setup.but(degree=None if setup.degree else 2), {"expert_parallel": 1} if setup.degree else GAINING)
         for name, setup in setups.items()
     ]
     jobs.run(resumed, 2, moves, runs, timeout=280)

@@ -53,6 +53,11 @@ def _boundaries(_context: click.Context, _option: click.Parameter, value: str | 
     help="The model's config.json or its folder, which says how DeepSpeed splits it. Default: the checkpoint's own.",
 )
 @click.option(
+    "--model-parameters",
+    type=click.Choice(["list", "generator"]),
+    help="What the new script gives deepspeed.initialize. Needed to gain AutoEP, if the files do not say.",
+)
+@click.option(
     "--global-batch",
     metavar="N",
     type=int,

@@ -103,6 +103,7 @@ def reshard(
     tensor_parallel: int | None = None,
     pipeline_parts: Sequence[int] | None = None,
     model_config: str | os.PathLike[str] | None = None,
+    model_parameters: Literal["list", "generator"] | None = None,
     global_batch: int | None = None,
     schedule: Literal["steps", "epochs"] | None = None,
     to: Literal["native", "dcp", "fsdp"] | None = None,
@@ -119,6 +120,7 @@ def reshard(
     """
     _check_arguments(world_size, stage, to)
     _check_batch(global_batch, schedule)
+    listed = _lists_parameters(model_parameters)
     output, settings = target(out), None if config is None else read_config(config)
     degrees = asked_degrees(expert_parallel, pipeline_parallel, tensor_parallel, pipeline_parts, settings)
     # The result gets a manifest of its own, so damage to the source's other files must not pass into it unseen.
@@ -134,7 +136,8 @@ def reshard(
 
     with naming_a_whole_save(opened.given, save):
         request = WriteRequest(opened.report.framework, world_size, stage, settings, trainer_micro_batch(save.root))
-        request = replace(request, degrees=degrees, model_config=partial(find_model_config, opened, model_config))
+        find_config = partial(find_model_config, opened, model_config)
+        request = replace(request, degrees=degrees, model_config=find_config, lists_parameters=listed)
         moves = format.writing.continues and not (format.writing.recuts and save.format is format)
         plan = (plan_move if moves else plan_reshard)(opened, format, request, global_batch, schedule)
         protect_checkpoint_folder(output, "reshard", plan.files)
@@ -226,6 +229,12 @@ def _check_batch(global_batch: object, schedule: object) -> None:
         raise UsageError(f"{global_batch!r} is not a global batch", advice=advice)
     if schedule not in (None, "steps", "epochs"):
         raise UsageError(f"{schedule!r} is not what a schedule is measured in", advice="Choose steps or epochs.")
+
+
+def _lists_parameters(given: object) -> bool | None:
+    if given not in (None, "list", "generator"):
+        raise UsageError(f"{given!r} is no way to give model_parameters", advice="Choose list or generator.")
+    return None if given is None else given == "list"
 
 
 def _protect(output: Target, save: Save, force: bool) -> None:

@@ -70,8 +70,9 @@ def _split(
     listed, zero_init = _lists_its_parameters(old, groups, request), _under_zero_init(old)
     if gains:
         contents, blocks = _gaining(old, settings)
-        numbered = autoep_groups.with_autoep(numbered, blocks, contents.weights.tensors, listed or not parts)
-        keep.append(_LISTED if listed or not parts else _UNLISTED)
+        listed = _stated_or_known(request, listed or not parts, old)
+        numbered = autoep_groups.with_autoep(numbered, blocks, contents.weights.tensors, listed)
+        keep.append(_LISTED if listed else _UNLISTED)
     elif zero_init and job.stage < 3 and not listed and "optimizer" in job.config:
         raise UnknownGroupingError("under zero.Init, the routers were saved apart from the rest of their group")
     if zero_init is None:  # at stage 3, these two have from_pretrained build the model so
@@ -117,6 +118,18 @@ def _lists_its_parameters(old: ZeroContents, groups: Sequence[ParameterGroup], r
     dense = [group for group in groups if not expert_groups.is_of_experts(group, old.experts)]
     by_script = len(dense) > 1 or any(group.settings.get("name", _DENSE) != _DENSE for group in dense)
     return request.framework is TRAINER or by_script
+
+
+def _stated_or_known(request: WriteRequest, known_to_list: bool, old: ZeroContents) -> bool:
+    """DeepSpeed would load state that is in the other order without a word, into the wrong parameters."""
+    if request.lists_parameters is None and not known_to_list:
+        raise UsageError(
+            "does not show whether the script gives DeepSpeed a list of parameters, which AutoEP would reorder",
+            file=old.model.path.parent,
+            advice="Add --model-parameters list if it does, or --model-parameters generator if it passes "
+            f"model.parameters(), a filter of that, or nothing. Or: {ATTACH}",
+        )
+    return request.lists_parameters is not False
 
 
 def _under_zero_init(old: ZeroContents) -> bool | None:
