@@ -3,7 +3,6 @@
 import json
 import math
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -129,11 +128,7 @@ def test_the_size_limit_makes_more_groups_at_a_lower_degree_and_the_schedule_fol
     schedule = load(next(tmp_path.glob("low/*/mp_rank*")))["lr_scheduler"]
     assert len(before) < len(low) == len(schedule["base_lrs"]) == len(schedule["lr_lambdas"])
 
-    back = partial(shardwright.reshard, tmp_path / "low", tmp_path / "back", world_size=ranks, expert_parallel=2)
-    if source is AUTOEP:
-        with pytest.raises(shardwright.ShardwrightError, match="whether the script gives DeepSpeed a list"):
-            back()
-    back(model_parameters="generator")
+    shardwright.reshard(tmp_path / "low", tmp_path / "back", world_size=ranks, expert_parallel=2)
     assert layout(tmp_path / "back") == before
     assert_holds(tmp_path / "back", source)
 
@@ -175,3 +170,12 @@ def test_autoep_is_undone_only_for_a_model_whose_blocks_are_known(tmp_path):
         shardwright.reshard(source, tmp_path / "out", world_size=2, expert_parallel=1)
     shardwright.reshard(source, tmp_path / "out", world_size=4, expert_parallel=4)
     assert_holds(tmp_path / "out", AUTOEP)
+
+
+def test_a_plain_run_gains_autoep_only_once_the_order_of_its_parameters_is_known(cli, tmp_path):
+    shardwright.reshard(AUTOEP.checkpoint, tmp_path / "plain", world_size=2, expert_parallel=1)
+    gain = "reshard", tmp_path / "plain", tmp_path / "out", "--world-size", 2, "--expert-parallel", 2
+    assert "--model-parameters list" in cli(*gain, status=2).output
+    assert not (tmp_path / "out").exists()
+    cli(*gain, "--model-parameters", "generator")
+    assert layout(tmp_path / "out") == layout(AUTOEP.checkpoint)
