@@ -21,7 +21,6 @@ class Parallel:
     tensor: int = 1
     pipeline: int = 1
     expert: int = 1
-    sequence: int = 1
 
     @property
     def model_ranks(self) -> int:

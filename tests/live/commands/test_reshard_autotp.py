@@ -154,3 +154,18 @@ def test_save_model_writes_the_original_model(jobs, ranks, nodes):
     jobs.run(script, ranks, setups, nodes=nodes)
     if nodes:
         jobs.run(script, ranks, setups)
+
+
+@pytest.mark.wide
+def test_an_attached_job_goes_on_with_more_ranks_than_key_and_value_heads(jobs):
+    plain = AutoTP(degree=1, sizes={"num_key_value_heads": 2})
+    _, losses = jobs.run(unbroken, 2, {"run": plain})[0]["run"]
+
+    def go_on():
+        setup = plain.but(degree=4)
+        engine = setup.start(seed=1)
+        shardwright.attach(engine)
+        engine.load_checkpoint("run")
+        return [setup.step(engine) for _ in losses]
+
+    assert jobs.run(go_on, 4)[0] == pytest.approx(losses, rel=1e-5)

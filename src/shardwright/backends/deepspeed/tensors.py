@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
-from shardwright.backends.deepspeed.engine import master_pieces, masters_of, split_by
+from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
 from shardwright.backends.deepspeed.facts import (
     is_partitioned,
@@ -33,8 +31,6 @@ from shardwright.tensors import DTYPES, PRECISIONS, DType, Shape, Source, Tensor
 from shardwright.transfer.reader import Reader
 
 _WAYS = {"experts": "expert parallelism", "pipeline": "pipeline parallelism", "tensor-parallel": "tensor parallelism"}
-_RUNS, _RUN = 16, 64  # the runs in a sample, and the elements in each
-_BLOCK = 4 << 20  # elements that are compared at a time
 
 
 class LocalShard(NamedTuple):
@@ -307,55 +303,10 @@ def schedule_free_mode(engine: Any) -> str | None:
     return "train" if any(modes) else "eval"
 
 
-def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
-    """Whether this rank's part of each trained parameter is its master, rounded. An average copied in is not."""
-    if sample and getattr(engine.optimizer, "swap_optimizer", False):
-        return True  # it would read all of them from NVMe
-    try:
-        pairs = _local_pairs(engine)
-        blocks = (
-            each for master, working in pairs for each in zip(master.split(_BLOCK), working.split(_BLOCK), strict=True)
-        )
-        with torch.no_grad():
-            return all(itertools.starmap(_rounds_to, _samples(pairs) if sample else blocks))
-    except UnsupportedError:
-        return not is_stage_1_or_2(engine.optimizer)  # there, its memory was replaced by the script
-
-
-def _rounds_to(master: Any, working: Any) -> bool:
-    rounded = master.to(working.device, working.dtype)
-    return bool(torch.equal(rounded, working) or ((rounded == working) | (rounded.isnan() & working.isnan())).all())
-
-
-def _samples(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-    """Short runs, spread evenly over each pair. They are joined, so that a device is waited for once."""
-    runs: dict[tuple[Any, ...], list[tuple[Any, Any]]] = defaultdict(list)
-    for master, working in pairs:
-        if spread := (count := master.numel()) > _RUN * _RUNS:
-            master, working = master.unfold(0, _RUN, count // _RUNS), working.unfold(0, _RUN, count // _RUNS)
-        runs[spread, master.device, working.device, working.dtype].append((master, working))
-    for alike in runs.values():
-        masters, workings = zip(*alike, strict=True)
-        yield torch.cat(masters), torch.cat(workings)
-
-
-def _local_pairs(engine: Any) -> Iterator[tuple[Any, Any]]:
-    zero = engine.optimizer
-    if engine.zero_optimization_stage() == 3 and masters_of(zero) and not zero.swap_optimizer:
-        for piece in master_pieces(zero):
-            parameter, stripe = piece.parameter, piece.parameter.ds_tensor
-            if parameter.requires_grad and _in_memory(parameter) and (size := stripe.numel()):
-                yield piece.values(), stripe if size == piece.numel else stripe.narrow(0, 0, piece.numel)
-    else:
-        yield from filter(
-            None, (_local_pair(engine, each) for each in engine.module.parameters() if each.requires_grad)
-        )
-
-
-def _local_pair(engine: Any, parameter: Any) -> tuple[Any, Any] | None:
+def local_pair(engine: Any, parameter: Any) -> tuple[Any, Any] | None:
     """The same stretch of a parameter's master and of its working copy, if this rank has both."""
     if hasattr(parameter, "_z3_optimizer"):
-        if not _in_memory(parameter):
+        if not in_memory(parameter):
             return None
         working = _stripe(parameter, parameter.ds_tensor).values
         return safe_get_local_fp32_param(parameter).detach().reshape(-1)[: len(working)], working
@@ -374,7 +325,7 @@ def _access(engine: Any, value: Any, holders: Any = None) -> tuple[LocalShard | 
         flat = _flat(value)
         return _spread(LocalShard(0, flat if rank == 0 else flat[:0]), flat.numel(), holders, engine.device)
     if is_partitioned(value):
-        return _stripe(value, value.ds_tensor, holders) if _in_memory(value) else None, lambda: gathered(value)
+        return _stripe(value, value.ds_tensor, holders) if in_memory(value) else None, lambda: gathered(value)
     flat = _flat(value)
     start, stop = (flat.numel() * (rank + offset) // ranks for offset in (0, 1))
     return LocalShard(start, flat[start:stop]), lambda: contextlib.nullcontext(flat)
@@ -386,7 +337,7 @@ def _flat(value: Any) -> Any:
     return flat.view(torch.uint8) if flat.is_floating_point() and flat.element_size() == 1 else flat
 
 
-def _in_memory(parameter: Any) -> bool:
+def in_memory(parameter: Any) -> bool:
     """The same on every rank. Not so on NVMe, or where ZeRO++ keeps it quantized."""
     require(parameter, "deepspeed", "ds_tensor", "ds_numel", "ds_process_group")
     stripe = parameter.ds_tensor

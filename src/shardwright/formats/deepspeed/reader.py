@@ -70,8 +70,7 @@ def read_contents(folder: StoragePath, *, match_by_value: bool = True, opened: M
         universal = Universal(tag.universal) if tag.universal and not first.optimizers else None
         if gathered := _sequence_parallel(tag, model, size):
             contents = _read_group(gathered, model, match_by_value, universal)
-            kinds = (*contents.kinds, "sequence-parallel")
-            contents = replace(contents, kinds=kinds, parallel=replace(contents.parallel, sequence=size))
+            contents = replace(contents, kinds=(*contents.kinds, "sequence-parallel"))
         else:
             ranks = _read_ranks(tag, _model_files(tag, model, size), match_by_value, universal)
             contents = join_ranks(ranks) if len(ranks) > 1 else ranks[0]

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from shardwright.backends.deepspeed import tensors
 from shardwright.backends.deepspeed.facts import whole_shape
+from shardwright.backends.deepspeed.masters import holds_its_masters
 from shardwright.distributed import job
 from shardwright.distributed.attachment import Attachment
 from shardwright.distributed.wrapping import bind, wrap
@@ -76,7 +77,7 @@ def _record(engine: Any) -> dict[str, Any]:
         untrained=None if split else tuple(untrained),
         resized=tuple(frozen_but_needed(engine, model).names),
         merged=tuple(models.merged_layers(engine.module)),
-        masters_differ=not split and not tensors.holds_its_masters(engine, sample=True),
+        masters_differ=not split and not holds_its_masters(engine, sample=True),
         problem=tensors.why_scrambled(engine),
     )
     return FORMAT.fields(record)

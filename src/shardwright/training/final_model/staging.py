@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from shardwright import monitor
+from shardwright.backends.deepspeed.masters import holds_its_masters
 from shardwright.backends.deepspeed.tensors import (
     ShardedTensor,
-    holds_its_masters,
     partitioned,
     schedule_free_mode,
     why_unsupported,

@@ -1,0 +1,80 @@
+"""Whether a live engine's working weights are its masters, rounded."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby, starmap
+from typing import Any
+
+import torch
+
+from shardwright.backends.deepspeed.engine import master_pieces, masters_of
+from shardwright.backends.deepspeed.facts import is_stage_1_or_2
+from shardwright.backends.deepspeed.tensors import in_memory, local_pair
+from shardwright.errors import UnsupportedError
+
+_RUNS, _RUN = 16, 64  # the runs in a parameter's sample, and the elements in each
+_BLOCK = 4 << 20  # elements that are compared at a time
+
+#: The same elements of a master and of its working copy.
+_Pair = tuple[Any, Any]
+
+
+def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
+    """Whether this rank's part of each trained parameter is its master, rounded. An average copied in is not."""
+    zero = engine.optimizer
+    swaps = getattr(zero, "swap_optimizer", False)
+    if sample and swaps:
+        return True  # it would read all of them from NVMe
+    if engine.zero_optimization_stage() == 3 and masters_of(zero) and not swaps:
+        pairs = _stripes(zero, sample)
+    else:
+        pairs = filter(None, (local_pair(engine, each) for each in engine.module.parameters() if each.requires_grad))
+    try:
+        with torch.no_grad():
+            return all(starmap(_rounds_to, _samples(pairs) if sample else _blocks(pairs)))
+    except UnsupportedError:
+        return not is_stage_1_or_2(zero)  # there, its memory was replaced by the script
+
+
+def _rounds_to(master: Any, working: Any) -> bool:
+    rounded = master.to(working.device, working.dtype)
+    return bool(torch.equal(rounded, working) or ((rounded == working) | (rounded.isnan() & working.isnan())).all())
+
+
+def _blocks(pairs: Iterable[_Pair]) -> Iterator[_Pair]:
+    for master, working in pairs:
+        yield from zip(master.split(_BLOCK), working.split(_BLOCK), strict=True)
+
+
+def _samples(pairs: Iterable[_Pair]) -> Iterator[_Pair]:
+    """Short runs, spread evenly over each flat pair. They are joined, so that a device is waited for once."""
+    runs: dict[tuple[Any, ...], list[_Pair]] = defaultdict(list)
+    for master, working in pairs:
+        if master.dim() == 1 and (count := len(master)) > _RUN * _RUNS:
+            master, working = (each.unfold(0, _RUN, count // _RUNS) for each in (master, working))
+        runs[master.dim(), master.device, working.device, working.dtype].append((master, working))
+    for alike in runs.values():
+        masters, workings = zip(*alike, strict=True)
+        yield torch.cat(masters), torch.cat(workings)
+
+
+def _stripes(zero: Any, sample: bool) -> Iterator[_Pair]:
+    """ZeRO-3's. A sample of those that still lie in their group's flat buffer is taken from that, in one go."""
+    flats = dict(zip(map(id, masters_of(zero)), zero.fp16_partitioned_groups_flat, strict=True))
+    for key, pieces in groupby(master_pieces(zero), lambda piece: id(piece.flat)):
+        flat, starts = flats[key], list[int]()
+        base, width = (flat.data_ptr(), flat.element_size()) if sample and flat is not None else (0, 0)
+        for piece in pieces:
+            parameter, master, offset, numel = piece
+            stripe = parameter.ds_tensor
+            if not parameter.requires_grad:
+                continue
+            if base and numel >= _RUN and stripe.data_ptr() == base + offset * width:
+                starts += range(offset, offset + numel - _RUN + 1, max(numel // _RUNS, _RUN))
+            elif in_memory(parameter) and stripe.numel():
+                yield piece.values(), stripe[:numel]
+        if starts:
+            index = torch.tensor(starts, device="cpu")[:, None] + torch.arange(_RUN, device="cpu")
+            yield master.take(index.to(master.device)), flat.take(index.to(flat.device))
