@@ -66,7 +66,7 @@ class Channel:
             self._hurried = before
 
     def tidy(self) -> None:
-        """Delete what `hurried` has left. Any thread may, while no other is in such a block."""
+        """Delete what `hurried` has left. Another thread may, if no call in such a block can end meanwhile."""
         left, self._left = self._left, []
         with contextlib.suppress(RuntimeError):  # the next call reports a store that is gone
             for key in left:
@@ -144,6 +144,8 @@ class Channel:
         if self._hurried and verdict == "choice":
             self._left += mine + common
         else:
+            if verdict == "failure":  # all have come this far, and perhaps no later save will tidy
+                self.tidy()
             self._part(base, verdict, mine, common)
         return answer
 

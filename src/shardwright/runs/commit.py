@@ -21,6 +21,7 @@ from shardwright.checkpoint.conventions import LATEST
 from shardwright.checkpoint.manifest import OWN_FILES
 from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.runs import owners
+from shardwright.runs.owners import NEW
 from shardwright.runs.saves import holds_shards
 from shardwright.storage import disk
 from shardwright.storage.documents import JsonFormat
@@ -38,8 +39,6 @@ _LINKED = f"{SCRATCH_MARK}linked-"
 _STAGING = re.compile(re.escape(SCRATCH_MARK) + "save-([0-9a-f]{32})")
 #: In a staging folder: the files around it belong to its save.
 IN_PLACE = f"{SCRATCH_MARK}in-place"
-#: Before the name of a new checkpoint folder that is staged as a whole. The 0 makes Accelerate sort it first.
-NEW = f"{SCRATCH_MARK}0-new-"
 
 
 @dataclass(frozen=True)
@@ -216,6 +215,7 @@ def _is_of_a_save(name: str) -> bool:
 def _becomes(staging: Path, root: Path) -> bool:
     """False if the script has just made `root` itself, to add files of its own, or the folder cannot be renamed."""
     disk.remove(staging / _READY)
+    disk.remove(owners.lock_file(staging))
     try:
         disk.rename(staging, root)
     except OSError as error:

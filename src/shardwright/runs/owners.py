@@ -1,6 +1,6 @@
 """Tells a staging folder that another job is writing from one that a crash has left.
 
-The job holds a lock on a file beside the folder, which the system drops when the process ends, however it ends.
+The job holds a lock on a file by the folder, which the system drops when the process ends, however it ends.
 """
 
 from __future__ import annotations
@@ -14,12 +14,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwright.storage.renames import make_folders
 from shardwright.storage.scratch import SCRATCH_MARK, files_in
 
 #: Where locks may not reach other nodes, a save that another host has written to this recently may be under way.
 QUIET_SECONDS = 15 * 60
 _SUFFIX = ".owner"
-_started = time.time()
+#: Before the name of a new checkpoint folder that is staged as a whole. The 0 makes Accelerate sort it first.
+NEW = f"{SCRATCH_MARK}0-new-"
+
+_mine: set[Path] = set()
 
 
 class Claim(NamedTuple):
@@ -29,20 +33,29 @@ class Claim(NamedTuple):
     descriptor: int
 
     def release(self) -> None:
+        _mine.discard(self.file)
         os.close(self.descriptor)  # first, since NFS cannot delete an open file
         with contextlib.suppress(OSError):
             self.file.unlink()
 
 
+def lock_file(staging: Path) -> Path:
+    """That of a whole checkpoint folder lies inside it, since Accelerate takes all that is beside one for folders."""
+    whole = staging.name.startswith(NEW)
+    return staging / f"{SCRATCH_MARK}whole{_SUFFIX}" if whole else staging.with_name(staging.name + _SUFFIX)
+
+
 def claim(staging: Path) -> Claim:
     """Call it before the folder is made."""
-    file = staging.with_name(staging.name + _SUFFIX)
+    file = lock_file(staging)
     while True:
+        make_folders(file.parent)
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
         with contextlib.suppress(OSError):  # some filesystems lock nothing, and a full disk fails the save anyway
             os.write(descriptor, os.fsencode(os.uname().nodename))
             fcntl.lockf(descriptor, fcntl.LOCK_EX)
         if file.exists():  # a neighbour may have swept it away before it was locked
+            _mine.add(file)
             return Claim(file, descriptor)
         os.close(descriptor)
 
@@ -50,6 +63,9 @@ def claim(staging: Path) -> Claim:
 @contextlib.contextmanager
 def _unowned(file: Path) -> Iterator[bool]:
     """Whether no live job holds this file. None can take it during the block."""
+    if file in _mine:  # closing any descriptor of it would drop this process's lock
+        yield False
+        return
     try:
         descriptor = os.open(file, os.O_RDONLY)
     except OSError as error:
@@ -68,29 +84,21 @@ def _unowned(file: Path) -> Iterator[bool]:
 
 def is_owned(staging: Path) -> bool:
     """Whether a live process is known to be writing it."""
-    with _unowned(staging.with_name(staging.name + _SUFFIX)) as free:
+    with _unowned(lock_file(staging)) as free:
         return not free
 
 
 def may_be_owned(staging: Path) -> bool:
     """Whether another host made it lately. Lustre and NFS can be mounted so that a lock holds on one node only."""
     with contextlib.suppress(OSError):
-        file = staging.with_name(staging.name + _SUFFIX)
+        file = lock_file(staging)
         if file.read_bytes() not in (b"", os.fsencode(os.uname().nodename)):
-            return time.time() - max(file.stat().st_mtime, _last_write(staging)) < QUIET_SECONDS
+            return time.time() - max(path.lstat().st_mtime for path in (file, *files_in(staging))) < QUIET_SECONDS
     return False
 
 
-def may_be_under_way(folder: Path) -> bool:
-    """For a save that takes no lock: whether it was written to lately, and since this process began."""
-    try:
-        return max(folder.stat().st_mtime, _last_write(folder)) > max(_started, time.time() - QUIET_SECONDS)
-    except OSError:  # its files are being renamed
-        return True
-
-
-def _last_write(folder: Path) -> float:
-    return max((path.stat().st_mtime for path in files_in(folder)), default=0)
+def may_be_under_way(staging: Path) -> bool:
+    return is_owned(staging) or may_be_owned(staging)
 
 
 def sweep(root: Path) -> None:

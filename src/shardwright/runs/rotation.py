@@ -13,7 +13,7 @@ from shardwright.checkpoint.conventions import Framework
 from shardwright.checkpoint.finiteness import recorded_finite
 from shardwright.errors import ShardwrightError
 from shardwright.runs import owners
-from shardwright.runs.commit import NEW, is_torn, name_of_staged
+from shardwright.runs.commit import is_torn, leftovers, name_of_staged
 from shardwright.runs.history import trace
 from shardwright.runs.saves import Save, find_saves, one_each
 from shardwright.storage.paths import LocalPath
@@ -43,7 +43,8 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
     for path in numbered:
         try:
             if os.path.realpath(path) not in safe and (is_torn(path) or not any(path.iterdir())):
-                _delete_unfinished(path)
+                if not any(map(owners.may_be_owned, leftovers([path]).values())):
+                    try_to_delete(path)
             elif found := one_each(find_saves(LocalPath(path), levels=1)):
                 saves[path] = found[0]
         except (OSError, ShardwrightError) as error:
@@ -61,15 +62,9 @@ def rotate(folder: Path, framework: Framework, keep: int, protected: Sequence[Pa
             f"Rotation leaves what is not from this run in {folder}: "
             f"{abbreviate([paths[id(s)].name for s in history.others])}."
         )
-    for leftover in folder.glob(f"{NEW}*"):
-        if framework.number_of(name_of_staged(leftover)) is not None:
-            _delete_unfinished(leftover)
-
-
-def _delete_unfinished(path: Path) -> None:
-    """Another job may be saving in the same folder."""
-    if not owners.may_be_under_way(path):
-        try_to_delete(path)
+    for leftover in folder.glob(f"{owners.NEW}*"):
+        if framework.number_of(name_of_staged(leftover)) is not None and not owners.may_be_under_way(leftover):
+            try_to_delete(leftover)
 
 
 def rotate_out(path: Path, framework: Framework) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import shardwright
+from tests.live.monitor.test_logs import eventually
 from tests.live.recipe import Recipe
 from tests.live.runs import build, train
 from tests.live.saving import attached, check_manifest, hold_writes, peek, scratch, visible
@@ -19,8 +21,6 @@ def test_training_goes_on_and_changes_nothing_in_a_save_that_is_not_yet_visible(
     def save_then_train():
         import torch
         import torch.distributed as dist
-
-        import shardwright
 
         run, told = build(Recipe("engine", 2, "bf16")), []
         attachment = shardwright.attach(run.engine, background=True, after_save=told.append)
@@ -53,8 +53,6 @@ def test_a_script_that_deletes_its_older_save_and_exits_loses_neither_too_soon(j
     def rotate_by_hand():
         import torch.distributed as dist
 
-        import shardwright
-
         run = build(Recipe("engine", 1))
         shardwright.attach(run.engine, background=True)
         run.engine.save_checkpoint("run", "old")
@@ -81,7 +79,6 @@ def test_a_script_that_deletes_its_older_save_and_exits_loses_neither_too_soon(j
 @pytest.mark.parametrize("exchange", [True, False])
 def test_the_scripts_own_files_stay_and_its_copies_and_moves_wait(jobs, exchange):
     def run():
-        import shardwright
         from shardwright.storage import disk
 
         def busy(path, remove=disk.remove):
@@ -120,7 +117,6 @@ def test_the_scripts_own_files_stay_and_its_copies_and_moves_wait(jobs, exchange
 
 def test_a_failure_that_nobody_waits_for_fails_every_process(jobs):
     def fail_on_one_rank():
-        import shardwright
         from shardwright.storage import disk
 
         run = build(Recipe("engine", 2))
@@ -137,7 +133,6 @@ def test_a_failure_that_nobody_waits_for_fails_every_process(jobs):
 
 def test_nobody_waits_out_the_timeout_for_a_rank_that_was_killed_while_writing(jobs):
     def run():
-        import shardwright
         from shardwright.storage import disk
 
         run = build(Recipe("engine", 2))
@@ -154,8 +149,6 @@ def test_nobody_waits_out_the_timeout_for_a_rank_that_was_killed_while_writing(j
 def test_short_memory_means_a_direct_save_and_a_warning(jobs):
     def save():
         import psutil
-
-        import shardwright
 
         run = build(Recipe("engine", 3))
         shardwright.attach(run.engine, background=True)
@@ -177,8 +170,6 @@ def test_trainer_writes_once_rotates_by_save_and_loads_a_best_model_that_is_also
     def run():
         from deepspeed import DeepSpeedEngine
         from transformers import TrainerCallback
-
-        import shardwright
 
         writes, write = [], DeepSpeedEngine._save_zero_checkpoint
         DeepSpeedEngine._save_zero_checkpoint = lambda *args: writes.append(args[2]) or write(*args)
@@ -214,8 +205,6 @@ def test_no_framework_rotates_away_the_last_durable_save(jobs, framework):
     recipe = Recipe(framework, 1, steps=3, save_at=(1, 2), keep=1, automatic_names=framework == "accelerate")
 
     def run():
-        import shardwright
-
         releases = []
 
         def on_step(run):
@@ -236,8 +225,6 @@ def test_no_framework_rotates_away_the_last_durable_save(jobs, framework):
 
 def test_lightnings_link_moves_only_to_a_durable_save(jobs):
     def run():
-        import shardwright
-
         run, releases = build(Recipe("lightning", 2, steps=3, save_at=(1, 2))), []
         run.target.checkpoint_callback.save_last = "link"
 
@@ -259,8 +246,6 @@ def test_lightnings_link_moves_only_to_a_durable_save(jobs):
 
 def test_lightning_does_not_take_the_name_of_a_pending_save_again(jobs):
     def run():
-        import shardwright
-
         run, release = build(Recipe("lightning", 1, steps=2, save_at=(1, 2), keep=2)), hold_writes()
         run.target.checkpoint_callback.filename = "model"
         run.on_step = lambda run: run.step == 2 and threading.Timer(0.1, release.set).start()
@@ -275,7 +260,6 @@ def test_a_hub_push_and_a_subclass_find_the_checkpoint_whole(jobs):
     def run(background):
         from transformers import Trainer
 
-        import shardwright
         from tests.live.runs.trainer import FrameworkRun
 
         seen = []
@@ -326,8 +310,6 @@ def test_save_16bit_model_has_its_file_on_return_and_signatures_stay(jobs):
     """Trainer reads the signature, and without that argument would save all of a PEFT model's frozen weights."""
 
     def run():
-        import shardwright
-
         run = build(Recipe("engine", 2, "bf16"))
         shardwright.attach(run.engine, background=True)
         run.save()
@@ -336,3 +318,29 @@ def test_save_16bit_model_has_its_file_on_return_and_signatures_stay(jobs):
         return os.listdir("model")
 
     assert jobs.run(run, 1) == [["pytorch_model.bin"]]
+
+
+@pytest.mark.parametrize("framework", ["trainer", pytest.param("accelerate", marks=pytest.mark.slow)])
+def test_rotation_leaves_the_save_that_another_job_is_writing(jobs, framework):
+    recipe = Recipe(framework, steps=1, save_at=(1,), keep=1, automatic_names=framework == "accelerate")
+
+    def stalled(target):
+        from shardwright.training.saving.committing import StagedSave
+
+        shardwright.attach(target, background=True)
+        prepare = StagedSave._prepare
+
+        def late(*args):
+            Path("stalled").touch()
+            eventually(Path("go").exists)
+            prepare(*args)
+
+        StagedSave._prepare = late
+
+    first = jobs.start(train, 1, recipe, before=stalled)
+    eventually((jobs.folder / "stalled").exists)
+    jobs.run(train, 1, recipe.but(steps=2, save_at=(2,)), before=attached())
+    (jobs.folder / "go").touch()
+    first.results()
+    assert shardwright.verify(jobs.folder / recipe.checkpoint(1)).ok
+    assert scratch(jobs.folder) == []

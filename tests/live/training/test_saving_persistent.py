@@ -1,5 +1,6 @@
 """ZeRO-3's small parameters stay gathered. After a save they must be as DeepSpeed's own save leaves them."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -51,6 +52,18 @@ def change_one_in_a_hook(engine):
     handle = engine.module.register_state_dict_pre_hook(hook)
 
 
+def change_a_stripe_in_a_hook(engine):
+    def hook(*_):
+        handle.remove()
+        small(engine).ds_tensor.data.add_(1)
+
+    handle = engine.module.register_state_dict_pre_hook(hook)
+
+
+def drop_them_inside_the_save(engine):
+    engine.first_in_the_save = engine.empty_partition_cache
+
+
 CHANGES = (
     nothing,
     change_a_stripe,
@@ -58,6 +71,8 @@ CHANGES = (
     drop_them,
     gather_a_large_one,
     change_one_in_a_hook,
+    change_a_stripe_in_a_hook,
+    drop_them_inside_the_save,
 )
 
 
@@ -65,6 +80,14 @@ def save_after_each_change(attached):
     import deepspeed
 
     run, found = build(RECIPE), {}
+    stock = run.target.save_checkpoint
+
+    @functools.wraps(stock)
+    def scripts_own(*args, **kwargs):
+        vars(run.target).pop("first_in_the_save", lambda: None)()
+        return stock(*args, **kwargs)
+
+    run.target.save_checkpoint = scripts_own
     if attached:
         shardwright.attach(run.target)
     run.train()

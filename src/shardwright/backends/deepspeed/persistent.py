@@ -1,7 +1,7 @@
 """The small parameters that ZeRO-3 keeps whole on every rank.
 
-DeepSpeed drops them for a save, and gathers each again with a collective of its own. Where that would give what the
-ranks have already, they are only put aside, and the save makes no collective call.
+DeepSpeed drops them for a save, and gathers each again with a collective of its own. Here they are only put aside.
+Afterwards the ranks compare checksums, and gather them if that would give anything else.
 """
 
 from __future__ import annotations
@@ -15,24 +15,44 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from shardwright.backends.deepspeed.engine import masters_of, own_layout_only, own_piece, split_by
 from shardwright.checksums import crc32
+from shardwright.distributed.wrapping import wrapped
 
 _MOST = 16 << 20  # elements. More take longer to compare than to gather.
 
 
-def checksum(engine: Any) -> int | None:
-    """That of this rank's copies. None unless all are gathered, and hold what its own stripes do.
-
-    If every rank has the same, the copies are what a gather would give.
-    """
+def can_keep(engine: Any) -> bool:
+    """The same on every rank. MiCS cuts a parameter among a group of its own, which it has in `comm`."""
     zero = engine.optimizer
-    if (
-        not (engine.zero_optimization_partition_weights() and masters_of(zero))
-        or own_layout_only(engine)
-        or split_by(engine)
-    ):
-        return None
-    parameters = zero.persistent_parameters
-    if sum(parameter.ds_numel for parameter in parameters) > _MOST or not all(map(_is_plain_copy, parameters)):
+    return (
+        bool(engine.zero_optimization_partition_weights() and masters_of(zero))
+        and not (own_layout_only(engine) or split_by(engine))
+        and sum(each.ds_numel for each in zero.persistent_parameters) <= _MOST
+        and not any(hasattr(each, "comm") for each in zero.persistent_parameters)
+    )
+
+
+@contextlib.contextmanager
+def kept(engine: Any) -> Iterator[None]:
+    """Stand in for the two ends of DeepSpeed's save. Unless it fails, `refresh` must follow."""
+    zero = engine.optimizer
+    with contextlib.ExitStack() as stack:
+
+        def prologue(inner: Any) -> None:
+            stack.enter_context(_aside(zero))
+            if not _all_dropped(engine):
+                inner()
+
+        with (
+            wrapped(zero, "checkpoint_event_prologue", prologue),
+            wrapped(zero, "checkpoint_event_epilogue", lambda _: stack.close()),
+        ):
+            yield
+
+
+def checksum(engine: Any) -> int | None:
+    """That of this rank's copies. None unless all are gathered, and hold what its own stripes do."""
+    parameters = engine.optimizer.persistent_parameters
+    if not all(map(_is_plain_copy, parameters)):
         return None
     if not parameters:
         return 0
@@ -46,11 +66,21 @@ def checksum(engine: Any) -> int | None:
     return crc32(whole.cpu().numpy().data) if torch.equal(mine, wanted) else None
 
 
+def agree(checksums: list[int | None]) -> bool:
+    """Whether the ranks' copies are what a gather would give."""
+    return checksums[0] is not None and len(set(checksums)) == 1
+
+
+def refresh(engine: Any, *, agreed: bool) -> None:
+    """End the save as DeepSpeed does. That is collective unless the ranks have `agreed`."""
+    if not agreed:
+        engine.optimizer.checkpoint_event_prologue()
+    engine.optimizer.checkpoint_event_epilogue()
+
+
 def _is_plain_copy(parameter: Any) -> bool:
-    """MiCS cuts a parameter among a group of its own, which it keeps in `comm`."""
     return bool(
         parameter.ds_status is ZeroParamStatus.AVAILABLE
-        and not hasattr(parameter, "comm")
         and parameter.shape == parameter.ds_shape
         and parameter.is_contiguous()
         and parameter.dtype == parameter.ds_tensor.dtype
@@ -58,7 +88,7 @@ def _is_plain_copy(parameter: Any) -> bool:
     )
 
 
-def all_dropped(engine: Any) -> bool:
+def _all_dropped(engine: Any) -> bool:
     """Whether no parameter is gathered, on its way or in use."""
     return all(
         parameter.ds_status is ZeroParamStatus.NOT_AVAILABLE and not parameter.ds_active_sub_modules
@@ -67,14 +97,15 @@ def all_dropped(engine: Any) -> bool:
 
 
 @contextlib.contextmanager
-def aside(zero: Any) -> Iterator[None]:
-    """Leave placeholders for a while. One that a hook gathers meanwhile may change, so its copy does not come back."""
-    kept = [(each, each.data, each.data.new_empty(0)) for each in zero.persistent_parameters]
-    for parameter, _, placeholder in kept:
+def _aside(zero: Any) -> Iterator[None]:
+    """Leave placeholders for a while. One that a hook has gathered meanwhile stays as the hook left it."""
+    gathered = [each for each in zero.persistent_parameters if each.ds_status is ZeroParamStatus.AVAILABLE]
+    copies = [(each, each.data, each.data.new_empty(0)) for each in gathered]
+    for parameter, _, placeholder in copies:
         parameter.data, parameter.ds_status = placeholder, ZeroParamStatus.NOT_AVAILABLE
     try:
         yield
     finally:
-        for parameter, copy, placeholder in kept:
+        for parameter, copy, placeholder in copies:
             if parameter.untyped_storage()._cdata == placeholder.untyped_storage()._cdata:
                 parameter.data, parameter.ds_status = copy, ZeroParamStatus.AVAILABLE

@@ -17,7 +17,7 @@ from shardwright.distributed.wrapping import require, wrapped
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.files import SWAP_FOLDER
 
-_PROLOGUE, _EPILOGUE = "checkpoint_event_prologue", "checkpoint_event_epilogue"
+_EPILOGUE = "checkpoint_event_epilogue"
 _TAG_VALIDATION = "_checkpoint_tag_validation"
 
 
@@ -107,30 +107,12 @@ def _through_the_epilogue(optimizer: Any) -> Iterator[None]:
             raise
 
 
-@contextlib.contextmanager
-def _keeping_gathered(engine: Any) -> Iterator[None]:
-    zero = engine.optimizer
-    with contextlib.ExitStack() as put_aside:
-
-        def prologue(inner: Any) -> None:
-            put_aside.enter_context(persistent.aside(zero))
-            if not persistent.all_dropped(engine):
-                inner()
-
-        def epilogue(inner: Any) -> None:
-            put_aside.close()
-            inner()
-
-        with wrapped(zero, _PROLOGUE, prologue), wrapped(zero, _EPILOGUE, epilogue):
-            yield
-
-
 def collect_files(
     engine: Any, save: Callable[[], object], take: Callable[[Any, Path], None], *, keep_gathered: bool = False
 ) -> None:
     """Call `save`, and hand `take` each object that it would write, with its path. The tensors in it are live.
 
-    The ranks must have compared their tags, and for `keep_gathered` have the same `persistent.checksum`.
+    The ranks must have compared their tags. With `keep_gathered` it is `persistent.kept`, and makes no collective call.
     """
     stock, comm = engine.checkpoint_engine, engine_module.dist
     collector = _Collector(stock, take)
@@ -138,8 +120,7 @@ def collect_files(
     try:
         with (
             wrapped(engine, _TAG_VALIDATION, lambda *_: None),
-            _keeping_gathered(engine) if keep_gathered else contextlib.nullcontext(),
-            _through_the_epilogue(engine.optimizer),
+            persistent.kept(engine) if keep_gathered else _through_the_epilogue(engine.optimizer),
         ):
             save()
     finally:

@@ -164,6 +164,7 @@ class StagedSave:
         for hold in self.holds:
             hold.cancel()
         self.waiting.clear()
+        self.release()  # NFS cannot delete a folder with an open file
         if self.disks.is_leader:
             if self.in_place:
                 rotation.try_to_delete(self.root)

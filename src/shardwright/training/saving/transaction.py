@@ -7,7 +7,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, TypeVar
@@ -79,7 +79,8 @@ class SaveTransaction:
             # Only a folder that is empty or torn can be written in place, since a failure deletes it.
             used = self._kind == "visible" and root.is_dir() and any(root.iterdir()) and not commit.is_torn(root)
             left = commit.readiness(commit.leftovers([root]))
-            return os.path.lexists(root), used or any(left.values()), bool(left)
+            begun = self._kind == "hidden" and owners.is_owned(commit.staged_whole(root))  # by another job
+            return begun or os.path.lexists(root), used or any(left.values()), bool(left)
 
         def choose(looks: list[tuple[bool, bool, bool]]) -> tuple[str, float, list[bool]]:
             return uuid.uuid4().hex, time.time(), [any(answers) for answers in zip(*looks, strict=True)]
@@ -100,8 +101,7 @@ class SaveTransaction:
                 for entry in [*sorted(torn, key=lambda entry: SCRATCH_MARK in entry.name), staging]:
                     disk.remove(entry)  # what shows the folder to be torn goes last
                 commit.sweep(root)
-                if self._kind == "run":  # other jobs may save here too
-                    staged.owner = owners.claim(staging)
+                staged.owner = owners.claim(staging)  # other jobs may save here too
                 make_folders(staging / commit.IN_PLACE if in_place else staging)
 
         lineage = self._lineage(disks)
@@ -137,7 +137,7 @@ class SaveTransaction:
         def probe() -> bool:
             self._make(home)
             with writing(self._given):
-                return disk.renames_folders(*(home / f"{commit.NEW}{os.urandom(4).hex()}-probe" for _ in range(2)))
+                return disk.renames_folders(*(home / f"{owners.NEW}{os.urandom(4).hex()}-probe" for _ in range(2)))
 
         return self._channel.decide(lambda: self._job.rank > 0 or probe(), all, self._what)
 
@@ -154,7 +154,7 @@ class SaveTransaction:
         need: Need | None = None
         made: dict[str, Any] = {}
 
-        def check() -> tuple[str, Need | None, int | None]:
+        def check() -> tuple[str, Need | None]:
             nonlocal need
             if path.is_absolute() or ".." in path.parts or not path.parts:
                 raise UsageError(f"the tag {name!r} is not a folder's name", advice="Give a tag such as 'step100'.")
@@ -164,25 +164,31 @@ class SaveTransaction:
                 commit.stage_tag(staged.staging, self.root, str(path), staged.id)
             made.update((topic, recorder(engine)) for topic, recorder in self._attachment.recorders.items())
             need = taking.need_of(engine) if self._background else None
-            return name, need, persistent.checksum(engine)
+            return name, need
 
-        def choose(checked: list[tuple[str, Need | None, int | None]]) -> tuple[Shares, bool]:
-            tags, needs, checksums = zip(*checked, strict=True)
-            _same_tag(tags)
-            return share_out([each for each in needs if each]), checksums[0] is not None and len(set(checksums)) == 1
+        def choose(checked: list[tuple[str, Need | None]]) -> Shares:
+            _same_tag([tag for tag, _ in checked])
+            return share_out([each for _, each in checked if each])
 
-        shares, keep_gathered = self._channel.decide(check, choose, self._what)
+        shares = self._channel.decide(check, choose, self._what)
         if need:
             taking.buffers.allow(shares.of(need))
         staged.steps[str(path)] = engine.global_steps
         staged.recorded[str(path)] = {topic: value for topic, value in made.items() if value is not None}
         staged.latest = name if save_latest else staged.latest
         state = taking.Taking(engine, staged, str(path), self._given, background=self._background)
-        self.together(lambda: state.run(lambda: write(str(staged.staging), name), keep_gathered=keep_gathered))
+        keeps = persistent.can_keep(engine)
+
+        def take() -> int | None:
+            state.run(lambda: write(str(staged.staging), name), keep_gathered=keeps)
+            return persistent.checksum(engine) if keeps else None
+
+        agreed = self._channel.decide(take, persistent.agree, self._what)
+        if keeps:
+            persistent.refresh(engine, agreed=agreed)
 
     def discard(self) -> None:
         self._staged.discard()
-        self._staged.release()
 
     def seal(self) -> Callable[[], None]:
         """End the taking of state. Returns what commits the save, or starts doing so in the background."""
@@ -234,7 +240,7 @@ class SaveTransaction:
         return partial(guard.run, finish) if background else finish
 
 
-def _same_tag(tags: Sequence[str]) -> None:
+def _same_tag(tags: list[str]) -> None:
     if other := next((rank for rank, tag in enumerate(tags) if tag != tags[0]), None):
         cause = f"rank 0 saves with the tag {tags[0]!r} and rank {other} with {tags[other]!r}"
         raise UsageError(cause, advice="Give every rank the same tag.")
