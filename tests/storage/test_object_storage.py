@@ -3,11 +3,14 @@
 import gc
 import json
 import random
+import signal
+import subprocess
+import sys
 import threading
 
 import pytest
 import torch
-from safetensors.torch import load, load_file
+from safetensors.torch import load, load_file, save
 
 import shardwright
 from shardwright.storage import objects, uploads
@@ -176,3 +179,61 @@ def test_the_other_commands(cli, bucket):
     assert "world size 4" in cli("inspect", four).stdout
     assert cli("latest", four).stdout.startswith(four)
     cli("diff", run, four, "--optimizer")
+
+
+@pytest.mark.parametrize("checksummed", [False, True])
+def test_an_object_that_is_replaced_while_it_is_read(cli, bucket, tmp_path, monkeypatch, checksummed):
+    def model(value):
+        weights = {"weight": torch.full((3_000_000,), value)}
+        torch.save(weights, tmp_path / "model.bin")
+        return (tmp_path / "model.bin").read_bytes() if checksummed else save(weights)
+
+    url = f"{bucket.url}/model/{'pytorch_model.bin' if checksummed else 'model.safetensors'}"
+    old, new, get = model(1.0), model(2.0), objects.ObjectPath._get
+    bucket.fs.pipe_file(url, old)
+
+    def replacing(path, offset, size):
+        data = get(path, offset, size)
+        if size > 100_000 and offset < 100_000:
+            bucket.fs.pipe_file(url, new)
+        return data
+
+    monkeypatch.setattr(objects.ObjectPath, "_get", replacing)
+    monkeypatch.setenv("SHARDWRIGHT_MEMORY", "1MiB")
+    failed = cli("export", f"{bucket.url}/model", tmp_path / "out.safetensors", status=1)
+    assert "changed while it was being read" in failed.stderr
+    assert not (tmp_path / "out.safetensors").exists()
+
+
+SILENT_STORE = """
+import time
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+from shardwright.cli import main
+
+def cat_file(self, path, start=None, end=None, answer=LocalFileSystem.cat_file):
+    if path.endswith(".pt") and "pp_rank_0" not in path:  # the others are opened in threads
+        print("asked", flush=True)
+        time.sleep(600)
+    return answer(self, path, start, end)
+
+class Silent(LocalFileSystem):
+    protocol, cat_file = "silent", cat_file
+    _strip_protocol = classmethod(lambda cls, path: path.removeprefix("silent://"))
+
+fsspec.register_implementation("silent", Silent)
+main._CLEANING_SECONDS = 1
+main.main()
+"""
+
+
+def test_a_signal_ends_a_command_whose_store_has_fallen_silent(tmp_path):
+    words = [sys.executable, "-c", SILENT_STORE, "export", f"silent://{ZERO3.checkpoint}", tmp_path / "out"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline().startswith("asked")
+            process.terminate()
+            assert process.wait(30) == 128 + signal.SIGTERM
+        finally:
+            process.kill()
+        assert "does not answer" in process.stderr.read()

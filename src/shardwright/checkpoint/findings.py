@@ -8,6 +8,7 @@ from typing import Literal
 
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
 from shardwright.storage.paths import UnreachableError
+from shardwright.transfer.budget import SettingError
 
 Severity = Literal["error", "warning", "note"]
 GoodFor = Literal["resuming", "weights", "nothing"]
@@ -105,7 +106,7 @@ def finding(
 
 def from_error(error: ShardwrightError, file: object, command: str, leaves: GoodFor) -> Finding:
     """A reader's refusal as damage. `file` stands in if the error names none."""
-    if isinstance(error, UnreachableError):
+    if isinstance(error, UnreachableError | SettingError):
         raise error
     code = error.code if error.code in CODES else "file-corrupt" if error.code == "encoding" else "damaged"
     return finding(code, error.file or file, error.cause, error.advice, command, leaves, "error")

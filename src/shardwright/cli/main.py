@@ -22,6 +22,7 @@ from shardwright.cli.output import Output
 from shardwright.errors import UsageError
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CLEANING_SECONDS = 20  # SLURM sends SIGKILL after 30
 
 
 class _Commands(click.Group):
@@ -78,7 +79,15 @@ def _mend_streams() -> None:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """A scheduler's SIGTERM unwinds like Ctrl-C, and a second signal cannot cut the cleaning up short."""
+    """A scheduler's SIGTERM unwinds like Ctrl-C. A second signal cannot cut the cleaning up short, but a timer does."""
+
+    def give_up(*_: object) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, b"Stopped waiting for storage that does not answer. Unfinished files may be left there.\n")
+        os._exit(128 + number)
+
     for each in _STOPS:
         signal.signal(each, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_CLEANING_SECONDS)
     raise KeyboardInterrupt(number)

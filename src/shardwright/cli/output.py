@@ -16,6 +16,7 @@ import click
 
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.text import pluralize, printable
+from shardwright.transfer.budget import check_budget
 
 #: In every JSON object. It rises only if a field goes or changes its meaning.
 JSON_VERSION = 1
@@ -65,6 +66,7 @@ def with_output(function: Callable[..., None]) -> Callable[..., None]:
     def command(as_json: bool, **options: Any) -> None:
         output = Output(as_json)
         try:
+            check_budget()
             function(output, **options)
         except (ShardwrightError, OSError) as error:
             if os.environ.get("SHARDWRIGHT_DEBUG") or isinstance(error, BrokenPipeError):  # click ends that quietly

@@ -222,6 +222,9 @@ class _DistributedPath(StoragePath):
     def costly_requests(self) -> bool:
         return self._union.open(self._path).costly_requests
 
+    def require_unchanged(self) -> None:
+        self._union.open(self._path).require_unchanged()
+
     def view(self, offset: int, size: int) -> memoryview:
         return self._union.open(self._path).view(offset, size)
 

@@ -16,6 +16,7 @@ from shardwright.distributed import job, pending
 from shardwright.distributed.channel import Channel
 from shardwright.distributed.job import DEFAULT_TIMEOUT, Disks
 from shardwright.errors import UsageError
+from shardwright.transfer.budget import check_budget
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Attachment:
     """Shardwright's hold on one engine, Trainer or Accelerator. Only `wait` and `samples_seen` are public."""
 
     def __init__(self, options: Options, framework: Framework) -> None:
+        check_budget()
         self.options = options
         self.framework = framework
         self.target: Any = None

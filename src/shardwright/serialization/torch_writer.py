@@ -22,7 +22,7 @@ _DATE = 0x0021  # 1980-01-01: the same input gives the same bytes
 
 
 def torch_file(value: Any, stem: str = "archive") -> Source:
-    """The bytes of a file from which `torch.load` gives `value`. See `containers.inert` for what that may hold."""
+    """The bytes of a file from which `torch.load` gives `value`. See `serialization.inert` for what that may hold."""
     pickle, storages = pickler.dumps(value)
     return torch_zip(pickle, [storage.open() for storage in storages], stem)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import re
@@ -18,6 +19,7 @@ from shardwright.storage.remote import RemotePath, RemoteStat
 T = TypeVar("T")
 
 PAUSES = (0.5, 2.0)  # seconds before each further try; the store's own client retries too
+_PATIENCE = 60  # seconds that the client may have spent on a request, for it to get a further try
 _FINAL = (FileNotFoundError, PermissionError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
 _VERSIONS = ("ETag", "etag", "generation", "mtime")  # as the drivers name them
 _SECRET_NAMES = re.compile(r"SECRET|TOKEN|PASSWORD|ACCESS_KEY|ACCOUNT_KEY|CONNECTION_STRING", re.IGNORECASE)
@@ -70,6 +72,14 @@ class ObjectPath(RemotePath):
         named = ((info["name"].rstrip("/"), info) for info in found)
         return {posixpath.basename(name): _entry(info) for name, info in named if name != self.path}
 
+    def require_unchanged(self) -> None:
+        """Some stores spell a version in one way for an object and in another in a listing, so either may match."""
+        if self._stat() != self.entry:
+            with contextlib.suppress(DamagedError, DeniedError):
+                if self.parent._list().get(self.name) == self.entry:
+                    return
+            raise self._changed()
+
     def view(self, offset: int, size: int) -> memoryview:
         return self._get(offset, size) if 0 < size <= self.size() - offset else super().view(offset, size)
 
@@ -87,7 +97,7 @@ class ObjectPath(RemotePath):
 
     def call(self, request: Callable[[], T], *, absent: Callable[[], T] | None = None, retry: bool = True) -> T:
         """Make a request, again if its failure may pass. Each driver has its own exceptions, so all are caught."""
-        pauses = list(PAUSES if retry else ())
+        pauses, deadline = list(PAUSES if retry else ()), time.monotonic() + _PATIENCE
         while True:
             try:
                 return request()
@@ -96,7 +106,8 @@ class ObjectPath(RemotePath):
                     return absent()
                 if isinstance(error, FileNotFoundError) and retry:
                     raise DamagedError("is missing", file=self, code="file-missing") from None
-                if isinstance(error, _FINAL) or "Credentials" in type(error).__name__ or not pauses:
+                final = isinstance(error, _FINAL) or "Credentials" in type(error).__name__
+                if final or not pauses or time.monotonic() > deadline:
                     advice = "Check the URL, the credentials and the connection, then try again."
                     raise (_StoreDeniedError if isinstance(error, PermissionError) else UnreachableError)(
                         self._describe(error), file=self, advice=advice, code="store-failed"

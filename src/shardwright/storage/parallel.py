@@ -9,13 +9,12 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import DamagedError
 from shardwright.storage.header_cache import SMALL
+from shardwright.storage.paths import DeniedError, StoragePath
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
-
-    from shardwright.storage.paths import StoragePath
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -86,12 +85,12 @@ def opening_ahead(
 def prefetch_ends(files: Iterable[StoragePath]) -> None:
     """Fetch both ends of distant files in one round trip, where opening them in turn would wait for each.
 
-    It takes the first files, as far as one round goes. Their faults are left for whoever opens them.
+    It takes the first files, as far as one round goes. Damage to one is left for whoever opens them.
     """
 
     def fetch(end: tuple[StoragePath, bool]) -> None:
         file, last = end
-        with contextlib.suppress(ShardwrightError):
+        with contextlib.suppress(DamagedError, DeniedError):
             if (size := file.size()) > 2 * SMALL:
                 file.read(size - SMALL if last else 0, SMALL)
 

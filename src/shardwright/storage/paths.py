@@ -26,7 +26,7 @@ SMALL_FILE = 256 << 20
 # A path that leads to nothing we could use. Any other failure is the disk's, and must not pass for an absent file.
 _LEADS_NOWHERE = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM}
 
-_DOTS = ("", ".", "..")
+DOTS = ("", ".", "..")
 
 T = TypeVar("T")
 
@@ -98,6 +98,13 @@ class StoragePath(ABC):
     def layers(self) -> list[StoragePath]:
         """The paths that this one is made of: itself, unless it is a union."""
         return [self]
+
+    def require_unchanged(self) -> None:  # noqa: B027 (where each read checks that, there is nothing to do)
+        """Raise if the file has been replaced since it was first seen."""
+
+    def _changed(self) -> DamagedError:
+        advice = "Wait until the job or the copy has finished with it, then try again."
+        return DamagedError("changed while it was being read", file=self, advice=advice, code="file-changed")
 
     def not_found(self) -> ShardwrightError:
         """The error for a path from the user that is neither a file nor a folder."""
@@ -175,7 +182,7 @@ class LocalPath(StoragePath):
     @property
     def name(self) -> str:
         name = self._text.rpartition("/")[2]
-        return self._named().name if name in _DOTS else name
+        return self._named().name if name in DOTS else name
 
     @property
     def parent(self) -> LocalPath:
@@ -186,7 +193,7 @@ class LocalPath(StoragePath):
 
     def __truediv__(self, name: str) -> LocalPath:
         """pathlib is slow, and a save of a thousand ranks is listed several times."""
-        if "/" in name or name in _DOTS or self._text.endswith((".", "/")):
+        if "/" in name or name in DOTS or self._text.endswith((".", "/")):
             return LocalPath(self.path / name, self._headers)
         return LocalPath(_Normal(f"{self._text}/{name}"), self._headers)
 
@@ -280,8 +287,7 @@ class LocalPath(StoragePath):
             self._identity = identity(self._text, status.st_size, (status.st_ino, now, status.st_ctime_ns))
             self._seen = now
         elif self._seen != now:
-            advice = "Wait until the job or the copy has finished with it, then try again."
-            raise DamagedError("changed while it was being read", file=self, advice=advice, code="file-changed")
+            raise self._changed()
         return status.st_size
 
     def _call(self, request: Callable[[], T]) -> T:

@@ -9,9 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from shardwright.errors import DamagedError
 from shardwright.storage.header_cache import HeaderCache, identity
-from shardwright.storage.paths import StoragePath
-
-_DOTS = ("", ".", "..")
+from shardwright.storage.paths import DOTS, StoragePath
 
 R = TypeVar("R", bound="RemotePath")
 
@@ -81,7 +79,7 @@ class RemotePath(StoragePath):
             stats, listings = self._answers or _Answers({}, {})
             if self.path not in stats:
                 stats[self.path] = (
-                    listings[folder].get(name) if folder in listings and name not in _DOTS else self._stat()
+                    listings[folder].get(name) if folder in listings and name not in DOTS else self._stat()
                 )
             self._entry = [stats[self.path]]
         return self._entry[0]
@@ -112,7 +110,7 @@ class RemotePath(StoragePath):
         if self.path not in listings:
             listings[self.path] = self._list()
         for name, entry in sorted(listings[self.path].items()):
-            if name not in _DOTS and "/" not in name:
+            if name not in DOTS and "/" not in name:
                 child = self / name
                 child._entry = [entry]
                 children.append(child)
@@ -134,7 +132,3 @@ class RemotePath(StoragePath):
         assert self.entry is not None
         self._identity = self._identity or identity(self.path, self.entry.size, self.entry.version)
         self._headers.read_into(self._identity, self.entry.size, offset, out, self._fetch)
-
-    def _changed(self) -> DamagedError:
-        advice = "Wait until the job or the copy has finished with it, then try again."
-        return DamagedError("changed while it was being read", file=self, advice=advice, code="file-changed")

@@ -23,9 +23,12 @@ class Sink:
 
     #: Set by a sink that can only append: its windows then come one at a time, in order.
     ordered = False
-    #: Once it is open: whether each call waits, so that many threads pay, and the bytes that it holds for each thread.
+    #: Once it is open: whether each call waits, so that many threads pay.
     distant = False
-    overhead = 0
+
+    def overhead(self, size: int) -> int:
+        """The bytes that it will hold for each thread, if it is opened for `size`."""
+        return 0
 
     def open(self, size: int) -> None:
         pass

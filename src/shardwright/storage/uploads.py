@@ -33,9 +33,12 @@ class _Upload(Sink):
         self.committed = False
         self._file: Any = None
 
+    def overhead(self, size: int) -> int:
+        return min(size, _MIN_PART)
+
     def open(self, size: int) -> None:
         fs, path = self.path.fs, self.path.path
-        self.distant, self.overhead = size <= _MIN_PART, min(size, _MIN_PART)  # a longer one has one thread at a time
+        self.distant = size <= _MIN_PART  # a longer one has one thread at a time
         self._file = self.path.call(lambda: fs.open(path, "wb", block_size=part_size(size), autocommit=False))
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -79,6 +82,10 @@ class _S3Upload(_Upload):
 
     ordered = False
 
+    def overhead(self, size: int) -> int:
+        """The client and its socket each copy a part."""
+        return 3 * min(size, part_size(size))
+
     def open(self, size: int) -> None:
         self._size, self._part = size, part_size(size)
         self._filling: dict[int, tuple[io.BytesIO, int]] = {}  # by number: the part, and how much of it is missing
@@ -87,7 +94,7 @@ class _S3Upload(_Upload):
             self._file = self.path.call(lambda: _Multipart(self.path))
         else:
             super().open(size)
-        self.distant, self.overhead = True, 3 * min(size, self._part)  # the client and its socket each copy a part
+        self.distant = True
 
     def write(self, offset: int, data: memoryview) -> None:
         while data:

@@ -73,11 +73,11 @@ def run(
         plan = list(plan)
         total = sum(move.source.size for move in plan)
     _Transfer(plan, verifier, total, window or WINDOW, lanes, threads).run(progress)
-    if not finish_checks:
-        return verifier
-    rest = [CopyItem(Slice(Stored(record), a, b - a), Sink()) for record, a, b in verifier.remainders(partial)]
+    remainders = verifier.remainders(partial) if finish_checks else ()
+    rest = [CopyItem(Slice(Stored(record), a, b - a), Sink()) for record, a, b in remainders]
     if rest:
         _Transfer(rest, verifier, sum(move.source.size for move in rest), WINDOW, 1, threads).run(None)
+    verifier.require_unchanged()
     return verifier
 
 
@@ -244,6 +244,7 @@ class _Transfer:
                 return
             move = turns.popleft()
             (source, sink), start, after = move.item, move.taken, move.last
+            self._sink_memory = max(self._sink_memory, sink.overhead(source.size))
             move.taken = min(start + self._window, source.size)
             move.last = threading.Event() if sink.ordered else None
             if move.taken < source.size:
@@ -299,7 +300,6 @@ class _Transfer:
         self._open.add(move)
         sink.open(move.item.source.size)
         self._distant_sink |= sink.distant
-        self._sink_memory = max(self._sink_memory, sink.overhead)
         move.opened.set()
 
     def _await(self, event: threading.Event | None) -> None:
@@ -309,9 +309,9 @@ class _Transfer:
 
     def _widen(self, size: int, visits: int) -> None:
         """Windows that take a few bytes from each of a thousand files spend their time on opening them."""
-        if self._fixed or size != self._window:
-            return
         with self._counting:
+            if self._fixed or size != self._window:
+                return
             self._scattered = self._scattered + 1 if size < THIN * visits else 0
             if self._scattered > 1 and self._room(2) >= 2 and 8 * size <= self._budgets[self._distant]:
                 self._window, self._scattered = 2 * size, 0

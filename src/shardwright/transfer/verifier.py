@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from operator import methodcaller
 from typing import NamedTuple
 
 from shardwright.checksums import PartialCrc, crc32
 from shardwright.errors import DamagedError
+from shardwright.storage.parallel import opening_ahead
 from shardwright.storage.paths import StoragePath
 
 # So little that reading it to complete a check costs no more than the seek did.
@@ -55,6 +57,7 @@ class ChecksumVerifier:
 
     def __init__(self) -> None:
         self.unchecked: set[StoragePath] = set()
+        self._unproven: set[StoragePath] = set()  # since the last `require_unchanged`
         self._partial_crcs: dict[Record, PartialCrc] = {}
         self._fresh: dict[Record, int] = {}  # for records read since the last `remainders`: what was covered before
 
@@ -62,6 +65,8 @@ class ChecksumVerifier:
         if record.crc is None:
             if record.name:
                 self.unchecked.add(record.file)
+            if record.name or len(data) < record.size:
+                self._unproven.add(record.file)
         elif len(data) == record.size:
             self.check(record, crc32(data))
         else:
@@ -73,6 +78,7 @@ class ChecksumVerifier:
 
     def check(self, record: Record, crc: int) -> None:
         if crc != record.crc:
+            record.file.require_unchanged()
             raise DamagedError(
                 f"was altered after it was saved: record {record.name} has checksum {crc:08x}, not {record.crc:08x}",
                 file=record.file,
@@ -90,6 +96,13 @@ class ChecksumVerifier:
             if not partial or running.size - running.covered <= max(running.covered - before, _TRIFLE):
                 for start, stop in running.gaps(0, running.size):
                     yield record, start, stop
+            else:
+                self._unproven.add(record.file)
+
+    def require_unchanged(self) -> None:
+        """Where no checksum would show it, a file that was replaced meanwhile has given parts of two."""
+        files, self._unproven = self._unproven, set()
+        list(map(opening_ahead(methodcaller("require_unchanged"), files), files))
 
     def partial_crcs(self) -> Iterable[tuple[Record, PartialCrc]]:
         """The records that were read in pieces."""
