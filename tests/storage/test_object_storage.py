@@ -113,7 +113,7 @@ def test_gather_writes_latest_last_and_reads_back(cli, bucket, tmp_path, monkeyp
     assert "is a source" in cli("export", f"{bucket.url}/run", f"{bucket.url}/run", "--force", status=1).stderr
 
 
-@pytest.mark.parametrize("direction", ["down", "up"])
+@pytest.mark.parametrize("direction", ["down", pytest.param("up", marks=pytest.mark.slow)])
 def test_a_link_that_drops_once_is_retried_and_one_that_stays_down_leaves_nothing(
     cli, bucket, relay, large, tmp_path, direction
 ):

@@ -71,7 +71,7 @@ class Buffers:
 
     def copy(self, tensors: Sequence[Any]) -> list[Source] | None:
         """Copies of flat uint8 tensors, complete on return. None if host memory is too short."""
-        cuda = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        cuda = next((tensor.device for tensor in tensors if tensor.device.type == "cuda"), None)
         sizes = [tensor.numel() for tensor in tensors]
         with self._lock:
             needed = self.used + sum(size + -size % _ALIGNMENT for size in sizes)
