@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 #: The bits of infinity. As integers, those of a NaN are larger.
 _INFINITY = {"float64": 0x7FF0 << 48, "float32": 0x7F80 << 16, "bfloat16": 0x7F80, "float16": 0x7C00}
 _SMALL = 64 << 10  # bytes that are looked through sooner than numpy is imported
-_BLOCK = 512 << 10  # bytes at a time, so that the second pass finds them in the processor's cache
 
 
 def may_be_infinite(dtype: DType) -> bool:
@@ -54,11 +53,8 @@ def all_finite(data: memoryview, dtype: DType, *, masks: bool = False) -> bool:
             return True
     import numpy as np
 
+    unsigned = np.frombuffer(data, f"<u{width}")
+    if not int(np.bitwise_or.reduce(unsigned)) & 1 << 8 * width - 2:  # most weights lie between -2 and 2
+        return True
     negative = (1 << 8 * width - 1) + infinity + masks
-    for start in range(0, len(data), _BLOCK):
-        block = np.frombuffer(data[start : start + _BLOCK], f"<i{width}")
-        unsigned = block.view(f"<u{width}")
-        large = int(np.bitwise_or.reduce(unsigned)) & 1 << 8 * width - 2  # most weights lie between -2 and 2
-        if large and (int(block.max()) >= infinity or int(unsigned.max()) >= negative):
-            return False
-    return True
+    return int(unsigned.view(f"<i{width}").max()) < infinity and int(unsigned.max()) < negative
