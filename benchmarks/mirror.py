@@ -10,6 +10,7 @@ from benchmarks.support.measure import Contender, Settings, files, measure
 from benchmarks.support.report import Target, print_figures
 
 OURS = "attached"
+_JOB = "benchmarks.support.mirror_job"
 
 
 def run(settings: Settings) -> list[Target]:
@@ -19,7 +20,7 @@ def run(settings: Settings) -> list[Target]:
         measure(Contender([*command(old), "reshard", source, mirror, "--world-size", str(WORLD_SIZE)], writes=mirror))
         size = sum(file.stat().st_size for file in files(mirror))
         figures = {
-            label: figures_of_job(settings, ["benchmarks.support.mirror_job", sources, mirror])["resume"]
+            label: figures_of_job(settings, [_JOB, sources, mirror, settings.repeats])["resume"]
             for label, sources in ((OURS, ROOT / "src"), (RELEASE, old))
         }
     print_figures(f"ZeRO-3, {WORLD_SIZE} ranks (memory added on one rank)", figures)

@@ -23,7 +23,7 @@ def run(settings: Settings) -> list[Target]:
         title = f"ZeRO-{stage}, {time['bytes'] / 2**30:.1f} GiB, {PASSES + STEP:g} s a step"
         print(f"| {title} | The call | All time lost until durable |\n| --- | --- | --- |")
         print(f"| plain memory copy of the state | {cell['copy']} | |")
-        print(f"| DeepSpeed's own part of any save, with nothing copied or written | {cell['floor']} | |")
+        print(f"| DeepSpeed's own save, with nothing copied or written | {cell['floor']} | |")
         print(f"| `attach` and taking the memory, once, before the first save | | {cell['preparing']} |")
         for row in (FIRST, LATER, AT_ONCE, ENOUGH, HALF, DIRECT):
             print(f"| {row} | {cell[f'call: {row}']} | {cell[f'lost: {row}']} |")

@@ -1,4 +1,4 @@
-"""Times a resume from the mock store. Under torchrun: ``-m benchmarks.support.mirror_job SOURCES MIRROR``."""
+"""Times resumes from the mock store. Under torchrun: ``-m benchmarks.support.mirror_job SOURCES MIRROR REPEATS``."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from benchmarks.support.resume_timing import timed
 from tests.live import devices
 
 
-def main(sources: str, mirror: str) -> None:
+def main(sources: str, mirror: str, repeats: str) -> None:
     devices.start(frameworks=False, timeout=600)
     engine = make_engine(3)
     for name in [name for name in sys.modules if name.partition(".")[0] == "shardwright"]:
@@ -21,11 +21,15 @@ def main(sources: str, mirror: str) -> None:
     import shardwright
 
     shardwright.attach(engine, mirror=f"slow://{mirror}")
-    sample = timed(lambda: engine.load_checkpoint("empty"))
-    if engine.global_steps != 1 or not shardwright.__file__.startswith(sources):
-        raise RuntimeError(f"{sources} did not resume")
+    samples = []
+    for _ in range(int(repeats)):
+        engine.basic_optimizer.state.clear()  # as in a job that has just started
+        engine.global_steps = 0
+        samples.append(timed(lambda: engine.load_checkpoint("empty")))
+        if engine.global_steps != 1 or Path("empty/latest").exists() or not shardwright.__file__.startswith(sources):
+            raise RuntimeError(f"{sources} did not resume from the mirror")
     if dist.get_rank() == 0:
-        Path("samples.json").write_text(json.dumps({"resume": [sample]}))
+        Path("samples.json").write_text(json.dumps({"resume": samples}))
     dist.destroy_process_group()
 
 
