@@ -1,6 +1,6 @@
 """Tells a staging folder that another job is writing from one that a crash has left.
 
-The job holds a lock on a file by the folder, which the system drops when the process ends, however it ends.
+The job holds a lock on a file beside or in the folder, which the system drops when the process ends, however it ends.
 """
 
 from __future__ import annotations

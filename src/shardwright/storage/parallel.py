@@ -85,7 +85,7 @@ def opening_ahead(
 def prefetch_ends(files: Iterable[StoragePath]) -> None:
     """Fetch both ends of distant files in one round trip, where opening them in turn would wait for each.
 
-    It takes the first files, as far as one round goes. Damage to one is left for whoever opens them.
+    It takes the first files, as far as one round goes. Damage to one is left for whoever opens it.
     """
 
     def fetch(end: tuple[StoragePath, bool]) -> None:

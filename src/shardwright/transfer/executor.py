@@ -28,10 +28,8 @@ WINDOW = 2 << 20
 _MIN_THREADS = 4  # more threads than cores keep a slow disk busy
 _ORDERED_LANES = 4
 _LEAST_COST = 1 << 20  # of a thread that needs no buffer
-_FIRST_LOOK, _LOOK = (
-    0.005,
-    0.05,
-)  # seconds between looks at the threads. The first reads show whether storage is distant.
+_LOOK = 0.05  # seconds between looks at the threads
+_FIRST_LOOK = 0.005  # by when the first reads have shown whether storage is distant
 _BUSY = 0.5  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
 
 #: Called with the bytes done and the bytes in all, on the thread that started the work.
