@@ -116,3 +116,18 @@ def test_a_save_leaves_them_as_stock_does_and_gathers_only_if_they_have_changed(
             assert differences(ours[name][0], expected) == [], name
         assert all(collectives for _, collectives in stock.values())
         assert [name for name, (_, collectives) in ours.items() if not collectives] == ["nothing", "gather_a_large_one"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_save_inside_an_autocast_to_the_other_type(jobs, stage):
+    def run():
+        run = build(RECIPE.but(stage=stage, dtype="fp16", model="gpt2"))
+        shardwright.attach(run.target)
+        run.train()
+        with torch.autocast(run.engine.device.type, torch.bfloat16):
+            run.engine.save_checkpoint("run")
+
+    jobs.run(run, 1)
+    assert shardwright.verify(jobs.folder / "run").ok
+    shardwright.export(jobs.folder / "run", jobs.folder / "model")
+    assert (jobs.folder / "model/config.json").exists()  # from the record of the live model

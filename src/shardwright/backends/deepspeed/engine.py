@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
@@ -55,6 +56,13 @@ def masters_of(optimizer: Any) -> list[Any]:
     """This rank's part of each flat buffer. Empty for any optimizer but DeepSpeed's three that partition."""
     name = _MASTERS.get(type(optimizer).__name__)
     return list(getattr(optimizer, name)) if name else []
+
+
+@contextlib.contextmanager
+def without_autocast(engine: Any) -> Iterator[None]:
+    """A script may save or load inside its autocast, under which `cat` and `stack` refuse the other 16-bit type."""
+    with torch.autocast("cpu", enabled=False), torch.autocast(engine.device.type, enabled=False):
+        yield
 
 
 def split_by(engine: Any) -> set[Kind]:

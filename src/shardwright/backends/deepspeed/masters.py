@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwright.backends.deepspeed.engine import master_pieces, masters_of
+from shardwright.backends.deepspeed.engine import master_pieces, masters_of, without_autocast
 from shardwright.backends.deepspeed.facts import is_stage_1_or_2
 from shardwright.backends.deepspeed.tensors import in_memory, local_pair
 from shardwright.errors import UnsupportedError
@@ -32,7 +32,7 @@ def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
     else:
         pairs = filter(None, (local_pair(engine, each) for each in engine.module.parameters() if each.requires_grad))
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_autocast(engine):
             return all(starmap(_rounds_to, _samples(pairs) if sample else _blocks(pairs)))
     except UnsupportedError:
         return not is_stage_1_or_2(zero)  # there, its memory was replaced by the script

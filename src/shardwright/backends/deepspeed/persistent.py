@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
-from shardwright.backends.deepspeed.engine import masters_of, own_layout_only, own_piece, split_by
+from shardwright.backends.deepspeed.engine import masters_of, own_layout_only, own_piece, split_by, without_autocast
 from shardwright.checksums import crc32
 from shardwright.distributed.wrapping import wrapped
 
@@ -62,7 +62,8 @@ def checksum(engine: Any) -> int | None:
         copies.append(parameter.detach().view(-1))
         own.append(copies[-1].narrow(0, start, numel))
         stripes.append(parameter.ds_tensor.detach().narrow(0, 0, numel).to(parameter.device))
-    whole, mine, wanted = (torch.cat(each).view(torch.uint8) for each in (copies, own, stripes))
+    with without_autocast(engine):
+        whole, mine, wanted = (torch.cat(each).view(torch.uint8) for each in (copies, own, stripes))
     return crc32(whole.cpu().numpy().data) if torch.equal(mine, wanted) else None
 
 

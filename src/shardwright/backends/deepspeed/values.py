@@ -16,6 +16,7 @@ from shardwright.backends.deepspeed.engine import (
     own_layout_only,
     own_piece,
     split_by,
+    without_autocast,
 )
 from shardwright.backends.deepspeed.facts import is_partitioned
 
@@ -27,7 +28,8 @@ def weights_are_finite(engine: Any) -> bool:
     for parameter in engine.module.parameters():
         if parameter.requires_grad and (part := _own_part(parameter, replicated)).numel() and part.is_floating_point():
             extremes[part.device, part.dtype] += torch.aminmax(part)
-    return all(bool(torch.stack(found).isfinite().all()) for found in extremes.values())
+    with without_autocast(engine):
+        return all(bool(torch.stack(found).isfinite().all()) for found in extremes.values())
 
 
 def _own_part(parameter: Any, replicated: bool) -> Any:
