@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from shardwright.transfer.reader import Reader
 
 #: The bits of infinity. As integers, those of a NaN are larger.
-_INFINITY = {"float64": 0x7FF0 << 48, "float32": 0x7F80 << 16, "bfloat16": 0x7F80, "float16": 0x7C00}
+INFINITY = {"float64": 0x7FF0 << 48, "float32": 0x7F80 << 16, "bfloat16": 0x7F80, "float16": 0x7C00}
 _SMALL = 64 << 10  # bytes that are looked through sooner than numpy is imported
 
 
 def may_be_infinite(dtype: DType) -> bool:
-    return dtype.name in _INFINITY
+    return dtype.name in INFINITY
 
 
 def finite(tensor: Tensor, error: Callable[[], Exception], *, masks: bool = False) -> Tensor:
@@ -44,17 +44,24 @@ class Finite(Source):
         reader.then(look)
 
 
+def all_small(data: memoryview, dtype: DType) -> bool:
+    """Whether all lie between -2 and 2, as most weights and moments do. Then none has its top exponent bit set."""
+    import numpy as np
+
+    return not int(np.bitwise_or.reduce(np.frombuffer(data, f"<u{dtype.itemsize}"))) & 1 << (8 * dtype.itemsize - 2)
+
+
 def all_finite(data: memoryview, dtype: DType, *, masks: bool = False) -> bool:
-    width, infinity = dtype.itemsize, _INFINITY[dtype.name]
+    width, infinity = dtype.itemsize, INFINITY[dtype.name]
     if len(data) <= _SMALL:
         least = infinity >> 8 * (width - 1)  # for the highest byte of any number that is not finite
         highest = bytes(data)[width - 1 :: width]
         if not any(byte | sign in highest for byte in range(least, 0x80) for sign in (0, 0x80)):
             return True
+    if all_small(data, dtype):
+        return True
     import numpy as np
 
     unsigned = np.frombuffer(data, f"<u{width}")
-    if not int(np.bitwise_or.reduce(unsigned)) & 1 << 8 * width - 2:  # most weights lie between -2 and 2
-        return True
     negative = (1 << 8 * width - 1) + infinity + masks
     return int(unsigned.view(f"<i{width}").max()) < infinity and int(unsigned.max()) < negative

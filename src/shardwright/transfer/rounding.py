@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.tensors import BF16, FP16, FP32, DType
+from shardwright.transfer.finite import all_small
 from shardwright.transfer.reader import kept_buffer
 
 _BLOCK = 256 << 10  # elements at a time: more fall out of the processor's cache, fewer make threads queue for the GIL
@@ -28,7 +29,7 @@ def convert(data: memoryview, old: DType, out: memoryview, new: DType) -> bool:
 
 def _are_ordinary(numbers: NDArray[np.float32], new: DType) -> bool:
     """Whether none is NaN, some of which the kernel turns into numbers, or too large for fp16."""
-    if not np.bitwise_or.reduce(numbers.view(np.uint32)) & 1 << 30:  # all lie between -2 and 2, as most weights do
+    if all_small(numbers.data, FP32):
         return True
     most = 65504 if new == FP16 else np.inf
     return bool(-most <= numbers.min() and numbers.max() <= most)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shardwright.checkpoint.state import CheckpointState, OptimizerState
 from shardwright.tensors import BF16, FP16, FP32, DType, Tensor
 from shardwright.transfer.executor import CopyItem
+from shardwright.transfer.finite import INFINITY, all_small
 from shardwright.transfer.reader import kept_buffer
 from shardwright.transfer.rounding import convert
 from shardwright.transfer.scanning import Watched, watching
@@ -21,7 +22,6 @@ from shardwright.transfer.scanning import Watched, watching
 Fault = Literal["weights", "buffer", "state", "rounding"]
 
 _BLOCK = 1 << 20  # elements at a time: with fewer, threads queue for the GIL between the passes
-_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 
 
 class ValueScan:
@@ -43,7 +43,7 @@ class ValueScan:
         # bitsandbytes packs 4-bit weights into a float type, where any pattern of bits is valid.
         packed = any("quant_state" in name or name.endswith(".absmax") for name in (*weights.tensors, *weights.extras))
         for name, tensor in weights.tensors.items():
-            if name in weights.tied or tensor.dtype.name not in _INFINITY or (packed and name in weights.frozen):
+            if name in weights.tied or tensor.dtype.name not in INFINITY or (packed and name in weights.frozen):
                 continue
             copy = weights.working.get(name)
             if copy and copy.shape == tensor.shape and _is_copy(state, tensor, copy):
@@ -60,7 +60,7 @@ class ValueScan:
                 by_key.setdefault(key, {})[name] = tensor
         for key, tensors in by_key.items():
             for name, tensor in tensors.items():
-                if tensor.dtype.name in _INFINITY:
+                if tensor.dtype.name in INFINITY:
                     yield Watched([tensor], partial(self._look, "state", f"{key}/{name}", tensor.dtype))
 
     def _look(self, fault: Fault, name: str, dtype: DType, data: memoryview) -> None:
@@ -100,23 +100,18 @@ def _bits(data: memoryview, dtype: DType, kind: str = "u") -> NDArray[Any]:
     return np.frombuffer(data, f"<{kind}{dtype.itemsize}")
 
 
-def _all_small(data: memoryview, dtype: DType) -> bool:
-    """Whether all lie between -2 and 2, as most weights and moments do. Then none has its top exponent bit set."""
-    return not int(np.bitwise_or.reduce(_bits(data, dtype))) & 1 << (8 * dtype.itemsize - 2)
-
-
 def _non_finite(data: memoryview, dtype: DType, nan_only: bool = False) -> int:
     """As integers, NaN and infinity are the largest magnitudes: the signed maximum finds the positive ones."""
-    least, sign = _INFINITY[dtype.name] + nan_only, 1 << (8 * dtype.itemsize - 1)
+    least, sign = INFINITY[dtype.name] + nan_only, 1 << (8 * dtype.itemsize - 1)
     unsigned, signed = _bits(data, dtype), _bits(data, dtype, "i")
-    if _all_small(data, dtype) or (int(unsigned.max()) < sign + least and int(signed.max()) < least):
+    if all_small(data, dtype) or (int(unsigned.max()) < sign + least and int(signed.max()) < least):
         return 0
     return int(np.count_nonzero((unsigned & unsigned.dtype.type(sign - 1)) >= unsigned.dtype.type(least)))
 
 
 def _plainly_rounded(masters: memoryview, copies: memoryview, work: memoryview) -> bool:
     """The usual case in few passes: all are finite, and each bf16 copy is within half a unit of its fp32 master."""
-    if not _all_small(masters, FP32) and (_non_finite(masters, FP32) or _non_finite(copies, BF16)):
+    if not all_small(masters, FP32) and (_non_finite(masters, FP32) or _non_finite(copies, BF16)):
         return False
     # Widened to a place two bytes on, each copy lands in the high half of an fp32, and clears the low half of the next.
     work = work[: len(masters)]
