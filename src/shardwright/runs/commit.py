@@ -21,7 +21,6 @@ from shardwright.checkpoint.conventions import LATEST
 from shardwright.checkpoint.manifest import OWN_FILES
 from shardwright.errors import DamagedError, ShardwrightError
 from shardwright.runs import owners
-from shardwright.runs.owners import NEW
 from shardwright.runs.saves import holds_shards
 from shardwright.storage import disk
 from shardwright.storage.documents import JsonFormat
@@ -57,12 +56,12 @@ def staging_name(save_id: str) -> str:
 def staged_whole(root: Path) -> Path:
     """Where a new checkpoint folder is written. Its name is in hex, since Lightning finds saves by a part of theirs."""
     name = os.fsencode(root.name)
-    return root.with_name(NEW + (name.hex() if len(name) <= 100 else f"{zlib.crc32(name):08x}"))
+    return root.with_name(owners.NEW + (name.hex() if len(name) <= 100 else f"{zlib.crc32(name):08x}"))
 
 
 def name_of_staged(staging: Path) -> str:
     """The name that `staged_whole` stands for. One that is not in hex stands for itself."""
-    name = staging.name.removeprefix(NEW)
+    name = staging.name.removeprefix(owners.NEW)
     return os.fsdecode(bytes.fromhex(name)) if re.fullmatch("([0-9a-f]{2})+", name) else name
 
 

@@ -62,12 +62,13 @@ def _samples(pairs: Iterable[_Pair]) -> Iterator[_Pair]:
 
 def _stripes(zero: Any, sample: bool) -> Iterator[_Pair]:
     """ZeRO-3's. A sample of those that still lie in their group's flat buffer is taken from that, in one go."""
-    flats = dict(zip(map(id, masters_of(zero)), zero.fp16_partitioned_groups_flat, strict=True))
+    flats = {id(pair[0]): pair for pair in zip(masters_of(zero), zero.fp16_partitioned_groups_flat, strict=True)}
     for key, pieces in groupby(master_pieces(zero), lambda piece: id(piece.flat)):
-        flat, starts = flats[key], list[int]()
+        master, flat = flats[key]
+        starts: list[int] = []
         base, width = (flat.data_ptr(), flat.element_size()) if sample and flat is not None else (0, 0)
         for piece in pieces:
-            parameter, master, offset, numel = piece
+            parameter, _, offset, numel = piece
             stripe = parameter.ds_tensor
             if not parameter.requires_grad:
                 continue

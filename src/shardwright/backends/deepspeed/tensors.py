@@ -14,13 +14,7 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_local_fp32_param
 
 from shardwright.backends.deepspeed.engine import split_by
 from shardwright.backends.deepspeed.experts import LiveExperts, LiveLayer
-from shardwright.backends.deepspeed.facts import (
-    is_partitioned,
-    is_pipeline,
-    is_stage_1_or_2,
-    whole_numel,
-    whole_shape,
-)
+from shardwright.backends.deepspeed.facts import is_partitioned, is_pipeline, is_stage_1_or_2, whole_numel, whole_shape
 from shardwright.backends.deepspeed.pipeline import LiveStage
 from shardwright.backends.deepspeed.tensor_parallel import LiveSlices
 from shardwright.distributed.wrapping import require

@@ -72,18 +72,14 @@ class Buffers:
     def copy(self, tensors: Sequence[Any]) -> list[Source] | None:
         """Copies of flat uint8 tensors, complete on return. None if host memory is too short."""
         cuda = next((tensor.device for tensor in tensors if tensor.device.type == "cuda"), None)
-        sizes = [tensor.numel() for tensor in tensors]
         with self._lock:
-            needed = self.used + sum(size + -size % _ALIGNMENT for size in sizes)
+            needed = self.used + sum(tensor.numel() + -tensor.numel() % _ALIGNMENT for tensor in tensors)
             if needed > self._limit or not self._grow(needed):
                 return None
             self.held = max(self.held, needed)
             plan: list[CopyItem] = []
             with self._side_stream(cuda):
-                copies = [
-                    self._copy(tensor, plan, queue=tensor.device == cuda) if size else Chain([])
-                    for tensor, size in zip(tensors, sizes, strict=True)
-                ]
+                copies = [self._copy(tensor, plan, queue=tensor.device == cuda) for tensor in tensors]
                 run(plan, threads=_THREADS, window=2 * _PIECE)
         return copies
 
