@@ -92,6 +92,12 @@ def test_what_a_sink_will_hold_counts_before_it_is_open(monkeypatch):
     assert max(most) <= 4
 
 
+def test_a_budget_that_is_no_size_is_refused(monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_MEMORY", "plenty")
+    with pytest.raises(UsageError, match="SHARDWRIGHT_MEMORY: 'plenty' is not a size"):
+        run([CopyItem(Zeros(1), Sink())])
+
+
 @pytest.mark.parametrize(("budget", "cause"), [("1e9", "'1e9' is not a size"), ("512", "512 is a number of bytes")])
 def test_a_budget_that_is_no_size_is_refused_and_no_checkpoint_is_blamed(cli, monkeypatch, budget, cause):
     monkeypatch.setenv("SHARDWRIGHT_MEMORY", budget)
