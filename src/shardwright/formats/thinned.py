@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from shardwright.checkpoint.format import FileRole, Format, ShardReport, WritePlan, WriteRequest
+from shardwright.checkpoint.format import FileRole, Format, ShardReport
 from shardwright.checkpoint.manifest import THINNED_NAME
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import DamagedError, ShardwrightError, UnsupportedError
@@ -13,6 +14,9 @@ from shardwright.formats.state_dicts.folders import FolderFormat
 from shardwright.serialization.inert import dig
 from shardwright.storage.documents import parse_json
 from shardwright.storage.paths import StoragePath
+
+if TYPE_CHECKING:
+    from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 
 
 class ThinnedFormat(FolderFormat):

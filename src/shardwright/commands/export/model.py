@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardwright.commands.export import peft
 from shardwright.commands.export.files import as_sources
 from shardwright.commands.export.options import ExportOptions
 from shardwright.commands.export.selection import Selection, account_for_missing, with_base
@@ -42,6 +41,8 @@ def whole_model(
 ) -> tuple[Selection, dict[str, Any] | None]:
     """With what the base model adds, and any adapter merged in, which may change the config."""
     if options.merge_lora:
+        from shardwright.commands.export import peft  # any other export starts sooner without it
+
         return peft.merge_lora(selection, source, base, config)
     if base:
         wants = options.patterns.wants

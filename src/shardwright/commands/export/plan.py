@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from shardwright.commands.export import peft
 from shardwright.commands.export.files import as_sources, optimizer_file, single_file
 from shardwright.commands.export.model import finished, hinted, model_config, model_folder, whole_model
 from shardwright.commands.export.options import ExportOptions
@@ -86,6 +85,8 @@ def plan_export(options: ExportOptions, source: ExportSource, like: StoragePath 
     weights: Source | Mapping[str, Source]
     named: Mapping[str, Tensor]
     if kind == "adapter":
+        from shardwright.commands.export import peft  # any other export starts sooner without it
+
         on_disk = options.base and os.path.exists(os.path.expanduser(options.base))
         start, final = (
             os.path.abspath(str(base)) if on_disk else options.base,

@@ -11,9 +11,10 @@ from typing import Any
 from shardwright.checkpoint import position
 from shardwright.checkpoint.batches import Batch, saved_batch
 from shardwright.checkpoint.conventions import ACCELERATE, LATEST, LIGHTNING
-from shardwright.checkpoint.format import Format, Revision, WriteRequest
+from shardwright.checkpoint.format import Format
 from shardwright.checkpoint.position import Measure
 from shardwright.checkpoint.resume_files import changes_for
+from shardwright.checkpoint.write_plan import Revision, WriteRequest
 from shardwright.commands.reshard.continuing import Continuation, plan_continuation
 from shardwright.commands.reshard.continuing.script import ScriptRun
 from shardwright.commands.reshard.plan import ReshardPlan, regrouped_scheduler

@@ -12,10 +12,11 @@ from typing import Any, Literal
 from shardwright import formats
 from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.degrees import Degrees, asked_degrees
-from shardwright.checkpoint.format import Format, WriteRequest, Writing
+from shardwright.checkpoint.format import Format, Writing
 from shardwright.checkpoint.position import recorded_position
 from shardwright.checkpoint.resume_files import trainer_micro_batch
 from shardwright.checkpoint.state import Header
+from shardwright.checkpoint.write_plan import WriteRequest
 from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
 from shardwright.commands.reshard.model_config import find_model_config
 from shardwright.commands.reshard.moving import plan_move

@@ -12,11 +12,12 @@ from shardwright.checkpoint import position
 from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.conventions import LATEST, STEP_TAG, TRAINER_STATE
 from shardwright.checkpoint.degrees import Degrees
-from shardwright.checkpoint.format import Format, WritePlan, WriteRequest
+from shardwright.checkpoint.format import Format
 from shardwright.checkpoint.manifest import Lineage
 from shardwright.checkpoint.position import Measure
 from shardwright.checkpoint.resume_files import changes_for
 from shardwright.checkpoint.schedules import for_groups
+from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 from shardwright.commands.reshard.continuing import plan_continuation
 from shardwright.commands.reshard.read_back import in_memory
 from shardwright.runs.auxiliary import auxiliary_files, new_tag

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from shardwright.checkpoint.format import Expected, Format
+from shardwright.checkpoint.format import Format
+from shardwright.checkpoint.write_plan import Expected
 from shardwright.errors import DamagedError, OutputError
 from shardwright.storage.paths import StoragePath, VirtualFile
 from shardwright.tensors import Source, Tensor

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from shardwright.checkpoint.conventions import LIGHTNING_META
-from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest
+from shardwright.checkpoint.format import FileRole, ShardReport
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.formats.dcp.files import (
     DATA_FILE,
@@ -22,6 +23,9 @@ from shardwright.formats.dcp.files import (
 )
 from shardwright.formats.state_dicts.folders import FolderFormat
 from shardwright.storage.paths import StoragePath
+
+if TYPE_CHECKING:
+    from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 
 _BESIDE = (LIGHTNING_META, MEGATRON_STATE, MEGATRON_BACKEND, "integrity.json", f"{METADATA}.tmp")
 _MEGATRON_STEP = re.compile(r"iter_(\d{1,18})")

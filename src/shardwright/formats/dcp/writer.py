@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from shardwright.checkpoint.batches import advise, consequences, saved_batch
 from shardwright.checkpoint.compatibility import require_recuttable
-from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
 from shardwright.checkpoint.names import own_names
 from shardwright.checkpoint.state import CheckpointState, OptimizerGroup, Partitioning
+from shardwright.checkpoint.write_plan import Expected, WritePlan, WriteRequest
 from shardwright.formats.dcp.files import METADATA
 from shardwright.formats.state_dicts.contents import LEFT_OUT
 from shardwright.formats.state_dicts.trees import KeyPath

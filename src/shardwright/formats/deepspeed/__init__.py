@@ -6,12 +6,16 @@ Only this package knows their files. It has one module for each layout, and `rea
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING
 
 from shardwright.checkpoint.conventions import Framework
-from shardwright.checkpoint.format import Depth, FileRole, ShardReport, WritePlan, WriteRequest, Writing
+from shardwright.checkpoint.format import Depth, FileRole, ShardReport, Writing
 from shardwright.checkpoint.state import CheckpointState, Header
 from shardwright.formats.deepspeed import files
 from shardwright.storage.paths import StoragePath
+
+if TYPE_CHECKING:
+    from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 
 
 class DeepSpeedFormat:

@@ -1,4 +1,7 @@
-"""Decides which layout a tag folder has, and reads it. A layout that we do not know is refused by name."""
+"""Decides which layout a tag folder has, and reads it. A layout that we do not know is refused by name.
+
+The readers of split models are imported on demand, so that a command starts sooner on any other.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from shardwright.checkpoint.state import CheckpointState, Partitioning
 from shardwright.errors import DamagedError
 from shardwright.formats.deepspeed.autoep import layer_entries
 from shardwright.formats.deepspeed.contents import ZeroContents
-from shardwright.formats.deepspeed.experts import read_experts
 from shardwright.formats.deepspeed.files import (
     MAX_RANKS,
     Shards,
@@ -24,9 +26,7 @@ from shardwright.formats.deepspeed.group import open_model_file, read_shards
 from shardwright.formats.deepspeed.header import header_of
 from shardwright.formats.deepspeed.model_file import ModelFile
 from shardwright.formats.deepspeed.optimizers import describe_optimizer, refuse_transposed
-from shardwright.formats.deepspeed.pipeline import read_pipeline
 from shardwright.formats.deepspeed.splits import Splits
-from shardwright.formats.deepspeed.tensor_parallel import join_ranks
 from shardwright.formats.deepspeed.universal import Universal
 from shardwright.serialization.inert import as_int, dig
 from shardwright.serialization.torch_reader import interpreting
@@ -73,8 +73,16 @@ def read_contents(folder: StoragePath, *, match_by_value: bool = True, opened: M
             contents = replace(contents, kinds=(*contents.kinds, "sequence-parallel"))
         else:
             ranks = _read_ranks(tag, _model_files(tag, model, size), match_by_value, universal)
-            contents = join_ranks(ranks) if len(ranks) > 1 else ranks[0]
+            contents = _joined(ranks)
     return universal.fill(contents) if universal else contents
+
+
+def _joined(ranks: list[ZeroContents]) -> ZeroContents:
+    if len(ranks) == 1:
+        return ranks[0]
+    from shardwright.formats.deepspeed.tensor_parallel import join_ranks
+
+    return join_ranks(ranks)
 
 
 def _sequence_parallel(tag: TagFolder, model: ModelFile, size: int) -> Shards | None:
@@ -115,6 +123,8 @@ def _read_ranks(
         raise unknown_layout(tag.folder, "a mixture of experts (MoE) inside a pipeline")
     if first.state["module"] is not None:
         return [_read_group(shards, model, match_by_value, universal) for shards, model in groups]
+    from shardwright.formats.deepspeed.pipeline import read_pipeline
+
     recorded = dig(first.state, "checkpoint_parallel_dimensions", "tp_degree")
     width = as_int(recorded) if recorded else max(tag.layers, default=0) + 1
     if len(groups) % width:
@@ -144,6 +154,8 @@ def _read_group(shards: Shards, model: ModelFile, match_by_value: bool, universa
         )
     if universal:
         raise unknown_layout(shards.folder, "a universal checkpoint of a mixture of experts (MoE)")
+    from shardwright.formats.deepspeed.experts import read_experts
+
     return read_experts(shards, model, match_by_value)
 
 

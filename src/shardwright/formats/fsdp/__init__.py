@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import TRAINER_STATE, read_trainer_state
-from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest, Writing
+from shardwright.checkpoint.format import FileRole, ShardReport, Writing
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import ShardwrightError
 from shardwright.formats.dcp import DcpFormat
@@ -15,6 +16,9 @@ from shardwright.formats.fsdp.files import MODEL, OPTIMIZER, PART
 from shardwright.formats.state_dicts.folders import FolderFormat
 from shardwright.serialization.weights import is_weights_file
 from shardwright.storage.paths import StoragePath
+
+if TYPE_CHECKING:
+    from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 
 
 class FsdpFormat(FolderFormat):

@@ -17,8 +17,8 @@ from shardwright.checkpoint.conventions import (
     LIGHTNING_META,
     TRAINER,
 )
-from shardwright.checkpoint.format import WritePlan, WriteRequest
 from shardwright.checkpoint.state import CheckpointState, Partitioning
+from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 from shardwright.errors import UnsupportedError
 from shardwright.formats.dcp.writer import DcpFiles, expected_of, state_dicts
 from shardwright.formats.deepspeed.writing.groups import ParameterGroup

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest
+from shardwright.checkpoint.format import FileRole, ShardReport
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.errors import UnsupportedError
 from shardwright.formats.state_dicts.folders import FolderFormat
 from shardwright.storage.paths import StoragePath
+
+if TYPE_CHECKING:
+    from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 
 
 class LightningFileFormat(FolderFormat):

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.conventions import VERL_MODELS, VERL_STEP
-from shardwright.checkpoint.format import FileRole, ShardReport, WritePlan, WriteRequest, Writing
+from shardwright.checkpoint.format import FileRole, ShardReport, Writing
 from shardwright.checkpoint.state import CheckpointState
 from shardwright.formats.ranks.files import COMPANIONS, CONFIG, DATA, SHARD
 from shardwright.formats.state_dicts.folders import FolderFormat
 from shardwright.storage.paths import StoragePath
+
+if TYPE_CHECKING:
+    from shardwright.checkpoint.write_plan import WritePlan, WriteRequest
 
 
 class RanksFormat(FolderFormat):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from shardwright.checkpoint.auxiliary import best_records
 from shardwright.checkpoint.conventions import VERL_STEP, VERL_TRACKER
-from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
 from shardwright.checkpoint.manifest import ManifestCheck
 from shardwright.checkpoint.state import CheckpointState, Partitioning
+from shardwright.checkpoint.write_plan import Expected, WritePlan, WriteRequest
 from shardwright.errors import UnsupportedError
 from shardwright.formats.ranks.files import CONFIG, SHARD, list_shards, model_folders, read_config, shard_name
 from shardwright.formats.ranks.pieces import attributes, piece_of, share, subclass_of

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from shardwright.checkpoint.batches import Batch, advise, saved_batch
 from shardwright.checkpoint.conventions import ENGINE, LIGHTNING_KEY, TRAINER_STATE
-from shardwright.checkpoint.format import WriteRequest
 from shardwright.checkpoint.position import Measure, recorded_position
+from shardwright.checkpoint.write_plan import WriteRequest
 from shardwright.commands.reshard.continuing.lightning import LightningRun
 from shardwright.commands.reshard.continuing.script import Continuation, ScriptRun
 from shardwright.commands.reshard.continuing.trainer import TrainerRun

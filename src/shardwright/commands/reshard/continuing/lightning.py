@@ -8,10 +8,10 @@ from typing import Any
 
 from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.conventions import LIGHTNING_LOADERS
-from shardwright.checkpoint.format import Revision
 from shardwright.checkpoint.position import Measure, Position, lightning_position
 from shardwright.checkpoint.schedules import count_of, recounted
 from shardwright.checkpoint.state import Header
+from shardwright.checkpoint.write_plan import Revision
 from shardwright.commands.reshard.continuing.script import Continuation, ScriptRun
 from shardwright.serialization.inert import as_dict, dig
 from shardwright.serialization.torch_reader import interpreting

@@ -10,11 +10,11 @@ from typing import Any
 
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.batches import Batch
-from shardwright.checkpoint.format import Revision
 from shardwright.checkpoint.position import Measure, Position
 from shardwright.checkpoint.resume_files import loader_places
 from shardwright.checkpoint.schedules import count_of, stretched
 from shardwright.checkpoint.state import Header
+from shardwright.checkpoint.write_plan import Revision
 from shardwright.errors import UnsupportedError
 from shardwright.serialization.inert import as_dict
 from shardwright.serialization.torch_reader import interpreting, open_torch_file

@@ -9,10 +9,10 @@ from typing import Any
 
 from shardwright.checkpoint.batches import Batch
 from shardwright.checkpoint.conventions import TRAINER_ARGUMENTS, TRAINER_STATE, read_trainer_state
-from shardwright.checkpoint.format import Revision
 from shardwright.checkpoint.position import Measure, Position
 from shardwright.checkpoint.schedules import DEEPSPEED_COUNT, count_of, recounted
 from shardwright.checkpoint.state import Header
+from shardwright.checkpoint.write_plan import Revision
 from shardwright.commands.reshard.continuing.script import Continuation, ScriptRun
 from shardwright.errors import UsageError
 from shardwright.serialization.inert import Call, as_dict, dig

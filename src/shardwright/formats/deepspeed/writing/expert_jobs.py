@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwright.checkpoint.conventions import ACCELERATE, TRAINER
 from shardwright.checkpoint.degrees import Parallel
-from shardwright.checkpoint.format import WriteRequest
+from shardwright.checkpoint.write_plan import WriteRequest
 from shardwright.errors import UnsupportedError, UsageError
 from shardwright.formats.deepspeed import autoep, replacing
 from shardwright.formats.deepspeed.contents import ZeroContents

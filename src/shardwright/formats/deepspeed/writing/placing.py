@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shardwright.checkpoint.format import WriteRequest
+from shardwright.checkpoint.write_plan import WriteRequest
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.writing.expert_jobs import concerns_experts, expert_placement

@@ -8,9 +8,9 @@ from typing import Any
 
 from shardwright.checkpoint.compatibility import require_recuttable
 from shardwright.checkpoint.conventions import ENGINE
-from shardwright.checkpoint.format import Expected, WritePlan, WriteRequest
 from shardwright.checkpoint.schedules import for_groups
 from shardwright.checkpoint.state import CheckpointState, Partitioning
+from shardwright.checkpoint.write_plan import Expected, WritePlan, WriteRequest
 from shardwright.errors import UnsupportedError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.muon import saved_scale, scale_of, uses_muon

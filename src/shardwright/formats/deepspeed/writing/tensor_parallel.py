@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright.checkpoint.degrees import Parallel
-from shardwright.checkpoint.format import WriteRequest
+from shardwright.checkpoint.write_plan import WriteRequest
 from shardwright.errors import UnsupportedError, UsageError
 from shardwright.formats.deepspeed.contents import ZeroContents
 from shardwright.formats.deepspeed.holdings import Holding, held
