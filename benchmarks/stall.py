@@ -8,6 +8,8 @@ from benchmarks.support.report import Target
 
 #: The seconds that the sleep gives a forward and backward pass, and an optimizer step.
 PASSES, STEP = 0.9, 0.1
+#: Steps before the first save, during which its memory is taken. A virtual machine can need seconds for each GB.
+AHEAD = 15
 FIRST, LATER = "the first background save", "later ones"
 AT_ONCE = "all copied during the call, as in release 0.1"
 ENOUGH, HALF = "the node has memory for 102% of the state", "for half of it"

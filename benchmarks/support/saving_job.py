@@ -10,15 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import shardwright
 from benchmarks.support.job import make_engine, step
-from shardwright.backends.deepspeed.saving import collect_files
-from shardwright.training.saving.snapshot import take_apart
 from tests.live import devices
 
 OUT = Path("saved")
@@ -48,14 +45,6 @@ def sync_files() -> None:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
-
-
-def plain_copies(engine: Any, repeats: int) -> list[float]:
-    """``copy_`` of every storage that a save holds, into host memory that has been touched before, pinned on a GPU."""
-    sources: list[Any] = []
-    collect_files(engine, partial(engine.save_checkpoint, OUT), lambda state, _: sources.extend(take_apart(state)[1]))
-    pairs = [(torch.zeros_like(source, device="cpu", pin_memory=source.is_cuda), source) for source in sources]
-    return [timed(lambda: [target.copy_(source) for target, source in pairs]) for _ in range(max(repeats, 3))]
 
 
 def on_any_rank(true: bool) -> bool:

@@ -65,17 +65,22 @@ def _stripes(zero: Any, sample: bool) -> Iterator[_Pair]:
     flats = {id(pair[0]): pair for pair in zip(masters_of(zero), zero.fp16_partitioned_groups_flat, strict=True)}
     for key, pieces in groupby(master_pieces(zero), lambda piece: id(piece.flat)):
         master, flat = flats[key]
-        starts: list[int] = []
+        rows: list[int] = []  # of the flat buffers, seen as rows of one run each
         base, width = (flat.data_ptr(), flat.element_size()) if sample and flat is not None else (0, 0)
         for piece in pieces:
             parameter, _, offset, numel = piece
             stripe = parameter.ds_tensor
             if not parameter.requires_grad:
                 continue
-            if base and numel >= _RUN and stripe.data_ptr() == base + offset * width:
-                starts += range(offset, offset + numel - _RUN + 1, max(numel // _RUNS, _RUN))
+            inside = range(-(-offset // _RUN), (offset + numel) // _RUN)
+            if base and inside and stripe.data_ptr() == base + offset * width:
+                rows += inside[:: max(len(inside) // _RUNS, 1)]
             elif in_memory(parameter) and stripe.numel():
                 yield piece.values(), stripe[:numel]
-        if starts:
-            index = torch.tensor(starts, device="cpu")[:, None] + torch.arange(_RUN, device="cpu")
-            yield master.take(index.to(master.device)), flat.take(index.to(flat.device))
+        if rows:
+            index = torch.tensor(rows, device="cpu")
+            yield _rows(master, index), _rows(flat, index)
+
+
+def _rows(flat: Any, index: Any) -> Any:
+    return flat.unfold(0, _RUN, _RUN).index_select(0, index.to(flat.device))

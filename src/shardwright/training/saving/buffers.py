@@ -60,10 +60,9 @@ class Buffers:
             threading.Thread(target=allocate, name="shardwright-allocate").start()
 
     def reset(self) -> None:
-        """Start a save. The last one must be finished."""
+        """Start a save. The last one must be finished. `prepare` ends its last piece meanwhile, and `copy` waits."""
         self._preparing = False
-        with self._lock:
-            self.used, self._limit = 0, self.held
+        self.used, self._limit = 0, self.held
 
     def allow(self, more: int) -> None:
         """Let this save take so much beyond what is held."""
