@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 import threading
 import time
 import zlib
@@ -16,10 +17,10 @@ from shardwright.formats.deepspeed.zero3 import SubGroup
 from shardwright.storage.paths import VirtualFile
 from shardwright.storage.sinks import MemorySink, Sink
 from shardwright.tensors import BF16, FP32, Tensor
-from shardwright.transfer import executor
+from shardwright.transfer import executor, stripes
 from shardwright.transfer.casts import cast
 from shardwright.transfer.executor import WINDOW, CopyItem, run
-from shardwright.transfer.sources import Chain, Stored, Summed, Trailer
+from shardwright.transfer.sources import Chain, Slice, Stored, Summed, Trailer
 from shardwright.transfer.verifier import Record
 from shardwright.transfer.views import Strided
 
@@ -142,6 +143,7 @@ def test_bytes_are_exact_and_any_flipped_bit_is_found(
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDWRIGHT_MEMORY", budget)
+        patch.setattr(stripes, "_FEW_STRIPES", 0)
         options = {"ordered": ordered, "window": window, "threads": threads, "lanes": chance.choice([1, 3])}
         for sources, expected in plans():
             assert write(sources, **options) == expected
@@ -155,7 +157,8 @@ def test_bytes_are_exact_and_any_flipped_bit_is_found(
 @pytest.mark.parametrize("distant", [False, True])
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
-def test_after_a_failure_at_any_call_nothing_is_open_or_at_work(distant, ordered, error):
+def test_after_a_failure_at_any_call_nothing_is_open_or_at_work(monkeypatch, distant, ordered, error):
+    monkeypatch.setattr(stripes, "_FEW_STRIPES", 0)
     for fatal in itertools.chain(range(8), range(8, 10**6, 13)):
         calls, late, over = itertools.count(), [], []
 
@@ -230,6 +233,7 @@ def test_ctrl_c_does_not_wait_for_a_silent_store_whose_late_reply_changes_nothin
 
 @pytest.mark.parametrize("allowed", [0, 1, 3])
 def test_a_limit_on_threads_only_slows_it(monkeypatch, allowed):
+    monkeypatch.setattr(stripes, "_FEW_STRIPES", 0)
     starts, start = itertools.count(), threading.Thread.start
 
     def limited(thread):
@@ -264,6 +268,14 @@ def test_thin_stripes_are_read_together(distant):
     shards.reads.clear()
     assert write(shards.reshard(60), window=1 << 16, threads=1) == shards.rows(60)
     assert len(shards.reads) <= 64 * 6
+
+
+def test_a_few_thin_stripes_and_samples_of_them_are_moved_without_numpy(monkeypatch):
+    norms, wide = Shards([1024] * 43, 2, False), Shards([1024] * 43, 8, False)
+    expected = [*norms.rows(8), b"".join(each[:16].tobytes() for each in wide.truth.values())]
+    monkeypatch.setitem(sys.modules, "numpy", None)
+    samples = Chain(Slice(tensor.source, 0, 64) for tensor in wide.tensors.values())
+    assert write([*norms.reshard(8), samples], window=1 << 16, threads=1) == expected
 
 
 def test_tiny_stripes_in_a_distant_buffer_of_their_own_are_fetched_once():

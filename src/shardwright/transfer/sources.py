@@ -177,7 +177,7 @@ class Striped(Source):
         if not out:
             return
         wanted = Stripes(self.offset, self.stripe, start, out)
-        if self.stripe <= THIN and len(self.parts) >= MANY:
+        if self.stripe <= THIN and len(self.parts) >= MANY and len(out) > self.stripe:
             reader.read_stripes(self.parts, wanted)
         else:
             wanted.read_each(self.parts, reader)

@@ -24,6 +24,7 @@ THIN = 16 << 10
 #: Ranks from which it pays to take their stripes together.
 MANY = 8
 
+_FEW_STRIPES = 8192  # so many are moved one by one sooner than numpy is imported
 _GAP = 4 << 10
 _WASTE = 3  # how many times the wanted bytes a band may take in
 
@@ -202,7 +203,8 @@ class Tiles:
 
     def row(self, cut: Cut, rank: int) -> memoryview | None:
         """None where the stripes are better read one by one."""
-        if not 0 < cut.row <= THIN * len(cut.names) or len(cut.names) < MANY:
+        count = len(cut.names)
+        if not 0 < cut.row <= THIN * count or count < MANY or count * cut.ranks <= _FEW_STRIPES:
             return None
         key = id(cut.sources), id(cut.starts)
         tile = self._tiles.get(key)
