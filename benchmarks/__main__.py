@@ -19,6 +19,7 @@ REPEATS = {
     "casts": 9,
     "distant": 1,
     "export": 9,
+    "local": 9,
     "mirror": 1,
     "peers": 9,
     "pieces": 1,

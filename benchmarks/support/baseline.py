@@ -1,4 +1,4 @@
-"""Release 0.1, taken from the repository's history, as the baseline for what has become faster since."""
+"""Baselines from the repository's history: release 0.1, for what has become faster since, or any other commit."""
 
 import compileall
 import subprocess
@@ -17,13 +17,17 @@ def command(sources: Path = ROOT / "src", first: str = "pass") -> list[str]:
 
 
 def released(work: Path) -> Path:
+    return sources_at(COMMIT, work)
+
+
+def sources_at(commit: str, work: Path) -> Path:
     """The folder that holds its package."""
-    folder = work / COMMIT
+    folder = work / commit
     if not folder.exists():
         work.mkdir(parents=True, exist_ok=True)
-        archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT, "src"], stdout=subprocess.PIPE, check=False)
+        archive = subprocess.run(["git", "-C", ROOT, "archive", commit, "src"], stdout=subprocess.PIPE, check=False)
         if archive.returncode:
-            raise SystemExit(f"The baseline is commit {COMMIT}. Run this in a clone that has the whole history.")
+            raise SystemExit(f"The baseline is commit {commit}. Run this in a clone that has the whole history.")
         with tempfile.TemporaryDirectory(dir=work) as name:
             subprocess.run(["tar", "-x", "-C", name], input=archive.stdout, check=True)
             Path(name, "src").rename(folder)
