@@ -96,8 +96,8 @@ class Attachment:
         self.engine: Any = None
         #: Run on every rank by the thread that wrote the save, before older saves are rotated away.
         self.on_commit: list[Callable[[Committed], None]] = []
-        #: By topic: called with the engine on every rank as a save begins, and makes no collective call. Rank 0's
-        #: result goes into the manifest's `recorded`, unless it is None. It must be plain JSON data.
+        #: By topic: called with the engine on every rank as a save begins, and makes no collective call but through
+        #: `main_channel`. Rank 0's result goes into the manifest's `recorded`, unless it is None. It must be JSON data.
         self.recorders: dict[str, Callable[[Any], Any]] = {}
         #: Set by the framework's adapter, or else with the first engine.
         self.tracker: Tracker | None = None

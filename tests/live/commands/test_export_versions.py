@@ -58,6 +58,12 @@ def train_all():
         working = {name: value.float() for name, value in live_weights(engine.module).items()}
         found[f"ema{stage}"] = {"working": working, "masters": masters(engine.module)}
 
+    engine = train(base("last"), 3, dtype="bf16", attach=True)
+    engine.save_checkpoint("last/before")
+    with deepspeed.zero.GatheredParameters([head := engine.module.lm_head.weight], modifier_rank=0):
+        head.data[-1] += 1
+    engine.save_checkpoint("last/after")
+
     model = base("free")
     engine = train(model, 2, optimizer=(optimizer := ScheduleFree(model.parameters())), count=8)
     engine.save_checkpoint("free/train")
@@ -99,6 +105,11 @@ def test_an_average_that_was_copied_in_takes_a_choice(runs, stage, tmp_path):
         else:
             shardwright.export(folder / "run", tmp_path / version, weights=version)
             assert differences(tensors_in(tmp_path / version), live[version]) == []
+
+
+def test_a_row_that_was_changed_in_the_last_ranks_part_takes_a_choice(runs, tmp_path):
+    shardwright.export(runs[0] / "last" / "before", tmp_path / "before")
+    assert refusal(shardwright.export, runs[0] / "last" / "after", tmp_path / "after") == "weights-ambiguous"
 
 
 def test_a_schedule_free_optimizer_must_be_in_eval_mode(runs, tmp_path):

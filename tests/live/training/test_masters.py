@@ -21,9 +21,10 @@ def test_each_parameter_is_looked_at_whether_it_is_overwritten_or_replaced(jobs,
         for name, parameter in run.engine.module.named_parameters():
             working = getattr(parameter, "ds_tensor", parameter)
             memory, values = working.data, working.data.clone()
-            memory.add_(1)
-            assert held() == {False}, name
-            memory.copy_(values)
+            for part in (slice(None), 0, -1):
+                memory.view(-1)[part] += 1
+                assert held() == {False}, (name, part)
+                memory.copy_(values)
             working.data = values + 1
             assert held() == {False}, name
             working.data = memory

@@ -49,10 +49,11 @@ def _blocks(pairs: Iterable[_Pair]) -> Iterator[_Pair]:
 
 
 def _samples(pairs: Iterable[_Pair]) -> Iterator[_Pair]:
-    """Short runs, spread evenly over each flat pair. They are joined, so that a device is waited for once."""
+    """Short runs, spread over each flat pair up to its end. They are joined, so that a device is waited for once."""
     runs: dict[tuple[Any, ...], list[_Pair]] = defaultdict(list)
     for master, working in pairs:
         if master.dim() == 1 and (count := len(master)) > _RUN * _RUNS:
+            runs[1, master.device, working.device, working.dtype].append((master[-_RUN:], working[-_RUN:]))
             master, working = (each.unfold(0, _RUN, count // _RUNS) for each in (master, working))
         runs[master.dim(), master.device, working.device, working.dtype].append((master, working))
     for alike in runs.values():
@@ -65,22 +66,25 @@ def _stripes(zero: Any, sample: bool) -> Iterator[_Pair]:
     flats = {id(pair[0]): pair for pair in zip(masters_of(zero), zero.fp16_partitioned_groups_flat, strict=True)}
     for key, pieces in groupby(master_pieces(zero), lambda piece: id(piece.flat)):
         master, flat = flats[key]
-        rows: list[int] = []  # of the flat buffers, seen as rows of one run each
+        rows: list[int] = []
+        edges: list[int] = []
         base, width = (flat.data_ptr(), flat.element_size()) if sample and flat is not None else (0, 0)
         for piece in pieces:
             parameter, _, offset, numel = piece
             stripe = parameter.ds_tensor
             if not parameter.requires_grad:
                 continue
-            inside = range(-(-offset // _RUN), (offset + numel) // _RUN)
-            if base and inside and stripe.data_ptr() == base + offset * width:
-                rows += inside[:: max(len(inside) // _RUNS, 1)]
+            if base and numel >= _RUN and stripe.data_ptr() == base + offset * width:
+                rows += range(-(-offset // _RUN), (offset + numel) // _RUN, max(numel // _RUN // _RUNS, 1))
+                edges += offset, offset + numel - _RUN
             elif in_memory(parameter) and stripe.numel():
                 yield piece.values(), stripe[:numel]
-        if rows:
-            index = torch.tensor(rows, device="cpu")
-            yield _rows(master, index), _rows(flat, index)
+        if edges:
+            places = [torch.tensor(each, dtype=torch.int64, device="cpu") for each in (rows, edges)]
+            yield _runs(master, *places), _runs(flat, *places)
 
 
-def _rows(flat: Any, index: Any) -> Any:
-    return flat.unfold(0, _RUN, _RUN).index_select(0, index.to(flat.device))
+def _runs(flat: Any, rows: Any, edges: Any) -> Any:
+    """The runs that start at `edges`, and the `rows` of the buffer cut into runs, which are ten times as quick."""
+    aligned = flat.unfold(0, _RUN, _RUN).index_select(0, rows.to(flat.device))
+    return torch.cat([aligned, flat.unfold(0, _RUN, 1)[edges.to(flat.device)]])

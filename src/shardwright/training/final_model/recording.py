@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from shardwright.backends.deepspeed import tensors
 from shardwright.backends.deepspeed.facts import whole_shape
 from shardwright.backends.deepspeed.masters import holds_its_masters
 from shardwright.distributed import job
-from shardwright.distributed.attachment import Attachment
+from shardwright.distributed.attachment import Attachment, main_channel
 from shardwright.distributed.wrapping import bind, wrap
 from shardwright.huggingface.record import FORMAT, RESIZED_KEY, TOPIC, Loader, ModelRecord
 from shardwright.training.final_model import models
@@ -38,28 +38,49 @@ def install(engine: Any, attachment: Attachment) -> None:
             call.arguments["client_state"] = {**(call.arguments["client_state"] or {}), RESIZED_KEY: kept}
         return inner(*call.args, **call.kwargs)
 
-    attachment.recorders[TOPIC] = partial(_on_first_rank, _record)
+    attachment.recorders[TOPIC] = partial(_record_together, attachment)
     wrap(engine, "save_checkpoint", save_checkpoint)
 
 
 def warm_up(engine: Any) -> None:
     """The first record takes ten times as long as the rest, since transformers builds its table of names for it."""
-    if dist.get_rank() == 0:
-        with contextlib.suppress(Exception):  # the save will report it
-            _record(engine)
+    with contextlib.suppress(Exception):  # the save will report it
+        _masters_differ(engine)
+        if dist.get_rank() == 0:
+            FORMAT.fields(_record(engine))
+
+
+def _record_together(attachment: Attachment, engine: Any) -> dict[str, Any] | None:
+    """Rank 0 describes the model, and each rank looks at its own part of the weights."""
+
+    def on_any(answers: list[bool | None]) -> bool | None:
+        return None if None in answers else any(answers)
+
+    record = _on_first_rank(_record, engine)
+    differ = main_channel(attachment).decide(partial(_tried, _masters_differ, engine), on_any, "comparing weights")
+    if record is None or differ is None:
+        return None
+    return _tried(FORMAT.fields, replace(record, masters_differ=differ))
+
+
+def _masters_differ(engine: Any) -> bool:
+    return not tensors.how_split(engine) and not holds_its_masters(engine, sample=True)
 
 
 def _on_first_rank(ask: Callable[[Any], T], engine: Any) -> T | None:
+    return None if dist.get_rank() else _tried(ask, engine)
+
+
+def _tried(ask: Callable[[Any], T], subject: Any) -> T | None:
     """The model's own code runs here, and no fault in it is a reason to lose a checkpoint."""
     try:
-        return None if dist.get_rank() else ask(engine)
+        return ask(subject)
     except Exception as error:
-        message = f"This save does not describe the model, so its export may need --base or a config: {error!r}"
-        job.current().say(message, logging.WARNING)
+        job.log.warning("This save does not describe the model, so its export may need --base or a config: %r", error)
         return None
 
 
-def _record(engine: Any) -> dict[str, Any]:
+def _record(engine: Any) -> ModelRecord:
     prefix, model = models.choose_model(engine.module, None, [])
     base, split = models.base_of(model), tensors.how_split(engine)
     files = models.config_files(base)
@@ -67,7 +88,7 @@ def _record(engine: Any) -> dict[str, Any]:
     owners: dict[int, str] = {}
     tied = {name: owner for name, value in state.items() if (owner := owners.setdefault(id(value), name)) != name}
     untrained = (name for name, value in state.items() if not value.requires_grad and not name.endswith("_extra_state"))
-    record = ModelRecord(
+    return ModelRecord(
         prefix=prefix,
         files=files,
         code=models.code_files(base),
@@ -77,10 +98,8 @@ def _record(engine: Any) -> dict[str, Any]:
         untrained=None if split else tuple(untrained),
         resized=tuple(frozen_but_needed(engine, model).names),
         merged=tuple(models.merged_layers(engine.module)),
-        masters_differ=not split and not holds_its_masters(engine, sample=True),
         problem=tensors.why_scrambled(engine),
     )
-    return FORMAT.fields(record)
 
 
 def _loader(model: Any, files: dict[str, str], state: dict[str, Any]) -> Loader:
