@@ -270,6 +270,23 @@ def test_thin_stripes_are_read_together(distant):
     assert len(shards.reads) <= 64 * 6
 
 
+def test_tiny_reads_from_many_files_get_threads_again_once_they_wait_for_a_disk(monkeypatch):
+    monkeypatch.setattr(executor, "_cores", lambda: 1)
+    monkeypatch.setenv("SHARDWRIGHT_MEMORY", "64MiB")
+    readers, several = set(), threading.Event()
+
+    def wait_once_under_way():
+        if len(shards.reads) > 5 * 64:
+            readers.add(threading.get_ident())
+            if len(readers) > 1:
+                several.set()
+            assert several.wait(30)
+
+    shards = Shards([64 * 16] * 300, 64, False, on_read=wait_once_under_way)
+    assert write([shards.export()], window=1 << 15) == [b"".join(each.tobytes() for each in shards.truth.values())]
+    assert several.is_set()
+
+
 def test_a_few_thin_stripes_and_samples_of_them_are_moved_without_numpy(monkeypatch):
     norms, wide = Shards([1024] * 43, 2, False), Shards([1024] * 43, 8, False)
     expected = [*norms.rows(8), b"".join(each[:16].tobytes() for each in wide.truth.values())]

@@ -28,6 +28,8 @@ WINDOW = 2 << 20
 _MIN_THREADS = 4  # more threads than cores keep a slow disk busy
 _ORDERED_LANES = 4
 _LEAST_COST = 1 << 20  # of a thread that needs no buffer
+_MANY_FILES = 64  # for one window, from where opening them is most of its work
+_STREAK = 4  # of such windows. A norm's weight among large matrices makes one or two.
 _LOOK = 0.05  # seconds between looks at the threads
 _FIRST_LOOK = 0.005  # by when the first reads have shown whether storage is distant
 _BUSY = 0.5  # of each thread's time on a core, below which the threads are taken to be waiting for a disk
@@ -139,7 +141,8 @@ class _Transfer:
         self._ended = threading.Condition()  # Thread.join is not safe to interrupt and call again
         self._tiles = Tiles(bind(Reader, self._shared))
         self._running, self._exhausted = 0, False
-        self._scattered = 0  # windows in a row
+        self._scattered = self._opened_many = 0  # windows in a row
+        self._has_waited = False
         self._widest, self._scratch, self._sink_memory, self._distant_sink = 0, 0, 0, False
 
     def run(self, progress: Progress | None) -> None:
@@ -169,6 +172,14 @@ class _Transfer:
         common = self._shared.scheduler.memory + self._shared.blocks.memory + self._tiles.memory
         return (self._budgets[self._distant] - common) // cost
 
+    @property
+    def _alone(self) -> bool:
+        """Tiny reads from the page cache gain nothing from more threads, so one gets the memory of all."""
+        return self._opened_many >= _STREAK and not self._has_waited and not self._distant
+
+    def _allowed(self) -> int:
+        return 1 if self._alone else max(self._room(), 1)
+
     def _run_threads(self, progress: Progress | None) -> None:
         """Threads that outnumber the cores only queue for the GIL, so those start once the others are seen to wait."""
         count, pause = _cores(), _FIRST_LOOK
@@ -182,8 +193,10 @@ class _Transfer:
                 with self._ended:
                     if self._ended.wait_for(lambda: self._is_over and not self._running, pause):
                         break
-                if pause == _LOOK and time.process_time() - spent < _BUSY * count * (time.monotonic() - clock):
+                busy = (time.process_time() - spent) / (time.monotonic() - clock)  # in cores
+                if pause == _LOOK and busy < _BUSY * count:
                     count = max(count, _MIN_THREADS)
+                    self._has_waited |= self._alone and busy < _BUSY
                 pause = _LOOK
                 if progress:
                     progress(self._done, self._total)
@@ -206,7 +219,7 @@ class _Transfer:
         if not self._done and not self._distant:  # nothing has shown yet what a thread costs
             wanted = min(wanted, _MIN_THREADS)
         with self._counting:
-            if start := not self._is_over and self._running < (self._fixed or max(min(wanted, self._room()), 1)):
+            if start := not self._is_over and self._running < (self._fixed or min(wanted, self._allowed())):
                 self._running += 1
             return start
 
@@ -255,7 +268,7 @@ class _Transfer:
         """None for a thread that is to end."""
         with self._taking:
             with self._counting:
-                if self._stop.is_set() or (not self._fixed and self._running > max(self._room(), 1)):
+                if self._stop.is_set() or (not self._fixed and self._running > self._allowed()):
                     self._running -= 1
                     return None
             if (window := next(self._windows, None)) is None:
@@ -308,8 +321,11 @@ class _Transfer:
     def _widen(self, size: int, visits: int) -> None:
         """Windows that take a few bytes from each of a thousand files spend their time on opening them."""
         with self._counting:
+            thin = size < THIN * visits
+            self._opened_many = self._opened_many + 1 if thin and visits >= _MANY_FILES else 0
             if self._fixed or size != self._window:
                 return
-            self._scattered = self._scattered + 1 if size < THIN * visits else 0
-            if self._scattered > 1 and self._room(2) >= 2 and 8 * size <= self._budgets[self._distant]:
+            self._scattered = self._scattered + 1 if thin else 0
+            fits = self._room(2) >= (1 if self._alone else 2)
+            if self._scattered > 1 and fits and 8 * size <= self._budgets[self._distant]:
                 self._window, self._scattered = 2 * size, 0
