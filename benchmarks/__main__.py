@@ -22,11 +22,11 @@ REPEATS = {
     "local": 9,
     "mirror": 1,
     "peers": 9,
-    "pieces": 1,
     "remote": 1,
     "s3": 1,
     "saving": 9,
     "scale": 1,
+    "stall": 5,
     "verify": 9,
 }
 
