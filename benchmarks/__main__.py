@@ -20,7 +20,6 @@ REPEATS = {
     "distant": 1,
     "export": 9,
     "local": 9,
-    "mirror": 1,
     "peers": 9,
     "remote": 1,
     "s3": 1,
