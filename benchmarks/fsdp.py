@@ -12,7 +12,7 @@ STOCK, COPY, OURS = "`merge_fsdp_weights`", "`cp` of the output", "`export`"
 RANKS, TENSORS = 256, 1000
 
 _SAVE = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import Embedding, Sequential, TransformerEncoderLayer
@@ -22,7 +22,8 @@ mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 layers = (fully_shard(TransformerEncoderLayer(1024, 16, 4096), mesh=mesh) for _ in range(24))
 model = fully_shard(Sequential(Embedding(32000, 1024), *layers), mesh=mesh)
 dcp.save({"model": model.state_dict()}, checkpoint_id=sys.argv[1])
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # torch can abort in the interpreter's teardown, while the mesh still holds gloo's threads
 """
 _MERGE = "import sys; from accelerate.utils import merge_fsdp_weights; merge_fsdp_weights(*sys.argv[1:])"
 _READ = """
