@@ -80,7 +80,7 @@ class Weights:
         buffers_known: False if the files do not tell buffers from frozen parameters, and `frozen` has both.
         extras: State dict entries that are not tensors, as pickled.
         renamed: Names that an overridden `state_dict` gave, each with the module's own, which may be here too.
-        ambiguous: Whether the working copies were other than the masters rounded, if thinning has recorded that.
+        ambiguous: Whether the working copies were other than the masters rounded, as thinning or a reshard found.
         working_lost: It had working copies, and what thinning has left does not give them.
         foreign: The trainer whose own names and layouts these are, if `from_pretrained` knows nothing of them.
         published: The names are those of `save_pretrained`, and not the live module's.

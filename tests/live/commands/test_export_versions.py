@@ -64,6 +64,23 @@ def train_all():
         head.data[-1] += 1
     engine.save_checkpoint("last/after")
 
+    for kind in ("stock", "attached"):
+        engine = train(base(f"frozen-{kind}"), 3, dtype="bf16", attach=kind == "attached")
+        (norm := engine.module.model.norm.weight).requires_grad_(False)
+        steps(engine, 1).save_checkpoint(f"frozen-{kind}/before")
+        with deepspeed.zero.GatheredParameters([norm], modifier_rank=0):
+            norm.data *= 0.5
+        engine.save_checkpoint(f"frozen-{kind}/one", exclude_frozen_parameters=kind == "attached")
+        engine.module.requires_grad_(False)
+        engine.save_checkpoint(f"frozen-{kind}/all")
+        found[f"frozen-{kind}"] = {name: value.float() for name, value in live_weights(engine.module).items()}
+
+    engine = train(base("swapped"), 2, dtype="bf16", attach=True)
+    found["swapped"], norm = masters(engine.module), engine.module.model.norm.weight
+    for name, factor in (("same", 1), ("other", 0.5)):
+        norm.data = norm.data * factor
+        engine.save_checkpoint(f"swapped/{name}")
+
     model = base("free")
     engine = train(model, 2, optimizer=(optimizer := ScheduleFree(model.parameters())), count=8)
     engine.save_checkpoint("free/train")
@@ -110,6 +127,47 @@ def test_an_average_that_was_copied_in_takes_a_choice(runs, stage, tmp_path):
 def test_a_row_that_was_changed_in_the_last_ranks_part_takes_a_choice(runs, tmp_path):
     shardwright.export(runs[0] / "last" / "before", tmp_path / "before")
     assert refusal(shardwright.export, runs[0] / "last" / "after", tmp_path / "after") == "weights-ambiguous"
+
+
+@pytest.mark.parametrize("kind", ["stock", "attached"])
+def test_a_parameter_that_was_frozen_and_then_changed_takes_a_choice(runs, kind, tmp_path):
+    folder = runs[0] / f"frozen-{kind}"
+    shardwright.export(folder / "before", tmp_path / "before")
+    for name in ("one", "all"):
+        assert refusal(shardwright.export, folder / name, tmp_path / "out") == "weights-ambiguous"
+    shardwright.export(folder / "all", tmp_path / "out", weights="working")
+    assert differences(tensors_in(tmp_path / "out"), runs[1][f"frozen-{kind}"]) == []
+
+
+def test_a_parameter_whose_memory_was_replaced_is_judged_by_its_values(runs, tmp_path):
+    shardwright.export(runs[0] / "swapped" / "same", tmp_path / "same")
+    assert differences(tensors_in(tmp_path / "same"), runs[1]["swapped"]) == []
+    assert refusal(shardwright.export, runs[0] / "swapped" / "other", tmp_path / "other") == "weights-ambiguous"
+
+
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [("ema2", {"stage": 3}), ("ema2", {"config": {"zero_optimization": {"stage": 2}}}), ("ema3", {"stage": 2})],
+    ids=["to stage 3", "to fp32", "from stage 3"],
+)
+def test_a_reshard_that_lacks_a_copied_in_average_still_takes_a_choice(runs, source, change, tmp_path):
+    result = shardwright.reshard(runs[0] / source / "run", tmp_path / "first", world_size=3, **change)
+    assert any("The result has the masters" in note for note in result.notes)
+    shardwright.reshard(tmp_path / "first", tmp_path / "second", world_size=1, stage=2)
+    for run in (tmp_path / "first", tmp_path / "second"):
+        assert refusal(shardwright.export, run, tmp_path / "out") == "weights-ambiguous"
+        assert refusal(shardwright.export, run, tmp_path / "out", weights="working") == "weights-not-saved"
+        shardwright.export(run, out := run.with_suffix(".model"), weights="masters")
+        assert differences(tensors_in(out), runs[1][source]["masters"]) == []
+
+
+def test_a_reshard_keeps_the_working_weights_where_it_can_and_flags_no_healthy_save(runs, tmp_path):
+    shardwright.reshard(runs[0] / "ema2" / "run", tmp_path / "kept", world_size=3)
+    shardwright.export(tmp_path / "kept", tmp_path / "working", weights="working")
+    assert differences(tensors_in(tmp_path / "working"), runs[1]["ema2"]["working"]) == []
+    shardwright.reshard(runs[0] / "swapped" / "same", tmp_path / "healthy", world_size=3, stage=3)
+    shardwright.export(tmp_path / "healthy", tmp_path / "out")
+    assert differences(tensors_in(tmp_path / "out"), runs[1]["swapped"]) == []
 
 
 def test_a_schedule_free_optimizer_must_be_in_eval_mode(runs, tmp_path):

@@ -26,7 +26,7 @@ def test_each_parameter_is_looked_at_whether_it_is_overwritten_or_replaced(jobs,
                 assert held() == {False}, (name, part)
                 memory.copy_(values)
             working.data = values + 1
-            assert held() == {False}, name
+            assert held() == {False if stage == 3 else None}, name
             working.data = memory
         assert held() == {True}
 

@@ -11,7 +11,7 @@ import torch
 
 from shardwright.backends.deepspeed.engine import master_pieces, masters_of, without_autocast
 from shardwright.backends.deepspeed.facts import is_stage_1_or_2
-from shardwright.backends.deepspeed.tensors import in_memory, local_pair
+from shardwright.backends.deepspeed.tensors import in_memory, local_pair, optimized
 from shardwright.errors import UnsupportedError
 
 _RUNS, _RUN = 16, 64  # the runs in a parameter's sample, and the elements in each
@@ -21,8 +21,11 @@ _BLOCK = 4 << 20  # elements that are compared at a time
 _Pair = tuple[Any, Any]
 
 
-def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
-    """Whether this rank's part of each trained parameter is its master, rounded. An average copied in is not."""
+def holds_its_masters(engine: Any, *, sample: bool = False) -> bool | None:
+    """Whether this rank's part of each parameter that has a master is that, rounded. An average copied in is not.
+
+    None if the script has replaced a parameter's memory at stage 1 or 2, so that its master cannot be found.
+    """
     zero = engine.optimizer
     swaps = getattr(zero, "swap_optimizer", False)
     if sample and swaps:
@@ -30,12 +33,14 @@ def holds_its_masters(engine: Any, *, sample: bool = False) -> bool:
     if engine.zero_optimization_stage() == 3 and masters_of(zero) and not swaps:
         pairs = _stripes(zero, sample)
     else:
-        pairs = filter(None, (local_pair(engine, each) for each in engine.module.parameters() if each.requires_grad))
+        once_trained = set(map(id, optimized(engine)))
+        parameters = (each for each in engine.module.parameters() if each.requires_grad or id(each) in once_trained)
+        pairs = filter(None, (local_pair(engine, each) for each in parameters))
     try:
         with torch.no_grad(), without_autocast(engine):
             return all(starmap(_rounds_to, _samples(pairs) if sample else _blocks(pairs)))
     except UnsupportedError:
-        return not is_stage_1_or_2(zero)  # there, its memory was replaced by the script
+        return None if is_stage_1_or_2(zero) else True
 
 
 def _rounds_to(master: Any, working: Any) -> bool:
@@ -72,8 +77,6 @@ def _stripes(zero: Any, sample: bool) -> Iterator[_Pair]:
         for piece in pieces:
             parameter, _, offset, numel = piece
             stripe = parameter.ds_tensor
-            if not parameter.requires_grad:
-                continue
             if base and numel >= _RUN and stripe.data_ptr() == base + offset * width:
                 rows += range(-(-offset // _RUN), (offset + numel) // _RUN, max(numel // _RUN // _RUNS, 1))
                 edges += offset, offset + numel - _RUN

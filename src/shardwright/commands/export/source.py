@@ -10,6 +10,7 @@ from operator import and_
 from shardwright.checkpoint import conventions
 from shardwright.checkpoint.names import own_names, without_compile
 from shardwright.checkpoint.state import CheckpointState, Header, OptimizerState, Partitioning, Weights
+from shardwright.checkpoint.working_copy import LOST_COPY
 from shardwright.commands.export.weights import AMBIGUOUS, model_state
 from shardwright.errors import DamagedError, MissingWeightsError, NotFoundError, ShardwrightError, UnsupportedError
 from shardwright.huggingface.files import read_config
@@ -59,6 +60,8 @@ class ExportSource:
         fields = check.manifest.recorded.get(TOPIC) if check.manifest else None
         fields = note.contents.model if note and note.contents else fields
         record = None if fields is None else FORMAT.convert(fields, save.folder)
+        if check.manifest and LOST_COPY in check.manifest.recorded:  # its working weights are made from the masters
+            state = replace(state, weights=replace(state.weights, working={}, ambiguous=True))
         around, files = [*_around(save), *state.companions], [note.file(save)] if note else []
         published = state.weights.published
         return cls(opened.given, opened.reason, save, state, around, record, files, published, damage=check.damage)

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from shardwright.checkpoint.moe_blocks import as_built
 from shardwright.checkpoint.state import CheckpointState, Weights
+from shardwright.checkpoint.working_copy import copied_in, without_copy
 from shardwright.errors import MissingWeightsError, UnsupportedError
 from shardwright.huggingface.names import without_torch_wrappers
 from shardwright.huggingface.record import RESIZED_KEY, ModelRecord
 from shardwright.serialization.inert import as_dict, is_dict
 from shardwright.serialization.pickled_tensors import as_view
 from shardwright.text import abbreviate
-from shardwright.transfer.samples import not_rounded
 
 AMBIGUOUS = "weights-ambiguous"
 _ONLY_MASTERS = "It holds the masters alone; save_model in the job writes the model as it stands."
@@ -100,22 +100,21 @@ def _refuse_two_versions(state: CheckpointState, record: ModelRecord | None) -> 
         )
     if optimizer.averaged:  # eval() puts the average into the masters alone
         return
-    pairs = {name: (weights.tensors[name], each) for name, each in weights.working.items() if name in weights.tensors}
-    differing = not_rounded(pairs) if weights.ambiguous is None else []
+    differing = copied_in(weights) if weights.ambiguous is None else []
     if differing or weights.ambiguous or (record and record.masters_differ):
         where = f", in {abbreviate(differing)}" if differing else ""
         cause = f"its working weights are not its master weights rounded, as after an average was copied in{where}"
-        advice = _CHOOSE if weights.working else f"{_ONLY_MASTERS} For those, give --weights masters."
+        can_choose = weights.working and not without_copy(state)
+        advice = _CHOOSE if can_choose else f"{_ONLY_MASTERS} For those, give --weights masters."
         raise UnsupportedError(cause, file=state.folder, advice=advice, code=AMBIGUOUS)
 
 
 def _take_working(state: CheckpointState) -> None:
     weights = state.weights
-    masters = state.optimizer.masters if state.partitioning.stage else {}  # without ZeRO, weights are trained in place
     if weights.working_lost:
         cause = "was thinned, and has no working copy of its weights"
         raise MissingWeightsError(cause, file=state.folder, advice="For what thinning kept, give --weights masters.")
-    if absent := [name for name in masters if weights.tied.get(name, name) not in weights.working]:
+    if absent := without_copy(state):
         cause = f"has no working copy of {abbreviate(absent)}"
         raise MissingWeightsError(cause, file=state.folder, advice=f"{_ONLY_MASTERS} Give --weights masters.")
     weights.tensors = {n: weights.working.get(weights.tied.get(n, n), t) for n, t in weights.tensors.items()}

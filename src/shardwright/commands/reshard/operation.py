@@ -18,6 +18,7 @@ from shardwright.checkpoint.resume_files import trainer_micro_batch
 from shardwright.checkpoint.state import Header
 from shardwright.checkpoint.write_plan import WriteRequest
 from shardwright.commands.protect import mark_output, protect_checkpoint_folder, protect_sources
+from shardwright.commands.reshard.lost_copy import noting_lost_copy
 from shardwright.commands.reshard.model_config import find_model_config
 from shardwright.commands.reshard.moving import plan_move
 from shardwright.commands.reshard.plan import ReshardPlan, plan_reshard
@@ -141,6 +142,7 @@ def reshard(
         request = replace(request, degrees=degrees, model_config=find_config, lists_parameters=listed)
         moves = format.writing.continues and not (format.writing.recuts and save.format is format)
         plan = (plan_move if moves else plan_reshard)(opened, format, request, global_batch, schedule)
+        plan = noting_lost_copy(plan, opened)
         protect_checkpoint_folder(output, "reshard", plan.files)
         sizes = {name: source.size for name, source in plan.files.items()}
         if dry_run:

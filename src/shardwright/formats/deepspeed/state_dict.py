@@ -36,6 +36,8 @@ def assemble(model: ModelFile, stage: int, masters: Mapping[str, Tensor], frozen
         elif name in masters:
             if view and real:
                 weights.working[name] = view.tensor()
+            elif name in frozen:  # since the optimizer was made
+                weights.working[name] = frozen[name]
         elif weights.renamed.get(name, name) in model.buffer_names:
             weights.buffers.add(name)
         elif name in weights.tensors and (stage or masters):

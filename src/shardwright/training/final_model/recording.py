@@ -64,7 +64,8 @@ def _record_together(attachment: Attachment, engine: Any) -> dict[str, Any] | No
 
 
 def _masters_differ(engine: Any) -> bool:
-    return not tensors.how_split(engine) and not holds_its_masters(engine, sample=True)
+    """Where the engine cannot tell, the files have both versions, and an export compares those."""
+    return not tensors.how_split(engine) and holds_its_masters(engine, sample=True) is False
 
 
 def _on_first_rank(ask: Callable[[Any], T], engine: Any) -> T | None:

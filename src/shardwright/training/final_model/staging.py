@@ -184,7 +184,7 @@ def _wants_masters(engine: Any, request: Request) -> bool:
 def _look(engine: Any, request: Request) -> tuple[bool, bool, list[str]]:
     """Whether the model holds this rank's masters, where that matters, and the frozen weights to keep."""
     matters = schedule_free_mode(engine) or _wants_masters(engine, request)
-    return not matters or holds_its_masters(engine), *to_keep(engine, request)
+    return not matters or bool(holds_its_masters(engine)), *to_keep(engine, request)
 
 
 def _choose(engine: Any, request: Request, looks: list[tuple[bool, bool, list[str]]]) -> tuple[bool, list[str]]:
