@@ -1,7 +1,4 @@
-"""An export in 16 bits beside one in fp32, with and without the `fast` extra, and beside release 0.1.
-
-The target is for `fast`. The core installs with no compiler, so it has only numpy, which takes several passes.
-"""
+"""An export in 16 bits beside one in fp32, with and without the `fast` extra, and beside release 0.1."""
 
 import tempfile
 from pathlib import Path
@@ -41,6 +38,6 @@ def run(settings: Settings) -> list[Target]:
         Target(
             f"{dtype} time against fp32, {label}", time[f"{dtype}, {label}"] / time[f"fp32, {plain}"], "x", at_most=most
         )
-        for label, plain, most in ((RELEASE, RELEASE, None), (CORE, CORE, None), (FAST, CORE, 1))
+        for label, plain, most in ((RELEASE, RELEASE, None), (CORE, CORE, 1), (FAST, CORE, 1))
         for dtype in NARROW
     ]
